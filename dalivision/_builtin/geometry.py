@@ -1,0 +1,103 @@
+"""Operators that move pixels."""
+
+import numpy as np
+import torch
+from nvidia.dali import fn
+from nvidia.dali.data_node import DataNode
+from nvidia.dali.types import DALIDataType, DALIInterpType
+
+from .._steps import Crop, Dialect, Erase, Flip, Form, Pad, Resize, Warp
+from .graphs import Operator, as_float, floats, ints, per_channel, rounded
+
+_POLICIES = {"constant": "pad", "edge": "clamp", "reflect": "reflect_101", "symmetric": "reflect"}
+_FILTERS = {
+    "bilinear": DALIInterpType.INTERP_LINEAR,
+    "bicubic": DALIInterpType.INTERP_CUBIC,
+    "lanczos": DALIInterpType.INTERP_LANCZOS3,
+}
+
+
+def build_window(frames: DataNode, policy: str, fill: tuple[float, ...], start: DataNode, shape: DataNode) -> DataNode:
+    return fn.slice(frames, start=start, shape=shape, axes=[2, 3], out_of_bounds_policy=policy, fill_values=list(fill))
+
+
+def window(step: Crop | Pad, form: Form) -> Operator:
+    fixed: tuple[str, tuple[float, ...]] = ("error", (0.0,))
+    if type(step) is Pad:
+        levels = tuple(float(int(level) if form.dtype is torch.uint8 else level) for level in step.fill)
+        fixed = (_POLICIES[step.mode], levels[:1] if len(set(levels)) == 1 else levels)
+    return Operator(build_window, fixed, {"start": ints(step.top, step.left), "shape": ints(step.height, step.width)})
+
+
+def build_flip(frames: DataNode, horizontal: DataNode, vertical: DataNode) -> DataNode:
+    return fn.flip(frames, horizontal=horizontal, vertical=vertical)
+
+
+def flip(step: Flip, form: Form) -> Operator:
+    return Operator(build_flip, (), {"horizontal": ints(step.horizontal), "vertical": ints(step.vertical)})
+
+
+def build_resize(frames: DataNode, name: str | None, antialias: bool, **geometry: DataNode) -> DataNode:
+    interpolation = DALIInterpType.INTERP_NN if name is None else _FILTERS[name]
+    return fn.resize(frames, interp_type=interpolation, antialias=antialias, subpixel_scale=False, **geometry)
+
+
+def resize(step: Resize, form: Form) -> Operator:
+    size, old = floats(step.height, step.width), floats(form.height, form.width)
+    if step.filter in _FILTERS:
+        return Operator(build_resize, (step.filter, step.antialias), {"size": size})
+    # DALI's rule is nearest-exact. The older rule samples half an output pixel earlier.
+    is_exact = step.filter == "nearest-exact" or step.dialect is Dialect.PIL
+    shift = floats(0, 0) if is_exact else (0.25 - 0.5 * old) / size
+    return Operator(build_resize, (None, False), {"size": size, "roi_start": shift, "roi_end": old + shift})
+
+
+def _build_warp(
+    frames: DataNode, dtype: torch.dtype, bilinear: bool, matrix: DataNode, size: DataNode, fill: DataNode = None
+) -> DataNode:
+    def sample(planes: DataNode) -> DataNode:
+        interpolation = DALIInterpType.INTERP_LINEAR if bilinear else DALIInterpType.INTERP_NN
+        return fn.experimental.warp_perspective(planes, matrix=matrix, size=size, interp_type=interpolation)
+
+    if fill is None and not bilinear:
+        return sample(frames)
+    values = sample(as_float(frames, dtype))
+    if fill is not None:
+        ones = fn.cast(frames[:1, :1], dtype=DALIDataType.UINT8) * 0.0 + 1.0
+        cover = sample(fn.reshape(ones, layout="FCHW"))
+        values = values * cover + fill * (1.0 - cover)
+    return rounded(values, dtype)
+
+
+def warp(step: Warp, form: Form) -> Operator:
+    matrix = np.array([*step.matrix, 0, 0][:8] + [1]).reshape(3, 3)
+    if len(step.matrix) == 6:
+        matrix = _shift(form.width / 2, form.height / 2) @ matrix @ _shift(-step.width / 2, -step.height / 2)
+    drawn = {"matrix": floats(matrix), "size": floats(step.height, step.width)}
+    if step.fill is not None and (step.bilinear or any(step.fill)):
+        drawn["fill"] = per_channel(step.fill)
+    return Operator(_build_warp, (form.dtype, step.bilinear), drawn)
+
+
+def _shift(x: float, y: float) -> np.ndarray:
+    return np.array([[1, 0, x], [0, 1, y], [0, 0, 1]])
+
+
+def _build_erase(frames: DataNode, anchor: DataNode, shape: DataNode, fill: DataNode) -> DataNode:
+    return fn.erase(frames, anchor=anchor, shape=shape, axis_names="HW", fill_value=fill)
+
+
+def _build_paste(
+    frames: DataNode, anchor: DataNode, shape: DataNode, patch: DataNode, start: DataNode, size: DataNode
+) -> DataNode:
+    patch = patch.gpu() if frames.device == "gpu" else patch
+    return _build_erase(frames, anchor, shape, 0.0) + build_window(patch, "pad", (0.0,), start, size)
+
+
+def erase(step: Erase, form: Form) -> Operator:
+    top, left, height, width = step.window
+    drawn = {"anchor": floats(top, left), "shape": floats(height, width)}
+    if step.values.shape[1:] == (1, 1):
+        return Operator(_build_erase, (), {**drawn, "fill": floats(step.values.flatten().tolist())})
+    placing = {"start": ints(-top, -left), "size": ints(form.height, form.width)}
+    return Operator(_build_paste, (), {**drawn, "patch": step.values[None].numpy(), **placing})

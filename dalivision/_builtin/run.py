@@ -1,0 +1,169 @@
+"""Runs pictures through their stages, all those together that are due for the same graph."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from nvidia.dali import fn, math
+from nvidia.dali.data_node import DataNode
+
+from .. import _executor
+from .._decoder import decoder_inputs
+from .._encoded import Encoded
+from .._frames import as_tensor, split_evenly
+from .._options import Settings
+from .._picture import Picture
+from .._plan import fuse, split_leading_crop
+from .._steps import Crop, Form, Mix
+from . import graphs
+from .stages import Stage, is_chained, lower
+
+# A pipeline's batch size is fixed when it is built. It holds this many samples, or a power of four more.
+_SMALLEST_CAPACITY = 64
+
+
+@dataclasses.dataclass
+class _Task:
+    """FCHW frames, or a file and the window of it to decode, and the stages that are still to come."""
+
+    frames: Any
+    device: torch.device
+    stages: list[Stage]
+    window: Crop | None = None
+    batch: torch.Tensor | None = None  # the output of its last run, which `frames` is a part of
+
+
+def run(pictures: Sequence[Picture], settings: Settings) -> list[torch.Tensor]:
+    tasks = _complete([_start(picture) for picture in pictures], settings)
+    # A part of a batch would keep all of it alive, and be saved with all of it.
+    owned = [task.frames if _is_whole_batch([task]) else task.frames.clone() for task in tasks]
+    return [frames.view(picture.shape) for frames, picture in zip(owned, pictures, strict=True)]
+
+
+def run_stacked(pictures: Sequence[Picture], settings: Settings) -> torch.Tensor:
+    tasks = _complete([_start(picture) for picture in pictures], settings)
+    batch: Any = tasks[0].batch if _is_whole_batch(tasks) else torch.cat([task.frames for task in tasks])
+    return batch.view(len(pictures), *pictures[0].shape)
+
+
+def _is_whole_batch(tasks: Sequence[_Task]) -> bool:
+    batch = tasks[0].batch
+    is_shared = batch is not None and all(task.batch is batch for task in tasks)
+    return is_shared and sum(task.frames.numel() for task in tasks) == batch.numel()  # type: ignore[union-attr]
+
+
+def _start(picture: Picture) -> _Task:
+    source, form = picture.source, picture.start
+    steps: Any = fuse(picture.steps, form, into_resize=False)
+    window, rest = split_leading_crop(steps, form)
+    cropped = form._replace(height=window.height, width=window.width)
+    if type(source) is Encoded:
+        stages = lower(rest, cropped)
+        return _Task(source, picture.device, stages if stages and is_chained(stages[0]) else [[], *stages], window)
+    frames = as_tensor(source).detach()
+    if frames.device != picture.device or not frames.is_contiguous():
+        # It has to be copied or uploaded, so take only what is needed.
+        frames = frames[..., window.top : window.top + window.height, window.left : window.left + window.width]
+        steps, form = rest, cropped
+    frames = frames.reshape(-1, *form[:3])
+    if picture.selection is not None:
+        frames = frames[list(picture.selection)]
+    return _Task(frames.to(picture.device).contiguous(), picture.device, lower(steps, form))
+
+
+def _complete(tasks: list[_Task], settings: Settings) -> list[_Task]:
+    while pending := [task for task in tasks if task.stages]:
+        due = defaultdict(list)
+        for task in pending:
+            due[_next_structure(task), task.device].append(task)
+        # The longest way first, so that all meet for the last stage and leave it as one batch.
+        (structure, _), group = max(due.items(), key=lambda item: max(len(task.stages) for task in item[1]))
+        size = settings.batch_size or len(group)
+        for start in range(0, len(group), size):
+            if structure is None:
+                _mix(group[start : start + size], settings)
+            else:
+                _run_stage(structure, group[start : start + size], settings)
+    return tasks
+
+
+def _next_structure(task: _Task) -> graphs.Structure | None:
+    stage = task.stages[0]
+    if isinstance(stage, Mix):
+        return None
+    return graphs.structure_of(stage, _backend(task.device), None if task.window else task.frames.dtype)
+
+
+def _backend(device: torch.device) -> str:
+    return "gpu" if device.type == "cuda" else "cpu"
+
+
+def _run_stage(structure: graphs.Structure, tasks: list[_Task], settings: Settings) -> None:
+    inputs: dict[str, Any]
+    if structure.dtype is None:
+        windows: Any = [task.window for task in tasks]
+        inputs, owners = decoder_inputs([task.frames for task in tasks], windows), list(range(len(tasks)))
+    else:
+        # On a GPU each task is one sample. On the CPU there should be a chunk for each thread.
+        threads = min(settings.threads, settings.batch_size or settings.threads)
+        parts = 1 if structure.device == "gpu" else max(threads // len(tasks), 1)
+        chunks = [(n, t.frames[a:b]) for n, t in enumerate(tasks) for a, b in split_evenly(len(t.frames), parts)]
+        inputs, owners = {"frames": [_as_input(chunk) for _, chunk in chunks]}, [owner for owner, _ in chunks]
+    stages: list[Any] = [task.stages.pop(0) for task in tasks]
+    for position, operator in enumerate(stages[0]):
+        for name in operator.drawn:
+            draws = [stage[position].drawn[name] for stage in stages]
+            # All inputs of a run have one batch size, so the draws are padded to it.
+            inputs[graphs.input_name(position, name)] = draws + draws[:1] * (len(owners) - len(draws))
+            inputs["owners"] = np.array(owners, np.int32)
+    _collect(_execute(graphs.define, structure, inputs, tasks[0].device, settings), owners, tasks)
+
+
+def define_mix(structure: tuple[str, torch.dtype, int]) -> DataNode:
+    backend, dtype, terms = structure
+    weights = fn.external_source(name="weights")
+    products = [graphs.frames_input(f"term_{term}", backend) * weights[term] for term in range(terms)]
+    total = sum(products[1:], products[0])
+    return graphs.rounded(math.floor(total), dtype) if dtype is torch.uint8 else total
+
+
+def _mix(tasks: list[_Task], settings: Settings) -> None:
+    mixes: list[Any] = [task.stages.pop(0) for task in tasks]
+    terms = []
+    for task, mix in zip(tasks, mixes, strict=True):
+        form = Form(*task.frames.shape[1:], task.frames.dtype)
+        chains = [lower(fuse(branch, form, into_resize=False), form) for branch in ((), *mix.branches)]
+        terms.append([_Task(task.frames, task.device, stages) for stages in chains])
+    _complete([term for own in terms for term in own], settings)
+    for task, mix, own in zip(tasks, mixes, terms, strict=True):
+        inputs = {f"term_{number}": [_as_input(term.frames)] for number, term in enumerate(own)}
+        inputs["weights"] = [mix.weights.T[..., None, None, None].contiguous().numpy()]
+        structure = (_backend(task.device), task.frames.dtype, len(own))
+        _collect(_execute(define_mix, structure, inputs, task.device, settings), [0], [task])
+
+
+def _as_input(frames: torch.Tensor) -> Any:
+    """Given a CPU tensor, DALI would ask torch for a CUDA stream, which fails without a driver."""
+    return frames if frames.is_cuda else frames.numpy()
+
+
+def _execute(define: Any, structure: Any, inputs: dict[str, Any], device: torch.device, settings: Settings) -> Any:
+    capacity = _SMALLEST_CAPACITY
+    while capacity < len(next(iter(inputs.values()))):
+        capacity *= 4
+    graph = _executor.Graph(define, structure, settings.threads, capacity, device.index)
+    return _executor.run(graph, inputs)
+
+
+def _collect(output: Any, owners: list[int], tasks: list[_Task]) -> None:
+    """Gives each task its part of the output, whose chunks lie end to end."""
+    shapes: dict[int, list[int]] = {}
+    for owner, shape in zip(owners, output.shape(), strict=True):
+        shapes.setdefault(owner, [0, *shape[1:]])[0] += shape[0]
+    sizes = [int(np.prod(shape)) for shape in shapes.values()]
+    batch = torch.from_dlpack(output.as_reshaped_tensor([sum(sizes)]))
+    for task, part, shape in zip(tasks, batch.split(sizes), shapes.values(), strict=True):
+        task.frames, task.window, task.batch = part.view(shape), None, batch

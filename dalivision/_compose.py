@@ -1,0 +1,132 @@
+"""The public Compose."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import PIL.Image
+import torch
+
+from . import _batch
+from ._explain import Plan, explain
+from ._preview import preview
+from ._options import changed_options, resolve, set_options
+from ._pipeline import check_transforms, run_sample
+from ._sample import Sample
+from ._translate import trace
+from ._translate.registry import translates
+
+
+class Compose(torch.nn.Module):
+    """Stands in for torchvision's `Compose`, v1 or v2: the same results for the same seed, sooner.
+
+    Args:
+        transforms: torchvision transforms, containers, `weights.transforms()` presets or any
+            callables. The list is kept as `.transforms` and read afresh at each call.
+        device: where to run, and where the results live. None follows the input.
+        num_threads: CPU threads. None follows `torch.get_num_threads()`.
+        batch_size: the most samples in one DALI run. It never limits the input.
+        operators: "builtin" runs the GPU's graph of DALI operators on any device.
+        strict: raise `UnsupportedTransform` where torchvision would take over.
+
+    Example:
+        >>> t = dalivision.Compose([v2.RandomResizedCrop(32), v2.ToDtype(torch.float32, scale=True)])
+        >>> t(torch.zeros(3, 48, 64, dtype=torch.uint8)).shape
+        torch.Size([3, 32, 32])
+    """
+
+    __module__ = "dalivision"  # pickles then hold no private name
+
+    device: torch.device | None
+    num_threads: int | None
+    batch_size: int | None
+    operators: str
+    strict: bool
+
+    def __init__(
+        self,
+        transforms: Sequence[Callable[..., Any]],
+        *,
+        device: str | torch.device | None = None,
+        num_threads: int | None = None,
+        batch_size: int | None = None,
+        operators: str = "auto",
+        strict: bool = False,
+    ) -> None:
+        super().__init__()
+        check_transforms(transforms)
+        self.transforms = transforms
+        set_options(self, device, num_threads, batch_size, operators, strict)
+
+    @torch.compiler.disable
+    def forward(self, *inputs: Any) -> Any:
+        """Transforms one sample with one draw, which all its frames, masks and boxes share.
+
+        Example:
+            >>> t = dalivision.Compose([v2.RandomHorizontalFlip(p=1)])
+            >>> t(torch.tensor([[[1.0, 2.0]]]), "label")
+            (tensor([[[2., 1.]]]), 'label')
+        """
+        return run_sample(self.transforms, self, *_as_one_value(inputs))
+
+    @torch.compiler.disable
+    def batch(self, samples: Iterable[Any], *, collate: bool = True) -> Any:
+        """Transforms each sample with a draw of its own: `default_collate([t(s) for s in samples])`.
+
+        Args:
+            samples: a tensor of shape (N, ..., C, H, W), or a sequence of whatever `t` takes.
+            collate: False returns the list of results, which may then differ in size.
+
+        Example:
+            >>> t = dalivision.Compose([v2.RandomResizedCrop(16)])
+            >>> images, labels = t.batch([(torch.rand(3, 20, 30), 4), (torch.rand(3, 50, 40), 9)])
+            >>> images.shape, labels
+            (torch.Size([2, 3, 16, 16]), tensor([4, 9]))
+        """
+        settings = resolve(self)
+        compute = _batch.compute_collated if collate else _batch.compute_each
+        return compute(_batch.draw(self.transforms, samples, settings), settings)
+
+    def explain(self, *inputs: Any) -> Plan:
+        """The plan for this input: what runs where, what is fused, and what falls back and why.
+
+        It leaves the input and the random state alone. Print the result, or show it in Jupyter; its
+        wording and layout may change between releases.
+
+        Example:
+            >>> t = dalivision.Compose([v2.Resize(40), v2.CenterCrop(32)])
+            >>> "resize+crop" in str(t.explain(torch.rand(3, 48, 64)))
+            True
+        """
+        return explain(self.transforms, *_as_one_value(inputs), resolve(self))
+
+    def preview(self, *inputs: Any, n: int = 8) -> PIL.Image.Image:
+        """A contact sheet of the input and `n` draws, with Normalize undone and annotations drawn.
+
+        It leaves the input and the random state alone. Its layout may change between releases.
+
+        Example:
+            >>> dalivision.Compose([v2.RandomRotation(30)]).preview(torch.rand(3, 48, 64), n=4).mode
+            'RGB'
+        """
+        return preview(self.transforms, *_as_one_value(inputs), resolve(self), n)
+
+    def extra_repr(self) -> str:
+        lines = [f"    {transform}" for transform in self.transforms]
+        if options := changed_options(self):
+            lines.append("    " + ", ".join(f"{name}={value!r}" for name, value in options.items()))
+        return "\n".join(lines)
+
+
+def _as_one_value(inputs: tuple[Any, ...]) -> tuple[Any, bool]:
+    """The arguments of a call as one value, and whether that is several of them."""
+    if not inputs:
+        raise TypeError("Compose needs an image, or a sample that holds one")
+    return (inputs, True) if len(inputs) > 1 else (inputs[0], False)
+
+
+@translates(Compose, needs_picture=False)
+def _nested(t: Compose, sample: Sample) -> None:
+    if not changed_options(t) or resolve(t) == sample.settings:
+        trace(t.transforms, sample)
+    else:
+        sample.hand_over(t, "it is a Compose with options of its own", by_design=True)

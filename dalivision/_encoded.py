@@ -1,0 +1,98 @@
+"""Image files before they are decoded, and PIL's reading of them, which is the reference."""
+
+import contextlib
+import io
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import PIL.Image
+import PIL.ImageOps
+import torch
+
+_ORIENTATION = 0x0112
+_END_OF_JPEG, _END_OF_PNG = b"\xff\xd9", b"IEND\xaeB`\x82"
+
+
+class Encoded(NamedTuple):
+    """A file that DALI decodes to the same pixels as PIL."""
+
+    data: bytes
+    name: str
+    height: int
+    width: int
+
+
+def is_encoded(item: Any) -> bool:
+    if isinstance(item, torch.Tensor):
+        return type(item) is torch.Tensor and item.ndim == 1 and item.dtype == torch.uint8
+    if isinstance(item, np.ndarray):
+        return item.ndim == 1 and item.dtype == np.uint8
+    return isinstance(item, bytes | bytearray | memoryview | str | os.PathLike)
+
+
+def read(item: Any, index: int | None = None) -> tuple[bytes, str]:
+    """The bytes of an encoded item, and what to call it in an error."""
+    if isinstance(item, str | os.PathLike):
+        with open(item, "rb", buffering=0) as file:
+            return file.readall(), f"'{os.fsdecode(item)}'"
+    data = item.cpu().numpy().tobytes() if isinstance(item, torch.Tensor) else bytes(item)
+    return data, "the encoded image" if index is None else f"sample {index} of the batch"
+
+
+def inspect(data: bytes, name: str, apply_exif_orientation: bool) -> Encoded | PIL.Image.Image:
+    """Leaves the file encoded if DALI can be trusted with it, and otherwise decodes it."""
+    with _opened(data, name) as image:
+        if _suits_dali(image, data) and not (apply_exif_orientation and _is_turned(image)):
+            return Encoded(data, name, image.height, image.width)
+        return _pixels(image, apply_exif_orientation)
+
+
+def decode_with_pil(data: bytes, name: str, apply_exif_orientation: bool = False) -> PIL.Image.Image:
+    with _opened(data, name) as image:
+        return _pixels(image, apply_exif_orientation)
+
+
+def _suits_dali(image: Any, data: bytes) -> bool:
+    # Decoding a window would not notice that a file is cut short below it, so look for its end.
+    if image.format == "JPEG":
+        return image.mode in ("RGB", "L") and data.endswith(_END_OF_JPEG)
+    if image.format == "PNG":
+        is_plain = image.tile[0].args in ("RGB", "L") and "transparency" not in image.info
+        return is_plain and not image.is_animated and data.endswith(_END_OF_PNG)
+    return False
+
+
+def _is_turned(image: PIL.Image.Image) -> bool:
+    return image.getexif().get(_ORIENTATION, 1) != 1
+
+
+def _pixels(image: PIL.Image.Image, apply_exif_orientation: bool) -> PIL.Image.Image:
+    if apply_exif_orientation:
+        image = PIL.ImageOps.exif_transpose(image)
+    image.load()
+    image.info.pop("transparency", None)  # RGB has no use for it, and PIL would warn of that
+    return image.convert("RGB")
+
+
+@contextlib.contextmanager
+def _opened(data: bytes, name: str) -> Iterator[PIL.Image.Image]:
+    """Opens the header, and puts the file's name on whatever goes wrong with it."""
+    try:
+        with PIL.Image.open(io.BytesIO(data)) as image:
+            limit = PIL.Image.MAX_IMAGE_PIXELS
+            if limit is not None and image.width * image.height > limit:
+                raise PIL.Image.DecompressionBombError
+            yield image
+    except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
+        raise PIL.Image.DecompressionBombError(
+            f"cannot decode {name}: it claims more pixels than PIL.Image.MAX_IMAGE_PIXELS allows"
+        ) from None
+    except PIL.UnidentifiedImageError:
+        problem = "it is not an image that PIL knows" if data else "it is empty"
+        raise PIL.UnidentifiedImageError(f"cannot decode {name}: {problem}") from None
+    except MemoryError:
+        raise
+    except Exception as error:  # PIL's plugins raise all sorts
+        raise OSError(f"cannot decode {name}: {error}") from error

@@ -1,0 +1,103 @@
+"""Builds, runs and keeps DALI pipelines. They are shared by all Compose objects.
+
+A pipeline is taken out of the pool for a run and returns only if the run succeeds. So no two
+threads ever share one, and one that was interrupted cannot hand out its stale results.
+"""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from nvidia.dali import Pipeline, fn
+from nvidia.dali.data_node import DataNode
+
+from ._forks import no_fork
+
+# Each pipeline costs three threads or more. A recipe needs one on the CPU and up to twenty on a GPU.
+MAX_IDLE_PIPELINES = 32
+
+
+class Graph(NamedTuple):
+    """All that a pipeline is built from: `define(structure)` returns its output."""
+
+    define: Callable[[Any], DataNode]
+    structure: Hashable
+    threads: int
+    capacity: int
+    gpu: int | None = None
+
+
+_idle: list[tuple[Graph, Pipeline]] = []  # the least recently used comes first
+_idle_lock = threading.Lock()
+
+
+def share_random_value(value: DataNode, owners: DataNode) -> DataNode:
+    """Hands sample `owners[i]` of `value` to chunk i, so that chunks of one input share one draw."""
+    return fn.permute_batch(value, indices=owners)
+
+
+def construct(graph: Graph) -> Pipeline:
+    # The dynamic executor is the only one whose outputs outlive the next run.
+    pipeline = Pipeline(
+        batch_size=graph.capacity,
+        num_threads=graph.threads,
+        device_id=graph.gpu,
+        seed=0,
+        prefetch_queue_depth=1,
+        exec_dynamic=True,
+    )
+    with pipeline:
+        pipeline.set_outputs(graph.define(graph.structure))
+    return pipeline
+
+
+def run(graph: Graph, inputs: Mapping[str, Any], borrowed: object = None) -> Any:
+    """Runs `graph` once and returns its output batch.
+
+    `borrowed` is whatever the run reads or writes by address. The pipeline holds on to it, so that
+    it outlives a run which an exception has left going.
+    """
+    stream = None if graph.gpu is None else torch.cuda.current_stream(graph.gpu)
+    with no_fork():
+        pipeline = _take(graph) or construct(graph)
+        try:
+            pipeline.borrowed = (inputs, borrowed)
+            for name, batch in inputs.items():
+                pipeline.feed_input(name, batch, cuda_stream=stream)
+            (output,) = pipeline.run(stream)
+        except BaseException:
+            pipeline._shutdown()
+            raise
+        pipeline.borrowed = None
+        _put_back(graph, pipeline)
+    return output
+
+
+def _take(graph: Graph) -> Pipeline | None:
+    with _idle_lock:
+        for index in reversed(range(len(_idle))):
+            if _idle[index][0] == graph:
+                return _idle.pop(index)[1]
+    return None
+
+
+def _put_back(graph: Graph, pipeline: Pipeline) -> None:
+    with _idle_lock:
+        _idle.append((graph, pipeline))
+        evicted = _idle.pop(0)[1] if len(_idle) > MAX_IDLE_PIPELINES else None
+    if evicted is not None:
+        evicted._shutdown()
+
+
+def _abandon_inherited_pipelines() -> None:
+    """Their threads stayed in the parent, so running or even destroying one would hang."""
+    for _, pipeline in _idle:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(pipeline._pipe))
+        pipeline._pipe = None
+    _idle.clear()
+
+
+os.register_at_fork(after_in_child=_abandon_inherited_pipelines)

@@ -1,0 +1,1 @@
+"""The CPU lowering: fused Numba kernels, run on DALI's threads."""

@@ -1,0 +1,98 @@
+"""The kernel that changes the dtype and normalizes, in one pass."""
+
+from typing import Any
+
+import numpy as np
+
+from .jit import helper
+from .memory import Array, Body, Frame, Work, flat, kernel
+
+f32, u32 = np.float32, np.uint32
+
+
+@helper
+def _same(value: float) -> float:
+    return value
+
+
+@helper
+def _to_byte(value: float) -> int:
+    """Truncates, and wraps around as torch's cast does."""
+    return np.uint8(np.int32(value if abs(value) < f32(2**31) else f32(0)))
+
+
+@helper
+def _to_bfloat16(value: float) -> int:
+    bits = f32(value).view(u32)
+    rounded = u32(bits + u32(0x7FFF) + ((bits >> u32(16)) & u32(1))) >> u32(16)
+    return np.uint16(rounded if value == value else u32(0x7FC0))
+
+
+@helper
+def _from_bfloat16(bits: int) -> float:
+    return u32(u32(bits) << u32(16)).view(f32)
+
+
+@helper
+def _to_float16(value: float) -> int:
+    bits, size = f32(abs(value)).view(u32), abs(value)
+    # Adding 0.5 leaves a subnormal's rounded mantissa in the low bits.
+    subnormal = u32(f32(size + f32(0.5)).view(u32) - u32(0x3F000000))
+    normal = u32(bits - u32(112 << 23) + u32(0xFFF) + ((bits >> u32(13)) & u32(1))) >> u32(13)
+    finite = subnormal if size < f32(2**-14) else u32(normal)
+    overflow = u32(0x7C00) if size == size else u32(0x7E00)
+    sign = (f32(value).view(u32) >> u32(16)) & u32(0x8000)
+    return np.uint16(sign | (finite if size < f32(65536) else overflow))
+
+
+@helper
+def _from_float16(bits: int) -> float:
+    shifted = u32((u32(bits) & u32(0x7FFF)) << u32(13))
+    finite = shifted.view(f32) * f32(2.0**112)
+    size = finite if shifted < u32(0x7C00 << 13) else u32(shifted | u32(0x7F800000)).view(f32)
+    return -size if bits & 0x8000 else size
+
+
+# For each dtype: how it is stored, what it is computed in, and the ways between the two.
+_DTYPES: dict[str, tuple[Any, Any, Any, Any]] = {
+    "uint8": (np.uint8, f32, _same, _to_byte),
+    "float32": (f32, f32, _same, _same),
+    "float64": (np.float64, np.float64, _same, _same),
+    "float16": (np.uint16, f32, _from_float16, _to_float16),
+    "bfloat16": (np.uint16, f32, _from_bfloat16, _to_bfloat16),
+}
+
+
+@kernel
+def convert(source_dtype: str, target_dtype: str, divides: bool, normalizes: bool) -> Body:
+    """Rounds to the target's dtype after each operation, so that fusing changes no bit."""
+    source_pixel, _, read, _ = _DTYPES[source_dtype]
+    target_pixel, real, reread, write = _DTYPES[target_dtype]
+
+    def run(source: Frame, target: Frame, args: Array, work: Work) -> None:
+        scale = real(args[0])
+        for channel in range(source.channels):
+            values, out = flat(source, channel, source_pixel), flat(target, channel, target_pixel)
+            mean = std = real(0)
+            if normalizes:
+                mean = real(reread(write(real(args[1 + channel]))))
+                std = real(reread(write(real(args[1 + source.channels + channel]))))
+            for i in range(len(out)):
+                value = real(read(values[i]))
+                result = write(value / scale if divides else value * scale)
+                if normalizes:
+                    result = write(reread(write(reread(result) - mean)) / std)
+                out[i] = result
+
+    return run
+
+
+@kernel
+def round_to_bytes() -> Body:
+    def run(source: Frame, target: Frame, args: Array, work: Work) -> None:
+        for channel in range(source.channels):
+            values, out = flat(source, channel, f32), flat(target, channel, np.uint8)
+            for i in range(len(out)):
+                out[i] = np.int32(np.rint(min(max(values[i], f32(0)), f32(255))))
+
+    return run

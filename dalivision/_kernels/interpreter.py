@@ -1,0 +1,134 @@
+"""Runs a program of kernels over frames, one frame at a time, while it is in cache.
+
+A program is a run of float64 words, which hold any size or address exactly. Each instruction is a
+header followed by its kernel's arguments. Kernels are called by address, so each is compiled on its
+own, and a random order of steps needs nothing compiled or built.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from .jit import compiled, helper
+from .memory import (
+    FRAME,
+    PING,
+    PONG,
+    SIGNATURE,
+    SLOTS,
+    WORK,
+    Array,
+    Frame,
+    Work,
+    call,
+    calloc,
+    free,
+    view,
+    record,
+    reserve,
+)
+
+# The header. GATHER is the kernel that makes the source planar if it is not as READS demands.
+KERNEL, ARG_COUNT, READS, GATHER, CHANNELS, HEIGHT, WIDTH, ITEMSIZE = range(8)
+HEADER = 8
+# In place of a kernel: narrow the view of the frame to (top, left).
+CROP = 0
+# What a kernel can read: contiguous planes, rows without wide gaps, or any strides.
+PLANES, ROWS, ANYTHING = range(3)
+
+# One frame's work. The source's fields are a FRAME, whose address is relative to the run's base.
+JOB = record(
+    *FRAME.names or (), "program", "length", "output", "output_channel_stride", "output_size", "frame_index"
+)
+_FRAME_WORDS = len(FRAME)
+_FRAME_BYTES, _STATE_BYTES = FRAME.itemsize, 2 * FRAME.itemsize + WORK.itemsize
+_JOB_WORDS = len(JOB)
+
+
+@helper
+def _is_readable(frame: Frame, reads: int) -> bool:
+    if reads == PLANES:
+        return frame.pixel_stride == frame.itemsize and frame.row_stride == frame.width * frame.itemsize
+    return reads == ANYTHING or 0 < frame.pixel_stride <= max(frame.channels, 4) * frame.itemsize
+
+
+@helper
+def _describe(frame: Frame, channels: int, height: int, width: int, itemsize: int) -> int:
+    """Makes `frame` a contiguous one, and returns its size."""
+    frame.channels, frame.height, frame.width, frame.itemsize = channels, height, width, itemsize
+    frame.pixel_stride, frame.row_stride = itemsize, width * itemsize
+    frame.channel_stride = height * width * itemsize
+    return channels * frame.channel_stride
+
+
+@helper
+def _advance(state: int, kernel: int, args_at: int, arg_count: int) -> bool:
+    """Runs a kernel, and makes its target the source of the next."""
+    frames = view(state, 2, FRAME)
+    if not frames[1].address or not call(kernel, state, args_at, arg_count, state + 2 * _FRAME_BYTES):
+        return False
+    frames[0] = frames[1]
+    return True
+
+
+@helper
+def _run_frame(job: Array, program_at: int, state: int, work: Work) -> bool:
+    frames = view(state, 2, FRAME)
+    source, target = frames[0], frames[1]
+    program = view(program_at, job.length, np.float64)
+    at, slot = 0, np.int64(PING)
+    while at < len(program):
+        header, args_at = program[at:], program_at + 8 * (at + HEADER)
+        at += HEADER + int(header[ARG_COUNT])
+        height, width = int(header[HEIGHT]), int(header[WIDTH])
+        if header[KERNEL] == CROP:
+            top, left = int(header[HEADER]), int(header[HEADER + 1])
+            if min(top, left) < 0 or top + height > source.height or left + width > source.width:
+                return False
+            source.address += top * source.row_stride + left * source.pixel_stride
+            source.height, source.width = height, width
+            continue
+        if not _is_readable(source, int(header[READS])):
+            size = _describe(target, source.channels, source.height, source.width, source.itemsize)
+            target.address, slot = reserve(work, slot, size), PING + PONG - slot
+            if not _advance(state, int(header[GATHER]), args_at, np.int64(0)):
+                return False
+        size = _describe(target, int(header[CHANNELS]), height, width, int(header[ITEMSIZE]))
+        if at < len(program):
+            target.address, slot = reserve(work, slot, size), PING + PONG - slot
+        elif size == job.output_size:
+            target.address, target.channel_stride = job.output, job.output_channel_stride
+        else:
+            return False
+        if not _advance(state, int(header[KERNEL]), args_at, int(header[ARG_COUNT])):
+            return False
+    return source.address == job.output
+
+
+@compiled(SIGNATURE)
+def interpreter() -> Callable[..., int]:
+    def run(programs_at: int, jobs_at: int, count: int, base: int) -> int:
+        """Returns how many of the jobs were finished."""
+        state = calloc(1, _STATE_BYTES)
+        if not state:
+            return 0
+        source = view(state, _FRAME_WORDS, np.int64)
+        work = view(state + 2 * _FRAME_BYTES, 1, WORK)[0]
+        jobs = view(jobs_at, count, JOB)
+        words = view(jobs_at, (count, _JOB_WORDS), np.int64)
+        finished = 0
+        while finished < count:
+            job = jobs[finished]
+            for word in range(_FRAME_WORDS):
+                source[word] = words[finished, word]
+            source[0] += base
+            work.frame_index = job.frame_index
+            if not _run_frame(job, programs_at + 8 * job.program, state, work):
+                break
+            finished += 1
+        for slot in range(SLOTS):
+            free(work.blocks[slot])
+        free(state)
+        return finished
+
+    return run

@@ -1,0 +1,133 @@
+"""Kernels that move pixels without computing with them."""
+
+import numpy as np
+
+from .jit import helper
+from .memory import Array, Body, Frame, Pixel, Work, copy_values, flat, kernel, plane, view, rgb
+
+PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
+_CONSTANT, _EDGE, _REFLECT, _SYMMETRIC = range(4)
+
+
+@helper
+def _deinterleave(source: Frame, target: Frame, step: int, pixel: Pixel) -> None:
+    """Called with a literal `step`, which lets the loop vectorize."""
+    reds, greens, blues = rgb(target, pixel)
+    width = source.width
+    for y in range(source.height):
+        row = view(source.address + y * source.row_stride, (width - 1) * step + 3, pixel)
+        red, green, blue = reds[y * width :], greens[y * width :], blues[y * width :]
+        for x in range(width):
+            at = np.uint64(x * step)
+            red[x], green[x], blue[x] = row[at], row[at + np.uint64(1)], row[at + np.uint64(2)]
+
+
+@kernel
+def gather(pixel: Pixel) -> Body:
+    """Copies a frame of any strides."""
+
+    def run(source: Frame, target: Frame, args: Array, work: Work) -> None:
+        step, width = source.pixel_stride // source.itemsize, source.width
+        is_rgb = source.channels == 3 and source.channel_stride == source.itemsize
+        if is_rgb and step == 3:
+            _deinterleave(source, target, 3, pixel)
+        elif is_rgb and step == 4:
+            _deinterleave(source, target, 4, pixel)
+        else:
+            for channel in range(source.channels):
+                rows = plane(target, channel, pixel)
+                for y in range(source.height):
+                    address = source.address + channel * source.channel_stride + y * source.row_stride
+                    row, out = view(address, (width - 1) * step + 1, pixel), rows[y]
+                    if step == 1:
+                        copy_values(row, out)
+                    else:
+                        for x in range(width):
+                            out[x] = row[np.uint64(x * step)]
+
+    return run
+
+
+@kernel
+def flip(pixel: Pixel) -> Body:
+    def run(source: Frame, target: Frame, args: Array, work: Work) -> None:
+        horizontal, vertical = args[0], args[1]
+        height, width = source.height, source.width
+        for channel in range(source.channels):
+            rows, outs = plane(source, channel, pixel), plane(target, channel, pixel)
+            for y in range(height):
+                row, out = rows[height - 1 - y if vertical else y], outs[y]
+                if horizontal:
+                    for x in range(width):
+                        out[x] = row[np.uint64(width - 1 - x)]
+                else:
+                    copy_values(row, out)
+
+    return run
+
+
+@helper
+def _fold(index: int, size: int, mode: int) -> int:
+    """The index inside an axis that a padding mode puts at `index`."""
+    if 0 <= index < size:
+        return index
+    if mode == _EDGE or size == 1:
+        return 0 if index < 0 else size - 1
+    period = 2 * size - 2 if mode == _REFLECT else 2 * size
+    index %= period
+    return index if index < size else period - index - (mode == _SYMMETRIC)
+
+
+@kernel
+def pad(pixel: Pixel) -> Body:
+    def run(source: Frame, target: Frame, args: Array, work: Work) -> None:
+        top, left, mode = int(args[0]), int(args[1]), int(args[2])
+        first = min(max(-left, 0), target.width)
+        last = max(min(source.width - left, target.width), first)
+        for channel in range(source.channels):
+            rows, outs = plane(source, channel, pixel), plane(target, channel, pixel)
+            if mode == _CONSTANT:
+                values, fill = flat(target, channel, pixel), pixel(args[3 + channel])
+                for i in range(len(values)):
+                    values[i] = fill
+                for y in range(max(-top, 0), min(source.height - top, target.height)):
+                    copy_values(rows[top + y][max(left, 0) :], outs[y][first:last])
+            else:
+                for y in range(target.height):
+                    row, out = rows[_fold(top + y, source.height, mode)], outs[y]
+                    for x in range(first):
+                        out[x] = row[_fold(left + x, source.width, mode)]
+                    copy_values(row[max(left, 0) :], out[first:last])
+                    for x in range(last, target.width):
+                        out[x] = row[_fold(left + x, source.width, mode)]
+
+    return run
+
+
+@kernel
+def pick_channels(pixel: Pixel) -> Body:
+    def run(source: Frame, target: Frame, args: Array, work: Work) -> None:
+        for channel in range(target.channels):
+            copy_values(flat(source, int(args[channel]), pixel), flat(target, channel, pixel))
+
+    return run
+
+
+@kernel
+def erase(pixel: Pixel) -> Body:
+    def run(source: Frame, target: Frame, args: Array, work: Work) -> None:
+        top, left, height, width = int(args[0]), int(args[1]), int(args[2]), int(args[3])
+        values = view(int(args[4]), (source.channels, int(args[5]), int(args[6])), pixel)
+        is_flat = args[5] * args[6] == 1
+        for channel in range(source.channels):
+            copy_values(flat(source, channel, pixel), flat(target, channel, pixel))
+            rows, fill = plane(target, channel, pixel), values[channel, 0, 0]
+            for y in range(height):
+                out = rows[top + y][left : left + width]
+                if is_flat:
+                    for x in range(width):
+                        out[x] = fill
+                else:
+                    copy_values(values[channel, y], out)
+
+    return run

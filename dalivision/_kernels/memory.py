@@ -1,0 +1,147 @@
+"""What a kernel works on: two frames, its arguments and scratch memory."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from .jit import compiled, helper, view_helper
+
+# Names for annotations. Numba infers the real types.
+Array = Any
+Frame = Any
+Work = Any
+Pixel = Any  # a NumPy scalar type
+Body = Callable[[Frame, Frame, Array, Work], None]
+
+# Scratch slots. Frames alternate between the first two; a kernel may use the rest as it likes,
+# but the last three keep their contents from one step or frame to the next.
+PING, PONG, TEMP_A, TEMP_B, TEMP_C, TABLES, MIX_ORIGINAL, MIX_SUM = range(8)
+SLOTS = 8
+_ALIGNMENT = 64
+
+
+def record(*names: str) -> np.dtype:
+    return np.dtype([(name, np.int64) for name in names])
+
+
+# Strides are in bytes.
+FRAME = record(
+    "address", "channels", "height", "width", "itemsize", "channel_stride", "row_stride", "pixel_stride"
+)
+WORK = np.dtype(
+    [
+        ("frame_index", np.int64),
+        ("tables_owner", np.int64),
+        ("blocks", np.int64, SLOTS),
+        ("sizes", np.int64, SLOTS),
+    ]
+)
+# Every compiled function takes four integers, most of them addresses, and returns one.
+SIGNATURE = types.int64(types.int64, types.int64, types.int64, types.int64)
+
+calloc = types.ExternalFunction("calloc", types.int64(types.int64, types.int64))
+malloc = types.ExternalFunction("malloc", types.int64(types.int64))
+free = types.ExternalFunction("free", types.void(types.int64))
+
+
+@intrinsic
+def view(typing: Any, address: Any, shape: Any, dtype: Any) -> Any:
+    """The contiguous array at an address. `numba.carray` would need Numba's runtime."""
+    is_flat = isinstance(shape, types.Integer)
+    array_type = types.Array(dtype.dtype, 1 if is_flat else len(shape), "C")
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        sizes = [args[1]] if is_flat else cgutils.unpack_tuple(builder, args[1])
+        strides = [context.get_constant(types.intp, context.get_abi_sizeof(context.get_data_type(dtype.dtype)))]
+        for size in sizes[:0:-1]:
+            strides.insert(0, builder.mul(strides[0], size))
+        array = context.make_array(array_type)(context, builder)
+        data = builder.inttoptr(args[0], array.data.type)
+        context.populate_array(array, data=data, shape=sizes, strides=strides, itemsize=strides[-1], meminfo=None)
+        return array._getvalue()
+
+    return array_type(types.int64, types.int64 if is_flat else types.UniTuple(types.int64, len(shape)), dtype), generate
+
+
+@intrinsic
+def call(typing: Any, address: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    """Calls the function of `SIGNATURE` at `address`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word = ir.IntType(64)
+        function = builder.inttoptr(args[0], ir.FunctionType(word, [word] * 4).as_pointer())
+        return builder.call(function, args[1:])
+
+    return types.int64(*[types.int64] * 5), generate
+
+
+@helper
+def reserve(work: Work, slot: int, size: int) -> int:
+    """The aligned address of `size` bytes in a scratch slot, or 0 if there is no memory."""
+    if size >= work.sizes[slot]:
+        free(work.blocks[slot])
+        work.blocks[slot] = malloc(size + _ALIGNMENT)
+        work.sizes[slot] = size + 1 if work.blocks[slot] else 0
+    return (work.blocks[slot] + _ALIGNMENT - 1) & -_ALIGNMENT
+
+
+@helper
+def scratch(work: Work, slot: int, size: int) -> int:
+    address = reserve(work, np.int64(slot), size)
+    if not address:
+        raise MemoryError
+    return address
+
+
+@view_helper
+def plane(frame: Frame, channel: int, pixel: Pixel) -> Array:
+    """One channel of a planar frame, as rows."""
+    address = frame.address + channel * frame.channel_stride
+    return view(address, (frame.height, frame.width), pixel)
+
+
+@view_helper
+def flat(frame: Frame, channel: int, pixel: Pixel) -> Array:
+    """One channel of a planar frame, as a single run of values."""
+    address = frame.address + channel * frame.channel_stride
+    return view(address, frame.height * frame.width, pixel)
+
+
+@helper
+def rgb(frame: Frame, pixel: Pixel) -> tuple[Array, Array, Array]:
+    return flat(frame, 0, pixel), flat(frame, 1, pixel), flat(frame, 2, pixel)
+
+
+@helper
+def copy_values(source: Array, target: Array) -> None:
+    for i in range(len(target)):
+        target[i] = source[i]
+
+
+def kernel(specialize: Callable[..., Body]) -> Callable[..., int]:
+    """Turns `specialize(*variant)`, which returns a kernel's body, into one that returns its address.
+
+    The body reads the source frame and writes all of the target, which is planar and lies apart.
+    Numba swallows an exception in a callback and returns 0, so success is 1.
+    """
+
+    @compiled(SIGNATURE)
+    @functools.wraps(specialize)
+    def wrap(*variant: Any) -> Callable[..., int]:
+        body = helper(specialize(*variant))
+
+        def entry(frames_at: int, args_at: int, arg_count: int, work_at: int) -> int:
+            frames = view(frames_at, 2, FRAME)
+            args = view(args_at, arg_count, np.float64)
+            body(frames[0], frames[1], args, view(work_at, 1, WORK)[0])
+            return 1
+
+        return entry
+
+    return wrap

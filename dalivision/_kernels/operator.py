@@ -1,0 +1,79 @@
+"""Plugs the interpreter into DALI, as one operator that runs a chunk of jobs for each sample.
+
+Jobs name their pixels by address. So any strides are read where they lie, the output is written
+once into a tensor of torch's, and one graph serves every recipe, dtype and shape.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numba import types
+from nvidia.dali import fn
+from nvidia.dali.data_node import DataNode
+from nvidia.dali.plugin.numba import NumbaFunction
+from nvidia.dali.types import DALIDataType
+
+from .._decoder import decoded_window
+from .._executor import share_random_value
+from .interpreter import interpreter
+from .jit import compiled, helper, view_helper
+from .memory import Array, call, view
+
+_ADDRESS, _COUNT = types.uint64, types.int32
+
+
+@view_helper
+def _words(address: int, count: int) -> Array:
+    return view(address, count, np.int64)
+
+
+@compiled(types.void(_ADDRESS, _ADDRESS, _COUNT, _ADDRESS, _ADDRESS, _COUNT, _COUNT))
+def operator_setup() -> Callable[..., None]:
+    def setup(
+        out_shapes: int, out_ndims: int, outs: int, in_shapes: int, in_ndims: int, ins: int, samples: int
+    ) -> None:
+        for shape_at in _words(out_shapes, samples):
+            view(shape_at, 1, np.int64)[0] = 1
+
+    return setup
+
+
+@compiled(types.void(_ADDRESS, _ADDRESS, _ADDRESS, _COUNT, _ADDRESS, _ADDRESS, _ADDRESS, _COUNT))
+def operator_run() -> Callable[..., None]:
+    def run(
+        out_data: int, out_shapes: int, out_ndims: int, outs: int, in_data: int, in_shapes: int, in_ndims: int, ins: int
+    ) -> None:
+        """The inputs are programs, jobs and perhaps decoded pixels. The output counts finished jobs."""
+        inputs = _words(in_data, ins)
+        entry = int(view(inputs[0], 1, np.float64)[0])
+        jobs = view(_words(in_shapes, ins)[1], 1, np.int64)[0]
+        finished = view(_words(out_data, outs)[0], 1, np.int64)
+        finished[0] = call(entry, inputs[0], inputs[1], jobs, inputs[2] if ins > 2 else 0)
+
+    return run
+
+
+class _Operator(NumbaFunction):
+    """Takes callbacks from the disk cache. DALI would spend seconds compiling its own, each time."""
+
+    def _get_run_fn_cpu(self, *args: Any) -> int:
+        return operator_run()
+
+    def _get_setup_fn_cpu(self, *args: Any) -> int:
+        return operator_setup()
+
+
+def define(decodes: bool) -> DataNode:
+    programs = share_random_value(fn.external_source(name="programs"), fn.external_source(name="owners"))
+    inputs = [programs, fn.external_source(name="jobs"), *([decoded_window("cpu")] if decodes else [])]
+    in_types = [DALIDataType.FLOAT64, DALIDataType.INT64, DALIDataType.UINT8][: len(inputs)]
+    return _Operator(None, [DALIDataType.INT64], in_types, [1], [1, 2, 3][: len(inputs)])(*inputs)
+
+
+@functools.cache
+def direct_entry() -> Callable[[int, int, int, int], int]:
+    """The interpreter, for calls too small to repay a pipeline run. ctypes releases the GIL."""
+    return ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)(interpreter())

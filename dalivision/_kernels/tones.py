@@ -1,0 +1,138 @@
+"""Kernels that map each level of a channel to another."""
+
+import numpy as np
+
+from .._steps import Dialect
+from .jit import helper, view_helper
+from .levels import clamp, clamper
+from .memory import TEMP_A, Array, Body, Frame, Pixel, Work, copy_values, flat, kernel, view, scratch
+
+f32 = np.float32
+
+
+@kernel
+def solarize(pixel: Pixel) -> Body:
+    top = pixel(255 if pixel is np.uint8 else 1)
+
+    def run(source: Frame, target: Frame, args: Array, work: Work) -> None:
+        threshold = pixel(args[0])
+        for channel in range(source.channels):
+            values, out = flat(source, channel, pixel), flat(target, channel, pixel)
+            for i in range(len(out)):
+                out[i] = pixel(top - values[i]) if values[i] >= threshold else values[i]
+
+    return run
+
+
+@kernel
+def posterize(pixel: Pixel) -> Body:
+    is_byte = pixel is np.uint8
+
+    def run(source: Frame, target: Frame, args: Array, work: Work) -> None:
+        bits = int(args[0])
+        mask, levels = np.uint8(0xFF00 >> bits), f32(1 << bits)
+        for channel in range(source.channels):
+            values, out = flat(source, channel, pixel), flat(target, channel, pixel)
+            for i in range(len(out)):
+                if is_byte:
+                    out[i] = values[i] & mask
+                else:
+                    out[i] = clamp(np.floor(values[i] * levels), levels - f32(1)) * (f32(1) / levels)
+
+    return run
+
+
+@helper
+def _byte_range(values: Array) -> tuple[float, float]:
+    low = high = values[0]
+    for i in range(len(values)):
+        low, high = min(low, values[i]), max(high, values[i])
+    return f32(low), f32(high)
+
+
+@helper
+def _float_range(values: Array) -> tuple[float, float]:
+    """Compares floats as integers, which vectorizes and sends NaN to an end."""
+    low, high = np.int32(2**31 - 1), np.int32(-(2**31))
+    for i in range(len(values)):
+        key = _ordered(f32(values[i]).view(np.int32))
+        low, high = min(low, key), max(high, key)
+    least, most = np.int32(_ordered(low)).view(f32), np.int32(_ordered(high)).view(f32)
+    return (least, most) if least == least and most == most else (f32(np.nan), f32(np.nan))
+
+
+@helper
+def _ordered(bits: int) -> int:
+    return np.int32(bits ^ ((bits >> 31) & 0x7FFFFFFF))
+
+
+@kernel
+def autocontrast(pixel: Pixel, dialect: Dialect) -> Body:
+    finish, is_pil, is_v1 = clamper(pixel), dialect is Dialect.PIL, dialect is Dialect.V1
+    top, value_range = (255, _byte_range) if pixel is np.uint8 else (1, _float_range)
+
+    def run(source: Frame, target: Frame, args: Array, work: Work) -> None:
+        for channel in range(source.channels):
+            values, out = flat(source, channel, pixel), flat(target, channel, pixel)
+            low, high = value_range(values)
+            if is_pil:
+                gain = top / np.float64(high - low)
+            elif is_v1:
+                gain = f32(1) / (high - low) * f32(top)
+            else:
+                gain = (high - low) * f32(1 / top)
+            if low == high or (is_v1 and not np.isfinite(gain)):
+                low, gain = f32(0), f32(1)
+            for i in range(len(out)):
+                if is_pil:
+                    out[i] = finish(f32(np.floor(values[i] * gain - low * gain)))
+                elif is_v1:
+                    out[i] = finish((f32(values[i]) - low) * gain)
+                else:
+                    out[i] = finish((f32(values[i]) - low) / gain)
+
+    return run
+
+
+_WAYS = 4  # neighbours tend to be equal, and would wait for each other at a single counter
+
+
+@view_helper
+def _histogram(values: Array, counts: Array) -> Array:
+    for way in range(_WAYS):
+        for level in range(256):
+            counts[way, level] = 0
+    for group in range(len(values) // _WAYS):
+        for way in range(_WAYS):
+            counts[way, values[np.uint64(group * _WAYS + way)]] += 1
+    for i in range(len(values) // _WAYS * _WAYS, len(values)):
+        counts[0, values[i]] += 1
+    for way in range(1, _WAYS):
+        for level in range(256):
+            counts[0, level] += counts[way, level]
+    return counts[0]
+
+
+@kernel
+def equalize() -> Body:
+    def run(source: Frame, target: Frame, args: Array, work: Work) -> None:
+        table_at = scratch(work, TEMP_A, 256 + 8 * _WAYS * 256)
+        table = view(table_at, 256, np.uint8)
+        for channel in range(source.channels):
+            values, out = flat(source, channel, np.uint8), flat(target, channel, np.uint8)
+            counts = _histogram(values, view(table_at + 256, (_WAYS, 256), np.int64))
+            brightest = 255
+            while not counts[brightest]:
+                brightest -= 1
+            step = (len(values) - counts[brightest]) // 255
+            if not step:
+                copy_values(values, out)
+                continue
+            darker = step // 2
+            for level in range(256):
+                table[level] = min(darker // step, 255)
+                darker += counts[level]
+            for i in range(len(out)):
+                out[i] = table[values[i]]
+
+    return run

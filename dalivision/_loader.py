@@ -1,0 +1,122 @@
+"""The DataLoader that transforms whole batches in the main process."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch.utils import data
+from torch.utils.data._utils.pin_memory import pin_memory
+
+from . import _batch
+from ._compose import Compose
+from ._options import Settings, resolve
+from ._sample import Sample
+from ._translate.registry import RULES, Dialect
+
+
+class DataLoader(data.DataLoader):
+    """torch's DataLoader, with `transform` applied to each batch in the main process.
+
+    Workers, if any, only fetch samples. The next batch's pixels are computed while the model works
+    on this one. All draws are made on the caller's thread, so a seed gives the same batches.
+
+    Args:
+        dataset: a dataset that does not transform its samples. Other arguments are torch's.
+        transform: a `Compose`, or anything that a Compose may hold. It gets whole samples, as in v2.
+            If it holds v1 transforms, it gets the first item of a tuple or list, as in ImageFolder.
+
+    Example:
+        >>> dataset = [(torch.rand(3, 40, 50), label) for label in range(10)]
+        >>> t = dalivision.Compose([v2.RandomResizedCrop(32)])
+        >>> [len(labels) for images, labels in dalivision.DataLoader(dataset, batch_size=4, transform=t)]
+        [4, 4, 2]
+    """
+
+    __module__ = "dalivision"
+
+    def __init__(self, dataset: Any, *args: Any, transform: Callable[..., Any] | None = None, **kwargs: Any) -> None:
+        super().__init__(dataset, *args, **kwargs)
+        if transform is not None and not callable(transform):
+            raise TypeError(f"transform must be a Compose or another callable, not {type(transform).__name__}")
+        self.transform = transform
+        self._fetcher: data.DataLoader | None = None
+
+    def __iter__(self) -> Any:
+        if self.transform is None:
+            return super().__iter__()
+        if self._fetcher is None or not self.persistent_workers:
+            # torch's own loader, with all of this one's settings but the last two steps.
+            self._fetcher = data.DataLoader.__new__(data.DataLoader)
+            vars(self._fetcher).update(vars(self), collate_fn=_unchanged, pin_memory=False, _fetcher=None)
+        return _Batches(self, iter(self._fetcher))
+
+
+def _unchanged(fetched: Any) -> Any:
+    return fetched
+
+
+class _Batches(Iterator[Any]):
+    """One epoch. It is always one batch ahead of its consumer."""
+
+    def __init__(self, loader: DataLoader, fetched: Iterator[Any]) -> None:
+        self._loader, self._fetched = loader, fetched
+        self._helper = ThreadPoolExecutor(1, "dalivision-loader")  # its thread ends when this is dropped
+        self._ahead: Future[Any] | None = None
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Any:
+        current, self._ahead = self._ahead or self._prepare(), None
+        try:
+            if current.exception() is None:
+                self._ahead = self._prepare()
+            return self._finish(current.result())
+        except StopIteration:
+            self._helper.shutdown()
+            raise
+        finally:
+            del current  # or its exception's traceback would hold this frame, and so the workers
+
+    def _prepare(self) -> Future[Any]:
+        """Fetches and draws here, and leaves the pixels to the helper. An error waits for its turn."""
+        transform: Any = self._loader.transform
+        compose = transform if type(transform) is Compose else Compose([transform])
+        try:
+            fetched, settings = next(self._fetched), resolve(compose)
+            values = fetched if self._loader.batch_sampler is not None else [fetched]
+            samples = _batch.draw(compose.transforms, values, settings, first_item=_holds_v1(compose))
+            stream = torch.cuda.current_stream(settings.device) if _uses_cuda(samples) else None
+            return self._helper.submit(self._compute, samples, settings, self._collates, stream)
+        except Exception as error:
+            failed: Future[Any] = Future()
+            failed.set_exception(error.with_traceback(None) if isinstance(error, StopIteration) else error)
+            return failed
+
+    @property
+    def _collates(self) -> bool:
+        return self._loader.batch_sampler is not None and self._loader.collate_fn is data.default_collate
+
+    @staticmethod
+    def _compute(samples: Sequence[Sample], settings: Settings, collates: bool, stream: Any) -> Any:
+        with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream):
+            return (_batch.compute_collated if collates else _batch.compute_each)(samples, settings)
+
+    def _finish(self, batch: Any) -> Any:
+        if not self._collates:  # the user's collate_fn may draw, so it runs on the caller's thread
+            batch = self._loader.collate_fn(batch if self._loader.batch_sampler is not None else batch[0])
+        is_on_host = getattr(self._loader.transform, "device", None) in (None, torch.device("cpu"))
+        return pin_memory(batch) if self._loader.pin_memory and is_on_host and torch.cuda.is_available() else batch
+
+
+def _uses_cuda(samples: Sequence[Sample]) -> bool:
+    return any(picture.device.type == "cuda" for sample in samples[:1] for picture in sample.pictures())
+
+
+def _holds_v1(transform: Any) -> bool:
+    rule = RULES.get(type(transform))
+    children = transform if isinstance(transform, torch.nn.Sequential) else getattr(transform, "transforms", ())
+    is_container = rule is not None and isinstance(children, Sequence | torch.nn.Module)
+    return rule is not None and (rule.dialect is Dialect.V1 or (is_container and any(map(_holds_v1, children))))

@@ -1,0 +1,238 @@
+"""A sample on its way through a list of transforms."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_flatten, tree_unflatten
+from torchvision import tv_tensors
+from torchvision.transforms import functional as v1_functional
+from torchvision.transforms.v2 import functional as v2_functional
+from torchvision.transforms.v2._utils import _get_fill
+from torchvision.tv_tensors._torch_function_helpers import _must_return_subclass
+
+from ._encoded import is_encoded
+from ._errors import Declined, UnsupportedTransform
+from ._options import Settings
+from ._picture import PIL_IMAGE, Picture
+from ._render import render
+from ._steps import Convert, Copy, Dialect, Erase, Step
+
+# A twin stands for the torchvision functional of its name, and returns that functional's steps.
+Twin = Callable[..., Sequence[Step]]
+# What a twin may raise on arguments that torchvision, given the chance, will explain or accept.
+_DECLINED = (Declined, TypeError, ValueError, LookupError, ArithmeticError)
+_IMAGE_KINDS = (PIL_IMAGE, tv_tensors.Image, tv_tensors.Video)
+_PLAIN_LEAVES = frozenset({Picture, torch.Tensor, *_IMAGE_KINDS, int, float, str, bytes, type(Path())})
+_BARE, _FLAT_TUPLE = "bare", "flat tuple"
+
+
+class Sample:
+    """A sample is a value as torchvision has it or, once opened, a list of leaves with lazy pictures.
+
+    `targets` are the indices of the leaves that a v2 transform acts on, and `only` is the sole
+    target if that is a picture without an obstacle.
+    """
+
+    def __init__(self, value: Any, settings: Settings, is_spread: bool = False, index: int | None = None) -> None:
+        self.value = value
+        self.settings = settings
+        self.is_spread = is_spread  # the value is the arguments of a call, not one argument
+        self.index = index  # its place in a batch
+        self.leaves: list[Any] = []
+        self.structure: Any = None
+        self.targets: list[int] = []
+        self.only: Picture | None = None
+        self.transform: Any = None
+        self.dialect = Dialect.V2
+
+    def enter(self, transform: Any, dialect: Dialect) -> None:
+        """Notes the transform that is about to be translated."""
+        self.transform, self.dialect = transform, dialect
+        if self.structure is None:
+            self.open()
+
+    def open(self) -> None:
+        value = self.value
+        if isinstance(value, torch.Tensor | PIL_IMAGE):
+            self.leaves, self.structure = [value], _BARE
+        elif type(value) is tuple and _PLAIN_LEAVES.issuperset(map(type, value)):
+            self.leaves, self.structure = list(value), _FLAT_TUPLE
+        else:
+            self.leaves, structure = tree_flatten(value)
+            self.structure = _BARE if structure.is_leaf() else structure
+        if self.settings.device is not None:
+            self._move_annotations(self.settings.device)
+        self.retarget()
+
+    @property
+    def is_bare(self) -> bool:
+        return self.structure is _BARE
+
+    def retarget(self) -> None:
+        """Finds the targets by v2's rule: a plain tensor counts only as the first, and with no image in sight."""
+        leaves, targets, plain, has_image = self.leaves, [], None, False
+        for index, leaf in enumerate(leaves):
+            kind = leaf.kind if type(leaf) is Picture else type(leaf)
+            if kind is not torch.Tensor and issubclass(kind, (PIL_IMAGE, tv_tensors.TVTensor)):
+                targets.append(index)
+                if issubclass(kind, _IMAGE_KINDS):
+                    has_image, leaves[index] = True, self.picture(leaf)
+            elif plain is None and issubclass(kind, torch.Tensor):
+                plain = index
+        if plain is not None and not has_image:
+            leaves[plain] = self.picture(leaves[plain])
+            targets = sorted([plain, *targets]) if targets else [plain]
+        self.targets = targets
+        first = leaves[targets[0]] if len(targets) == 1 else None
+        self.only = first if type(first) is Picture and first.obstacle is None else None
+
+    def picture(self, value: Any) -> Picture:
+        return value if type(value) is Picture else Picture(value, self.settings.device, self.settings.builtin)
+
+    def pictures(self) -> list[Picture]:
+        return [leaf for leaf in self.leaves if type(leaf) is Picture]
+
+    def assemble(self, leaves: list[Any]) -> Any:
+        if self.structure is _BARE:
+            return leaves[0]
+        return tuple(leaves) if self.structure is _FLAT_TUPLE else tree_unflatten(leaves, self.structure)
+
+    def reopen(self, value: Any) -> None:
+        """Carries on with `value`, which may hold pictures."""
+        self.value = value
+        self.open()
+
+    def compute(self, pictures: Sequence[Picture]) -> list[Any]:
+        return render(pictures, self.settings)
+
+    def close(self, results: Sequence[Any] | None = None) -> Any:
+        """The value as torchvision has it. `results` are those of its pictures, if they are known."""
+        if self.structure is None and self.settings.device is not None:
+            self.open()
+        if self.structure is not None:
+            computed = iter(self.compute(self.pictures()) if results is None else results)
+            self.value = self.assemble([next(computed) if type(x) is Picture else x for x in self.leaves])
+            self.leaves, self.structure, self.only = [], None, None
+        return self.value
+
+    def flip_coin(self, heads: bool) -> bool:
+        """Whether to take a random branch. `explain` takes them all."""
+        return heads
+
+    def pass_over(self, transforms: Sequence[Any]) -> None:
+        """Notes the alternatives that were not drawn. `explain` shows them too."""
+
+    def concede(self, reason: str, by_design: bool = False) -> None:
+        """Notes that torchvision does some of the current transform's work."""
+        if self.settings.strict and not by_design:
+            raise UnsupportedTransform(
+                f"{describe(self.transform)} would run in torchvision: {reason}. strict=False allows that."
+            )
+
+    def hand_over(self, transform: Any, reason: str, by_design: bool = False, is_foreign: bool = False) -> None:
+        """Has the transform itself do all its work."""
+        self.transform = transform
+        if is_foreign:
+            self.concede(reason, by_design)
+        value = self.close()
+        self.value = transform(*value) if self.is_spread else transform(value)
+        if not is_foreign:
+            self.concede(reason, by_design)  # afterwards, so that torchvision's own refusal comes first
+
+    def leave_if_in_place(self, transform: Any) -> bool:
+        """Hands over a transform with `inplace=True` if it would write to the caller's own tensor."""
+        is_in_place = transform.inplace and any(picture.is_view for picture in self.pictures())
+        if is_in_place:
+            self.hand_over(transform, "it changes its input in place", by_design=True)
+        return is_in_place
+
+    def keep_sources(self) -> None:
+        """Copies the pixels that foreign code returned, since its next call may write over them."""
+        self.open()
+        for index, leaf in enumerate(self.leaves):
+            if type(leaf) is Picture and leaf.obstacle is None:
+                original = leaf.original
+                self.leaves[index] = original.copy() if leaf.kind is PIL_IMAGE else original.clone()
+            elif type(leaf) is np.ndarray:
+                self.leaves[index] = leaf.copy()
+        self.retarget()
+
+    def apply(self, twin: Twin, **arguments: Any) -> None:
+        """Applies a functional to every target."""
+        for index in self.targets:
+            self.apply_to(index, twin, arguments)
+
+    def apply_filled(self, twin: Twin, **arguments: Any) -> None:
+        """The same, with the transform's `fill` for the type of each target."""
+        for index in self.targets:
+            if self.dialect is Dialect.V1:
+                arguments["fill"] = self.transform.fill
+            else:
+                arguments["fill"] = _get_fill(self.transform._fill, exact_type(self.leaves[index]))
+            self.apply_to(index, twin, arguments)
+
+    def apply_to(self, index: int, twin: Twin, arguments: dict[str, Any]) -> None:
+        leaf, dialect = self.leaves[index], self.dialect
+        if type(leaf) is not Picture:
+            self.leaves[index] = self.transform._call_kernel(getattr(v2_functional, twin.__name__), leaf, **arguments)
+            return
+        try:
+            if leaf.obstacle is not None:
+                raise Declined(leaf.obstacle)
+            steps = twin(leaf, dialect, **arguments)
+        except _DECLINED as refusal:
+            reason = str(refusal)
+        else:
+            if steps:
+                self.add(leaf, steps)
+            return
+        functional = getattr(v1_functional if dialect is Dialect.V1 else v2_functional, twin.__name__)
+        self.fall_back(index, lambda value: functional(value, **arguments), reason)
+
+    def add(self, picture: Picture, steps: Sequence[Step]) -> None:
+        if self.dialect is Dialect.V1 and picture.kind is not torch.Tensor and _unwraps(picture, steps):
+            picture.become(torch.Tensor)
+        picture.extend(steps)
+
+    def fall_back(self, index: int, function: Callable[[Any], Any], reason: str, by_design: bool = False) -> None:
+        """Has torchvision's `function` transform one leaf."""
+        leaf = self.leaves[index]
+        self.leaves[index] = function(self.compute([leaf])[0] if type(leaf) is Picture else leaf)
+        self.concede(reason, by_design)
+        self.retarget()
+
+    def _move_annotations(self, device: torch.device) -> None:
+        """Moves masks, boxes and key points, and with them the labels that they may be filtered with."""
+        annotations = (tv_tensors.Mask, tv_tensors.BoundingBoxes, tv_tensors.KeyPoints)
+        has_boxes = any(isinstance(leaf, annotations[1:]) for leaf in self.leaves)
+        for index, leaf in enumerate(self.leaves):
+            is_label = has_boxes and type(leaf) is torch.Tensor and leaf.ndim < 3 and not is_encoded(leaf)
+            if is_label or isinstance(leaf, annotations):
+                self.leaves[index] = leaf.to(device)
+
+
+def exact_type(leaf: Any) -> type:
+    """The type that torchvision would look up in a `fill` or `dtype` dict."""
+    if type(leaf) is not Picture:
+        return type(leaf)
+    return leaf.kind if leaf.original is None else type(leaf.original)
+
+
+def describe(transform: Any) -> str:
+    if hasattr(transform, "__qualname__"):
+        return transform.__qualname__
+    if type(transform).__repr__ is object.__repr__ or "\n" in repr(transform):
+        return type(transform).__name__
+    return repr(transform)
+
+
+def _unwraps(picture: Picture, steps: Sequence[Step]) -> bool:
+    """Whether v1 returns a plain tensor for an Image or a Video. Only `clone` and `to` keep the type."""
+    if picture.kind is PIL_IMAGE or _must_return_subclass():
+        return False
+    step = steps[0]
+    is_cast = type(step) is Convert and step.factor == step.divisor == 1
+    return not (is_cast or type(step) is Erase or type(step) is Copy)

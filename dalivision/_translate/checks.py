@@ -1,0 +1,51 @@
+"""Conditions that several twins share."""
+
+import math
+from typing import Any
+
+import torch
+from torchvision.transforms import InterpolationMode
+from torchvision.transforms.v2.functional._geometry import _check_interpolation
+
+from .._errors import Declined, require
+from .._picture import PIL_IMAGE, PIXEL_DTYPES, Picture
+from .._steps import Dialect
+
+
+def arithmetic(picture: Picture, dialect: Dialect) -> Dialect:
+    """Whose arithmetic applies, for a picture whose dtype the kernels compute in."""
+    if picture.form.dtype not in PIXEL_DTYPES:
+        raise Declined(f"the dtype is {picture.form.dtype} by then, not uint8 or float32")
+    return Dialect.PIL if picture.kind is PIL_IMAGE else dialect
+
+
+def require_one_leading_dim(picture: Picture, dialect: Dialect) -> None:
+    require(dialect is not Dialect.V1 or len(picture.lead) < 2, "v1 takes at most four dims here")
+
+
+def require_full_precision(picture: Picture) -> None:
+    """For functionals that convolve or multiply matrices, which autocast would narrow."""
+    require(not torch.is_autocast_enabled(picture.device.type), "autocast changes its result")
+
+
+def interpolation_name(interpolation: Any, dialect: Dialect) -> str:
+    if type(interpolation) is not InterpolationMode:
+        require(dialect is not Dialect.V1 or isinstance(interpolation, int), "v1 takes no such interpolation")
+        interpolation = _check_interpolation(interpolation)
+    return interpolation.value
+
+
+def fill_levels(fill: Any, picture: Picture) -> tuple[float, ...]:
+    """A fill as a value for each channel, all of which the picture's dtype can hold."""
+    channels, _, _, dtype = picture.form
+    values = fill if isinstance(fill, list | tuple) else (fill or 0,)
+    require(len(values) in (1, channels), "the fill does not match the channels")
+    low, high = (0, 255) if dtype is torch.uint8 else (-1e38, 1e38)
+    for value in values:
+        require(isinstance(value, int | float) and low <= value <= high, "the fill is not a value of the dtype")
+    return tuple(values) * (channels // len(values))
+
+
+def finite(value: Any) -> float:
+    require(math.isfinite(value), "a parameter is not finite")
+    return float(value)

@@ -1,0 +1,119 @@
+"""Which function translates which class, and the walk over a list of transforms."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torchvision import transforms as v1
+from torchvision.transforms import _presets, v2
+
+from .._picture import Picture
+from .._sample import Sample
+from .._steps import Dialect
+
+Translator = TypeVar("Translator", bound=Callable[[Any, Sample], None])
+
+
+class Rule(NamedTuple):
+    translate: Callable[[Any, Sample], None]
+    dialect: Dialect
+    needs_picture: bool
+
+
+RULES: dict[type, Rule] = {}
+
+_NOISE = "its time goes into drawing noise, which has to come from torch's generator"
+_NO_PIXELS = "it touches no pixels"
+_ONE_OPERATION = "it is one or two tensor operations already"
+# These have little to gain. They stay in torchvision by design, and `strict` accepts them.
+LEFT_TO_TORCHVISION: dict[type, str] = {
+    v1.ElasticTransform: _NOISE,
+    v2.ElasticTransform: _NOISE,
+    v2.GaussianNoise: _NOISE,
+    v1.LinearTransformation: _ONE_OPERATION,
+    v2.LinearTransformation: _ONE_OPERATION,
+    v2.MixUp: _ONE_OPERATION,
+    v2.CutMix: _ONE_OPERATION,
+    _presets.OpticalFlow: _ONE_OPERATION,
+}
+# These stay too, but the pictures beside their boxes and key points need not be computed for them.
+ANNOTATION_UTILITIES: dict[type, str] = dict.fromkeys(
+    [
+        v2.ClampBoundingBoxes,
+        v2.ClampKeyPoints,
+        v2.ConvertBoundingBoxFormat,
+        v2.SanitizeBoundingBoxes,
+        v2.SanitizeKeyPoints,
+        v2.SetClampingMode,
+    ],
+    _NO_PIXELS,
+)
+
+
+def translates(*classes: type, needs_picture: bool = True) -> Callable[[Translator], Translator]:
+    """Registers a translator for exactly these classes: a subclass may override anything."""
+
+    def register(translate: Translator) -> Translator:
+        for cls in classes:
+            is_v1 = cls.__module__.startswith("torchvision.") and ".v2." not in cls.__module__
+            RULES[cls] = Rule(translate, Dialect.V1 if is_v1 else Dialect.V2, needs_picture)
+        return translate
+
+    return register
+
+
+def trace(transforms: Iterable[Any], sample: Sample) -> None:
+    """Makes each transform's draws in turn, and gathers its steps in the sample's pictures."""
+    for transform in transforms:
+        rule = RULES.get(type(transform))
+        if rule is None or _is_altered(transform):
+            _run_untranslated(transform, sample)
+            continue
+        translate, dialect, needs_picture = rule
+        sample.enter(transform, dialect)
+        if dialect is Dialect.V1 and not sample.is_bare and needs_picture:
+            sample.hand_over(transform, "a v1 transform takes a single image")
+        elif sample.is_spread and type(sample.value) is not tuple:
+            sample.hand_over(transform, "the transform before it did not return a tuple")
+        elif needs_picture and sample.only is None and (obstacle := _obstacle(sample)):
+            sample.hand_over(transform, *obstacle)
+        else:
+            translate(transform, sample)
+
+
+def _is_altered(transform: Any) -> bool:
+    """Whether calling it would run a hook, or a method that was replaced on the instance."""
+    attributes = transform.__dict__
+    return bool(
+        attributes.get("_forward_hooks")
+        or attributes.get("_forward_pre_hooks")
+        or "forward" in attributes
+        or "transform" in attributes
+        or "make_params" in attributes
+        or "get_params" in attributes
+    )
+
+
+def _obstacle(sample: Sample) -> tuple[str, bool] | None:
+    """Why no target can take steps, and whether that is by design."""
+    pictures = [leaf for index in sample.targets if type(leaf := sample.leaves[index]) is Picture]
+    if not pictures:
+        return "the sample holds no image", bool(sample.targets)
+    obstacles = [picture.obstacle for picture in pictures if picture.obstacle]
+    return (obstacles[0], False) if len(obstacles) == len(pictures) else None
+
+
+def _run_untranslated(transform: Any, sample: Sample) -> None:
+    kind = type(transform)
+    if kind in LEFT_TO_TORCHVISION and not _is_altered(transform):
+        sample.hand_over(transform, LEFT_TO_TORCHVISION[kind], by_design=True)
+        return
+    if kind in RULES or kind in LEFT_TO_TORCHVISION:
+        reason = "it has a hook or a replaced method"
+    elif base := next((cls for cls in kind.__mro__ if cls in RULES and cls is not torch.nn.Sequential), None):
+        reason = f"it is a subclass of {base.__name__}, and may override anything"
+    else:
+        reason = "it is code that dalivision cannot see into"
+    sample.hand_over(transform, reason, is_foreign=True)
+    if sample.index is not None:
+        sample.keep_sources()

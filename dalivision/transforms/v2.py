@@ -1,0 +1,19 @@
+"""`torchvision.transforms.v2`, with `Compose` replaced by dalivision's.
+
+Example:
+    >>> from dalivision.transforms import v2
+    >>> v2.Compose([v2.CenterCrop(4)])(torch.rand(3, 8, 8)).shape
+    torch.Size([3, 4, 4])
+"""
+
+import typing as _typing
+
+import torchvision.transforms.v2 as _original
+
+from .._compose import Compose as Compose
+from .._namespace import mirror as _mirror
+
+if _typing.TYPE_CHECKING:
+    from torchvision.transforms.v2 import *  # noqa: F403
+
+_mirror(_original, __name__)

@@ -1,0 +1,100 @@
+"""Which bound holds for which transform, input and lowering."""
+
+import numpy as np
+import PIL.Image
+import torch
+from torchvision.transforms import v2
+
+from .oracle import BUILTIN, IDENTICAL, ONE_LEVEL, Bound, attempt, both, error_of, image_pairs, limit_of, moved
+
+
+def check(case, value, lowering, seed, is_photo=True, **options):
+    """Holds one call to the contract, and returns its errors in levels, or None if it was refused."""
+    ours, theirs = both([case.transform], value, lowering=lowering, seed=seed, **options)
+    if theirs is None:
+        return None
+    errors = []
+    for mine, other in image_pairs(ours, theirs):
+        error = error_of(mine, other)
+        levels = error * (255 / case.scale if other.dtype.kind == "f" else 1)
+        errors.append(levels)
+        if lowering == "kernels":
+            _check_kernels(case, value, other, error, levels, seed)
+        else:
+            _check_builtin(case, value, other, error, levels, lowering, seed, is_photo)
+    return errors
+
+
+def _check_kernels(case, value, other, error, levels, seed):
+    is_pil = isinstance(value, PIL.Image.Image)
+    if case.kind == "nearest warp":
+        return _check_ties(case, value, error, "kernels", seed)
+    if case.kind == "chain":
+        return _check_chain(levels, 0.995)
+    bound = ONE_LEVEL
+    if case.kind in ("exact", "nearest resize") or ("resize" in case.kind and case.name[:2] == "v2" and not is_pil):
+        bound = ONE_LEVEL if other.dtype.kind == "f" and case.kind not in ("exact", "nearest resize") else IDENTICAL
+    elif case.kind == "preset":  # a level of the resized uint8 image, as a float
+        bound = Bound(1, 1 / 255 + 1e-6)
+    assert error.max() <= limit_of(bound, other, case.scale)
+    return None
+
+
+def _check_builtin(case, value, other, error, levels, lowering, seed, is_photo):
+    if case.kind.startswith("nearest"):
+        _check_ties(case, value, error, lowering, seed)
+    elif case.kind == "chain":
+        # A level's difference before a threshold, or a tie in a warp, is magnified by what follows.
+        assert np.median(levels) <= 1.001
+        assert levels.mean() < 1.5
+    elif case.kind == "cubic resize":
+        assert not is_photo or min(other.shape[-2:]) < 64 or levels.mean() < 0.5
+    elif case.kind in ("bilinear resize", "preset"):
+        assert levels[..., 1:-1, 1:-1].max(initial=0) <= 1.001
+    else:
+        assert error.max() <= limit_of(BUILTIN, other, case.scale)
+
+
+def _check_chain(levels, share):
+    """For a transform of several steps, each of which has a case of its own."""
+    assert (levels <= 1.001).mean() >= share
+
+
+def _check_ties(case, value, error, lowering, seed):
+    """Where the pixel differs, it is the one beside it in the source, and the coordinate was a tie."""
+    if not error.any():
+        return
+    is_pil = isinstance(value, PIL.Image.Image)
+    height, width = v2.functional.get_size(value)
+    rows, columns = torch.meshgrid(torch.arange(height), torch.arange(width), indexing="ij")
+    ramp = torch.stack([rows, columns, rows]) + 2  # clear of the fills
+    ramp = v2.functional.to_pil_image(ramp.byte()) if is_pil else ramp.float()
+    ((mine, other),) = image_pairs(*both([case.transform], ramp, lowering=lowering, seed=seed))
+    mine, other = mine[:2].astype(float), other[:2].astype(float)
+    differs = (mine != other).any(axis=0)
+    assert not (error.reshape(-1, *differs.shape).any(axis=0) & ~differs).any()
+    is_inside = (mine >= 2).all(axis=0) & (other >= 2).all(axis=0)
+    assert np.abs(mine - other)[:, is_inside].max(initial=0) <= 1
+    assert _distance_from_tie(case, ramp, mine, other, lowering, seed)[(mine != other) & is_inside].max(initial=0) < 2e-3
+
+
+def _distance_from_tie(case, ramp, mine, other, lowering, seed):
+    if case.kind == "nearest resize":
+        return _resize_tie_distance(case, ramp, other.shape[1:], seed)
+    smooth = type(case.transform).__new__(type(case.transform))
+    vars(smooth).update(vars(case.transform), interpolation=v2.InterpolationMode.BILINEAR)
+    exact = attempt(smooth, [moved(ramp, lowering)], seed).value[:2].cpu().numpy()
+    # Near the source's edge the fill is blended in, and the ramp no longer tells the coordinate.
+    sides = np.array(ramp.shape[1:]).reshape(2, 1, 1)
+    is_clear = ((np.minimum(mine, other) > 2) & (np.maximum(mine, other) < sides + 1)).all(axis=0)
+    return np.abs(exact - (mine + other) / 2) * is_clear
+
+
+def _resize_tie_distance(case, ramp, size, seed):
+    source = v2.functional.get_size(ramp)
+    if hasattr(case.transform, "get_params"):
+        t = case.transform
+        source = attempt(t.get_params, [ramp, t.scale, t.ratio], seed).value[2:]
+    is_exact = isinstance(ramp, PIL.Image.Image) or case.transform.interpolation is v2.InterpolationMode.NEAREST_EXACT
+    places = [(np.arange(new) + 0.5 * is_exact) * old / new for old, new in zip(source, size, strict=True)]
+    return np.stack(np.meshgrid(*[np.abs(place - place.round()) for place in places], indexing="ij"))

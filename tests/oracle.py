@@ -1,0 +1,136 @@
+"""The parity contract, as assertions against torchvision."""
+
+import random
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+import PIL.Image
+import pytest
+import torch
+from torch.utils._pytree import tree_flatten, tree_map
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+
+import dalivision
+
+NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+LOWERINGS = {"kernels": {}, "builtin": {"operators": "builtin"}, "cuda": {"device": "cuda"}}
+EACH_LOWERING = ["kernels", "builtin", pytest.param("cuda", marks=NEEDS_CUDA)]
+
+
+class Bound(NamedTuple):
+    """The largest error in levels for integers, and in value for floats in [0, 1]."""
+
+    levels: float
+    floats: float
+
+
+IDENTICAL = Bound(0, 1e-6)
+ONE_LEVEL = Bound(1, 1e-4)
+BUILTIN = Bound(1, 1 / 255)
+
+
+class Outcome(NamedTuple):
+    value: object
+    error: Exception | None
+    state: tuple
+
+
+def seed_all(seed):
+    torch.manual_seed(seed)
+    random.seed(seed)
+
+
+def random_state():
+    return torch.get_rng_state().numpy().tobytes(), random.getstate()
+
+
+def attempt(function, inputs, seed):
+    seed_all(seed)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"torchvision\.")
+            return Outcome(function(*inputs), None, random_state())
+    except Exception as error:
+        return Outcome(None, error, ())
+
+
+def moved(value, lowering):
+    """The oracle's input: on a GPU, torchvision gets it there."""
+    if lowering != "cuda":
+        return value
+    return tree_map(lambda leaf: leaf.cuda() if torch.is_tensor(leaf) else leaf, value)
+
+
+def both(transforms, *inputs, lowering="kernels", seed=0, **options):
+    """Our result and torchvision's, after checking all that must always be identical.
+
+    If torchvision refuses the input, so must we, with the same type of exception; then both are None.
+    """
+    before = tree_map(lambda leaf: leaf.clone() if torch.is_tensor(leaf) else leaf, inputs)
+    ours = attempt(dalivision.Compose(transforms, **LOWERINGS[lowering], **options), inputs, seed)
+    for old, new in zip(tree_flatten(before)[0], tree_flatten(inputs)[0], strict=True):
+        if torch.is_tensor(old) and not old.is_meta:
+            torch.testing.assert_close(new, old, rtol=0, atol=0, equal_nan=True, msg="the input was modified")
+    theirs = attempt(v2.Compose(transforms), moved(inputs, lowering), seed)
+    if theirs.error is not None:
+        assert type(ours.error) is type(theirs.error), f"we gave {ours.error!r}, torchvision {theirs.error!r}"
+        return None, None
+    if ours.error is not None:
+        raise ours.error
+    assert ours.state == theirs.state, "the generators are in another state"
+    return ours.value, theirs.value
+
+
+def image_pairs(ours, theirs):
+    """Checks that all but the pixels of images are identical, and returns those as pairs of arrays."""
+    (our_leaves, our_structure), (their_leaves, their_structure) = tree_flatten(ours), tree_flatten(theirs)
+    assert our_structure == their_structure
+    pairs = []
+    for mine, other in zip(our_leaves, their_leaves, strict=True):
+        assert type(mine) is type(other)
+        if isinstance(other, PIL.Image.Image):
+            assert (mine.mode, mine.size, mine.getpalette()) == (other.mode, other.size, other.getpalette())
+            pairs.append(tuple(np.atleast_3d(np.asarray(x)).transpose(2, 0, 1) for x in (mine, other)))
+        elif not torch.is_tensor(other):
+            np.testing.assert_equal(mine, other)
+        elif other.ndim < 3 or isinstance(other, tv_tensors.Mask | tv_tensors.KeyPoints):
+            assert vars(mine) == vars(other)  # format, canvas size and clamping mode
+            torch.testing.assert_close(mine.cpu(), other.cpu(), rtol=0, atol=0, equal_nan=True)
+        else:
+            assert (mine.shape, mine.dtype, mine.device) == (other.shape, other.dtype, other.device)
+            pairs.append(tuple(_as_array(x) for x in (mine, other)))
+    return pairs
+
+
+def _as_array(tensor):
+    return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
+
+
+def error_of(mine, other):
+    """The absolute difference. Where a value is not finite, it has to be the same on both sides."""
+    mine, other = mine.astype(np.float64), other.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        is_same = (mine == other) | (np.isnan(mine) & np.isnan(other))
+        return np.where(is_same, 0, np.nan_to_num(np.abs(mine - other), nan=np.inf, posinf=np.inf))
+
+
+def limit_of(bound, array, scale=1):
+    return bound.floats * scale if array.dtype.kind == "f" else bound.levels
+
+
+def assert_close(ours, theirs, bound=IDENTICAL, scale=1):
+    for mine, other in image_pairs(ours, theirs):
+        assert error_of(mine, other).max(initial=0) <= limit_of(bound, other, scale)
+
+
+def assert_same(ours, theirs):
+    assert_close(ours, theirs, Bound(0, 0))
+
+
+def assert_parity(transforms, *inputs, bound=IDENTICAL, scale=1, lowering="kernels", **options):
+    """Returns our result, or None if both refused the input."""
+    ours, theirs = both(transforms, *inputs, lowering=lowering, **options)
+    assert_close(ours, theirs, bound if lowering == "kernels" else max(bound, BUILTIN), scale)
+    return ours
