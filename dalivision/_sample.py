@@ -177,7 +177,7 @@ class Sample:
     def apply_to(self, index: int, twin: Twin, arguments: dict[str, Any]) -> None:
         leaf, dialect = self.leaves[index], self.dialect
         if type(leaf) is not Picture:
-            self.leaves[index] = self.transform._call_kernel(getattr(v2_functional, twin.__name__), leaf, **arguments)
+            self.leaves[index] = self._call_functional(twin, leaf, arguments)
             return
         try:
             if leaf.obstacle is not None:
@@ -189,8 +189,12 @@ class Sample:
             if steps:
                 self.add(leaf, steps)
             return
-        functional = getattr(v1_functional if dialect is Dialect.V1 else v2_functional, twin.__name__)
-        self.fall_back(index, lambda value: functional(value, **arguments), reason)
+        self.fall_back(index, lambda value: self._call_functional(twin, value, arguments), reason)
+
+    def _call_functional(self, twin: Twin, value: Any, arguments: dict[str, Any]) -> Any:
+        if self.dialect is Dialect.V1:
+            return getattr(v1_functional, twin.__name__)(value, **arguments)
+        return self.transform._call_kernel(getattr(v2_functional, twin.__name__), value, **arguments)
 
     def add(self, picture: Picture, steps: Sequence[Step]) -> None:
         if self.dialect is Dialect.V1 and picture.kind is not torch.Tensor and _unwraps(picture, steps):

@@ -66,7 +66,7 @@ def has_avx2() -> bool:
 
 
 def _compile(name: str, function: Callable[..., Any], signature: Any) -> int:
-    _log.info("compiling the %s kernel (once; it is kept in %s)", name, _cache_root())
+    _log.info("compiling the kernel %s", name)
     callback = numba.cfunc(signature, **_OPTIONS)(function)
     _libraries.append(callback)
     _store(name, pickle.dumps((callback.native_name, callback._library.serialize_using_object_code())))

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
+from torchvision.transforms.v2 import functional
+from torchvision.transforms.v2.functional._utils import _KERNEL_REGISTRY
 
 from .. import _steps as steps
 from .._errors import require
@@ -68,7 +70,14 @@ def adjust_sharpness(picture: Picture, dialect: Dialect, sharpness_factor: float
     return (step,)
 
 
+def _is_passed_through(picture: Picture, dialect: Dialect, function: object) -> bool:
+    """v2 has no Video kernel for some functionals, and its transforms then leave a Video as it is."""
+    return dialect is Dialect.V2 and picture.kind not in _KERNEL_REGISTRY[function]
+
+
 def rgb_to_grayscale(picture: Picture, dialect: Dialect, num_output_channels: int) -> Sequence[Step]:
+    if _is_passed_through(picture, dialect, functional.rgb_to_grayscale):
+        return ()
     require(num_output_channels in (1, 3), "num_output_channels is neither 1 nor 3")
     dialect = _gray_or_rgb(picture, dialect)
     first = steps.Gray(dialect) if picture.form.channels == 3 else Copy()
@@ -80,6 +89,8 @@ def rgb_to_grayscale(picture: Picture, dialect: Dialect, num_output_channels: in
 
 
 def grayscale_to_rgb(picture: Picture, dialect: Dialect) -> Sequence[Step]:
+    if _is_passed_through(picture, dialect, functional.grayscale_to_rgb):
+        return ()
     if picture.form.channels >= 3:
         return _unchanged(arithmetic(picture, dialect))
     _gray_or_rgb(picture, dialect)

@@ -15,7 +15,7 @@ from .._encoded import inspect, read
 from .._errors import Declined, require
 from .._picture import PIL_IMAGE, PIXEL_DTYPES, Picture
 from .._sample import Sample, exact_type
-from .._steps import Convert, Copy, Dialect, Normalize, Step
+from .._steps import Channels, Convert, Copy, Dialect, Normalize, Step
 from .registry import translates
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -46,9 +46,11 @@ def normalize(picture: Picture, dialect: Dialect, mean: Any, std: Any, inplace: 
     channels, _, _, dtype = picture.form
     require(dtype in _FLOATS, "Normalize takes floats")
     _require_dali_dtypes(picture, dtype)
-    step = Normalize(_per_channel(mean, channels), _per_channel(std, channels))
+    is_widened = channels == 1 and dialect is Dialect.V2 and not inplace and len(mean) > 1  # by broadcasting
+    count = len(mean) if is_widened and dtype is torch.float32 else channels
+    step = Normalize(_per_channel(mean, count), _per_channel(std, count))
     require(min(map(abs, step.std)) > 1e-7, "a std is zero, or nearly")
-    return (step,)
+    return (step,) if count == channels else (Channels((0,) * count), step)
 
 
 def _require_dali_dtypes(picture: Picture, dtype: torch.dtype) -> None:

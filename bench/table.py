@@ -1,0 +1,124 @@
+"""Prints each workload's speed-up over torchvision at its best, with other libraries beside it."""
+
+import argparse
+import functools
+import json
+
+import torch
+from torch.utils.data import default_collate
+from torchvision.io import decode_jpeg
+from torchvision.transforms import v2
+
+import dalivision
+from dalivision._check import compare
+
+from . import peers
+from .timing import machine, print_row, race, restart_keeping_memory
+from .workloads import WORKLOADS
+
+
+def layouts(value, device):
+    """The input as it is and, if it is a tensor of pixels, with its channels interleaved."""
+    if not torch.is_tensor(value):
+        return [value]
+    return [value.to(device), value.to(device).movedim(-3, -1).contiguous().movedim(-1, -3)]
+
+
+def torchvision_calls(workload, device):
+    """The ways to get the workload's result from torchvision. The first is the oracle."""
+    is_encoded = isinstance(workload.recipe[0], dalivision.Decode)
+    compose = v2.Compose(workload.recipe[is_encoded:])
+
+    def loop(samples):
+        if is_encoded:
+            samples = decode_jpeg(samples, device=device)
+        return default_collate([compose(sample) for sample in samples])
+
+    return {"shared": [compose], "each": [loop], "fixed": [compose, loop]}[workload.call]
+
+
+def our_call(workload, **options):
+    compose = dalivision.Compose(workload.recipe, **options)
+    return compose.batch if workload.call == "each" else compose
+
+
+def verify(name, ours, oracle, value, device):
+    torch.manual_seed(0)
+    mine, state = ours(value), torch.get_rng_state()
+    torch.manual_seed(0)
+    verdict = compare(mine, oracle(value).to(device), is_builtin=device != "cpu")
+    if not (verdict.passes and torch.equal(state, torch.get_rng_state())):
+        raise SystemExit(f"{name}: the result is not torchvision's ({verdict}), so it is not timed")
+
+
+def measure(name, args):
+    """Microseconds per image. Of several forms, a peer's fastest counts, and our slowest."""
+    workload, device = WORKLOADS[name], args.device
+    values, theirs = layouts(workload.make_input(), device), torchvision_calls(workload, device)
+    groups = {"torchvision": theirs, "ours": [our_call(workload, device=None if device == "cpu" else device)]}
+    for value in values:
+        verify(name, groups["ours"][0], theirs[0], value, device)
+    if device == "cpu":
+        groups["two threads"] = [our_call(workload, num_threads=2)]
+        if not args.quick:
+            groups["builtin"] = [our_call(workload, operators="builtin")]
+    contenders = {
+        (group, way, layout): functools.partial(call, value)
+        for group, calls in groups.items()
+        for way, call in enumerate(calls)
+        for layout, value in enumerate(values)
+    }
+    others = {"albumentations": peers.albumentations(name, values[0], 1) if device == "cpu" else None}
+    others["kornia"] = None if args.quick else peers.kornia(name, values[0], device)
+    contenders |= {(group,): call for group, call in others.items() if call}
+
+    images = len(values[0]) if workload.call == "each" or getattr(values[0], "ndim", 0) > 3 else 1
+    repeats = 1 if workload.call != "shared" or name == "one-4k" else 100 if images == 1 else 8
+    seconds = race(contenders, args.rounds, repeats)
+    return {
+        group: (max if group in ("ours", "two threads") else min)(s for k, s in seconds.items() if k[0] == group)
+        * 1e6
+        / images
+        for group in {key[0] for key in seconds}
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
+    parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--quick", action="store_true", help="leave out kornia and DALI's built-in operators")
+    parser.add_argument("--json", help="also write the microseconds per image to this file")
+    args = parser.parse_args()
+    restart_keeping_memory()
+    torch.set_num_threads(1)
+
+    print(f"{machine(args.device)}. Times are microseconds per image at one thread; ratios are their time over ours.\n")
+    headings = ("torchvision", "dalivision", "Speed-up (target)", "albumentations (target)", "kornia")
+    print_row("Workload", *headings, "DALI's own operators", "Our second thread", is_heading=True)
+    results = {}
+    for name in args.workloads:
+        times = results[name] = measure(name, args)
+        workload, ours = WORKLOADS[name], times["ours"]
+
+        def ratio(peer, target=None, times=times, ours=ours):
+            return f"{times[peer] / ours:.1f}x" + (f" ({target}x)" if target else "") if peer in times else ""
+
+        print_row(
+            name,
+            f"{times['torchvision']:,.0f}",
+            f"{ours:,.0f}",
+            ratio("torchvision", workload.target),
+            ratio("albumentations", workload.albumentations_target),
+            ratio("kornia"),
+            ratio("builtin"),
+            f"{ours / times['two threads']:.2f}x" if "two threads" in times else "",
+        )
+    if args.json:
+        with open(args.json, "w") as file:
+            json.dump(results, file, indent=1, sort_keys=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""How everything here is timed: side by side, in turns, on the same seeds."""
+
+import os
+import platform
+import statistics
+import sys
+import time
+
+import torch
+
+# glibc would otherwise return each freed batch to the system, and the page faults would be timed.
+_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "1073741824", "MALLOC_TRIM_THRESHOLD_": "4294967296"}
+
+
+def restart_keeping_memory():
+    if any(os.environ.get(name) != value for name, value in _KEEP_MEMORY.items()):
+        os.execve(sys.executable, sys.orig_argv, os.environ | _KEEP_MEMORY)
+
+
+def race(contenders, rounds, repeats=1):
+    """The median seconds that a call of each contender takes. Round n runs them all on seed n."""
+    times = {name: [] for name in contenders}
+    for seed in range(-2, rounds):  # the first two warm up
+        for name, contender in contenders.items():
+            torch.manual_seed(seed)
+            _synchronize()
+            start = time.perf_counter()
+            for _ in range(repeats):
+                contender()
+            _synchronize()
+            times[name].append((time.perf_counter() - start) / repeats)
+    return {name: statistics.median(seconds[2:]) for name, seconds in times.items()}
+
+
+def _synchronize():
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def machine(device="cpu"):
+    with open("/proc/cpuinfo") as info:
+        name = next((line.split(":")[1].strip() for line in info if line.startswith("model name")), platform.machine())
+    gpu = f", {torch.cuda.get_device_name(device)}" if device != "cpu" else ""
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()}), {os.cpu_count()} cores{gpu}"
+
+
+def print_row(*cells, is_heading=False):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+    if is_heading:
+        print("|---" + "|--:" * (len(cells) - 1) + "|")

@@ -1,0 +1,64 @@
+"""The workloads: a recipe, its input, and the speed-ups that are aimed for at one thread."""
+
+import io
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torchvision import transforms as v1
+from torchvision.transforms import v2
+
+import dalivision
+from tests.inputs import as_pil, photos
+
+MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+NORM = [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
+CROP = [v2.RandomResizedCrop(224), v2.RandomHorizontalFlip()]
+EVAL = [v2.Resize(256), v2.CenterCrop(224), *NORM]
+CIFAR = [v2.RandomCrop(32, 4), v2.RandomHorizontalFlip(), *NORM]
+SIMCLR = [
+    *CROP,
+    v2.RandomApply([v2.ColorJitter(0.8, 0.8, 0.8, 0.2)], p=0.8),
+    v2.RandomGrayscale(0.2),
+    v2.RandomApply([v2.GaussianBlur(23)], p=0.5),
+    *NORM,
+]
+PIL = [v1.RandomResizedCrop(224), v1.RandomHorizontalFlip(), v1.ToTensor(), v1.Normalize(MEAN, STD)]
+
+
+class Workload(NamedTuple):
+    """`call` is "shared" for `t(x)`, "each" for `t.batch(x)`, and "fixed" for `t(x)` with no draws."""
+
+    recipe: list
+    make_input: Callable
+    call: str
+    target: float = 1
+    albumentations_target: float | None = None
+
+
+def usual(count=32):
+    return photos(count, 375, 500)
+
+
+def encode(image, **options):
+    file = io.BytesIO()
+    as_pil(image).save(file, "JPEG", quality=90, **options)
+    return torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)
+
+
+WORKLOADS = {
+    "eval": Workload(EVAL, usual, "fixed", 3.5, 2),
+    "video": Workload(CROP + NORM, lambda: usual(13), "shared", 3),
+    "pil": Workload(PIL, lambda: as_pil(usual(1)[0]), "shared", 3),
+    "train": Workload(CROP + NORM, usual, "each", 3, 1.7),
+    "simclr": Workload(SIMCLR, usual, "each", 14, 1.5),
+    "randaugment": Workload([*CROP, v2.RandAugment(interpolation="bilinear"), *NORM], usual, "each", 4.5),
+    "cifar": Workload(CIFAR, lambda: photos(256, 32, 32), "each", 6, 2.5),
+    "jpeg": Workload([dalivision.Decode(), *CROP, *NORM], lambda: [encode(x) for x in usual()], "each", 1.8),
+    "tiny": Workload(CIFAR, lambda: photos(1, 32, 32)[0], "shared", 1.2),
+    "1080p-to-96": Workload([v2.RandomResizedCrop(96), *NORM], lambda: photos(16, 1080, 1920), "each"),
+    "1080p-to-384": Workload([v2.RandomResizedCrop(384), *NORM], lambda: photos(16, 1080, 1920), "each"),
+    "clip-of-32": Workload(CROP + NORM, usual, "shared"),
+    "float32": Workload(CROP + NORM, lambda: usual() / 255, "each"),
+    "one-4k": Workload([v2.Resize(1080), *NORM], lambda: photos(1, 2160, 3840)[0], "shared"),
+}
