@@ -1,7 +1,7 @@
 """Many samples, each with a draw of its own, computed together."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,12 +24,16 @@ def draw(transforms: Sequence[Any], values: Iterable[Any], settings: Settings, f
     if isinstance(values, torch.Tensor):
         if values.ndim < 4:
             raise ValueError(f"a batch as one tensor has the shape (N, ..., C, H, W), not {tuple(values.shape)}")
+        values = _rows(values, settings)
     elif isinstance(values, dict | PIL_IMAGE) or is_encoded(values) or not isinstance(values, Iterable):
         raise TypeError(f"batch() takes a sequence of samples, not a single {type(values).__name__}")
-    samples = []
+    samples, memo = [], dict[Any, Any]()
     for index, value in enumerate(values):
         is_split = first_item and type(value) in (tuple, list)
-        sample = Sample(value[0] if is_split else value, settings, index=index)
+        sample = Sample(value[0] if is_split else value, settings)
+        sample.index, sample.memo = index, memo
+        if type(value) is Picture:
+            sample.open()
         trace(transforms, sample)
         if sample.structure is None:
             sample.open()
@@ -37,6 +41,19 @@ def draw(transforms: Sequence[Any], values: Iterable[Any], settings: Settings, f
             sample.reopen(type(value)((sample.assemble(sample.leaves), *value[1:])))
         samples.append(sample)
     return samples
+
+
+def _rows(batch: torch.Tensor, settings: Settings) -> Iterator[Any]:
+    """The samples of a batch. They are all alike, so only the first is examined."""
+    first = None
+    for row in batch:
+        first = first or Picture(row, settings.device, settings.builtin)
+        if type(row) is torch.Tensor:
+            picture = first.clone()
+            picture.original = picture.source = row
+            yield picture
+        else:
+            yield row
 
 
 def compute_each(samples: Sequence[Sample], settings: Settings) -> list[Any]:
@@ -51,7 +68,8 @@ def compute_collated(samples: Sequence[Sample], settings: Settings) -> Any:
 
     def stack(column: list[Any], *, collate_fn_map: object) -> Any:
         if all(type(item) is Picture and item.kind is not PIL_IMAGE and not item.obstacle for item in column):
-            _check_sizes([picture.shape for picture in column])
+            if len({(picture.lead, picture.form) for picture in column}) > 1:
+                _check_sizes([picture.shape for picture in column])
             return render_stacked(column, settings)
         results = iter(render([item for item in column if type(item) is Picture], settings))
         values = [next(results) if type(item) is Picture else item for item in column]

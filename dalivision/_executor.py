@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from nvidia.dali import Pipeline, fn
 from nvidia.dali.data_node import DataNode
+from nvidia.dali.tensors import TensorCPU, TensorListCPU
 
 from ._forks import no_fork
 
@@ -54,26 +55,50 @@ def construct(graph: Graph) -> Pipeline:
     return pipeline
 
 
-def run(graph: Graph, inputs: Mapping[str, Any], borrowed: object = None) -> Any:
-    """Runs `graph` once and returns its output batch.
+def run(
+    graph: Graph, inputs: Mapping[str, Any], borrowed: object = None, meanwhile: Callable[[], None] | None = None
+) -> Any:
+    """Runs `graph` once, on a list of arrays or one stacked array for each input, and returns its output.
 
     `borrowed` is whatever the run reads or writes by address. The pipeline holds on to it, so that
-    it outlives a run which an exception has left going.
+    it outlives a run which an exception has left going. On the CPU, `meanwhile` is called during the run.
     """
-    stream = None if graph.gpu is None else torch.cuda.current_stream(graph.gpu)
     with no_fork():
         pipeline = _take(graph) or construct(graph)
         try:
             pipeline.borrowed = (inputs, borrowed)
-            for name, batch in inputs.items():
-                pipeline.feed_input(name, batch, cuda_stream=stream)
-            (output,) = pipeline.run(stream)
+            if graph.gpu is None:
+                (output,) = _run_on_cpu(pipeline, inputs, meanwhile)
+            else:
+                (output,) = run_on_stream(pipeline, inputs, torch.cuda.current_stream(graph.gpu))
         except BaseException:
             pipeline._shutdown()
             raise
         pipeline.borrowed = None
         _put_back(graph, pipeline)
     return output
+
+
+def run_on_stream(pipeline: Pipeline, inputs: Mapping[str, Any], stream: Any) -> Any:
+    """DALI waits for the stream before it reads, and makes the stream wait for its output."""
+    for name, batch in inputs.items():
+        pipeline.feed_input(name, batch, cuda_stream=stream)
+    return pipeline.run(stream)
+
+
+def _run_on_cpu(pipeline: Pipeline, inputs: Mapping[str, Any], meanwhile: Callable[[], None] | None) -> Any:
+    """Goes past DALI's Python layer, which takes as long as three images do."""
+    pipeline.build()
+    native = pipeline._pipe
+    for name, batch in inputs.items():
+        if type(batch) is list:
+            native.SetExternalTensorInput(name, [TensorCPU(sample, "") for sample in batch], None, False)
+        else:
+            native.SetExternalTLInput(name, TensorListCPU(batch, ""), None, False)
+    native.Run()
+    if meanwhile is not None:
+        meanwhile()
+    return native.Outputs(None)
 
 
 def _take(graph: Graph) -> Pipeline | None:

@@ -1,6 +1,5 @@
 """An image, a batch or a clip whose pixels are yet to be computed."""
 
-import copy
 import math
 import os
 from collections.abc import Sequence
@@ -109,8 +108,10 @@ class Picture:
             self.kind, self.original, self.info = kind, None, None
 
     def clone(self) -> "Picture":
-        twin = copy.copy(self)
-        twin.steps = list(self.steps)
+        twin = Picture.__new__(Picture)
+        twin.original, twin.source, twin.selection, twin.steps = self.original, self.source, self.selection, self.steps[:]
+        twin.kind, twin.lead, twin.start, twin.form = self.kind, self.lead, self.start, self.form
+        twin.info, twin.device, twin.builtin, twin.obstacle = self.info, self.device, self.builtin, self.obstacle
         return twin
 
     def start_stage(self) -> None:

@@ -1,5 +1,6 @@
 """A sample on its way through a list of transforms."""
 
+import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,8 +26,9 @@ Twin = Callable[..., Sequence[Step]]
 # What a twin may raise on arguments that torchvision, given the chance, will explain or accept.
 _DECLINED = (Declined, TypeError, ValueError, LookupError, ArithmeticError)
 _IMAGE_KINDS = (PIL_IMAGE, tv_tensors.Image, tv_tensors.Video)
-_PLAIN_LEAVES = frozenset({Picture, torch.Tensor, *_IMAGE_KINDS, int, float, str, bytes, type(Path())})
-_BARE, _FLAT_TUPLE = "bare", "flat tuple"
+_LONE_IMAGES = frozenset({Picture, torch.Tensor, *_IMAGE_KINDS})
+_PLAIN_LEAVES = _LONE_IMAGES | frozenset({int, float, str, bytes, type(Path())})
+BARE, _FLAT_TUPLE = "bare", "flat tuple"
 
 
 class Sample:
@@ -36,11 +38,17 @@ class Sample:
     target if that is a picture without an obstacle.
     """
 
-    def __init__(self, value: Any, settings: Settings, is_spread: bool = False, index: int | None = None) -> None:
+    __slots__ = (
+        "dialect", "index", "is_spread", "leaves", "memo", "only", "settings", "structure", "targets", "transform",
+        "value",
+    )  # fmt: skip
+
+    def __init__(self, value: Any, settings: Settings, is_spread: bool = False) -> None:
         self.value = value
         self.settings = settings
         self.is_spread = is_spread  # the value is the arguments of a call, not one argument
-        self.index = index  # its place in a batch
+        self.index: int | None = None  # its place in a batch
+        self.memo: dict[Any, Any] | None = None  # shared by the samples of a batch
         self.leaves: list[Any] = []
         self.structure: Any = None
         self.targets: list[int] = []
@@ -56,20 +64,21 @@ class Sample:
 
     def open(self) -> None:
         value = self.value
-        if isinstance(value, torch.Tensor | PIL_IMAGE):
-            self.leaves, self.structure = [value], _BARE
+        if type(value) in _LONE_IMAGES or isinstance(value, PIL_IMAGE):  # the short way for the usual case
+            picture = self.picture(value)
+            self.leaves, self.structure, self.targets = [picture], BARE, [0]
+            self.only = None if picture.obstacle else picture
+            return
+        if type(value) in _PLAIN_LEAVES:
+            self.leaves, self.structure = [value], BARE
         elif type(value) is tuple and _PLAIN_LEAVES.issuperset(map(type, value)):
             self.leaves, self.structure = list(value), _FLAT_TUPLE
         else:
             self.leaves, structure = tree_flatten(value)
-            self.structure = _BARE if structure.is_leaf() else structure
+            self.structure = BARE if structure.is_leaf() else structure
         if self.settings.device is not None:
             self._move_annotations(self.settings.device)
         self.retarget()
-
-    @property
-    def is_bare(self) -> bool:
-        return self.structure is _BARE
 
     def retarget(self) -> None:
         """Finds the targets by v2's rule: a plain tensor counts only as the first, and with no image in sight."""
@@ -96,7 +105,7 @@ class Sample:
         return [leaf for leaf in self.leaves if type(leaf) is Picture]
 
     def assemble(self, leaves: list[Any]) -> Any:
-        if self.structure is _BARE:
+        if self.structure is BARE:
             return leaves[0]
         return tuple(leaves) if self.structure is _FLAT_TUPLE else tree_unflatten(leaves, self.structure)
 
@@ -149,8 +158,11 @@ class Sample:
             self.hand_over(transform, "it changes its input in place", by_design=True)
         return is_in_place
 
-    def keep_sources(self) -> None:
-        """Copies the pixels that foreign code returned, since its next call may write over them."""
+    def distrust_foreign_code(self) -> None:
+        """In a batch, it may have edited a transform, and its next call may overwrite what it returned."""
+        if self.memo is None:
+            return
+        self.memo.clear()
         self.open()
         for index, leaf in enumerate(self.leaves):
             if type(leaf) is Picture and leaf.obstacle is None:
@@ -161,35 +173,45 @@ class Sample:
         self.retarget()
 
     def apply(self, twin: Twin, **arguments: Any) -> None:
-        """Applies a functional to every target."""
+        """Applies a functional to every target. In v2, a `fill` gives way to the one for the target's type."""
         for index in self.targets:
             self.apply_to(index, twin, arguments)
 
-    def apply_filled(self, twin: Twin, **arguments: Any) -> None:
-        """The same, with the transform's `fill` for the type of each target."""
-        for index in self.targets:
-            if self.dialect is Dialect.V1:
-                arguments["fill"] = self.transform.fill
-            else:
-                arguments["fill"] = _get_fill(self.transform._fill, exact_type(self.leaves[index]))
-            self.apply_to(index, twin, arguments)
+    def apply_fixed(self, twin: Twin, **arguments: Any) -> None:
+        """The same, for arguments that owe nothing to a draw. A batch translates that once for each form."""
+        picture, memo = self.only, self.memo
+        if picture is None or memo is None:
+            self.apply(twin, **arguments)
+            return
+        key = (id(self.transform), twin, picture.form, picture.kind, picture.lead, picture.device, type(picture.original))
+        if known := memo.get(key):
+            steps, picture.form, picture.kind = known
+            picture.steps += steps
+            picture.original = None
+            return
+        count = len(picture.steps)
+        self.apply_to(self.targets[0], twin, arguments)
+        if self.only is picture and len(picture.steps) > count:
+            memo[key] = (picture.steps[count:], picture.form, picture.kind)
 
     def apply_to(self, index: int, twin: Twin, arguments: dict[str, Any]) -> None:
-        leaf, dialect = self.leaves[index], self.dialect
+        leaf = self.leaves[index]
+        if "fill" in arguments and self.dialect is Dialect.V2:
+            arguments = {**arguments, "fill": _get_fill(self.transform._fill, exact_type(leaf))}
         if type(leaf) is not Picture:
             self.leaves[index] = self._call_functional(twin, leaf, arguments)
             return
         try:
             if leaf.obstacle is not None:
                 raise Declined(leaf.obstacle)
-            steps = twin(leaf, dialect, **arguments)
+            steps = twin(leaf, self.dialect, **arguments)
         except _DECLINED as refusal:
             reason = str(refusal)
         else:
             if steps:
                 self.add(leaf, steps)
             return
-        self.fall_back(index, lambda value: self._call_functional(twin, value, arguments), reason)
+        self.fall_back(index, functools.partial(self._call_functional, twin, arguments=arguments), reason)
 
     def _call_functional(self, twin: Twin, value: Any, arguments: dict[str, Any]) -> Any:
         if self.dialect is Dialect.V1:

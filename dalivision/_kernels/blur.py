@@ -6,8 +6,8 @@ import numpy as np
 
 from .jit import helper, view_helper
 from .levels import rounder
-from .memory import TEMP_A, TEMP_B, TEMP_C, Array, Body, Frame, Pixel, Work, kernel, plane, view, scratch
-from .vector import LANES, weigh_floats
+from .memory import TEMP_A, TEMP_B, TEMP_C, Array, Body, Frame, Pixel, Work, kernel, plane, view, scratch, scratch_array
+from .vector import LANES, weigh_floats, whole_lanes
 
 # Outer taps whose weights add up to less than this move a byte by under a thousandth of a level.
 _NEGLIGIBLE = 2e-6
@@ -40,15 +40,14 @@ def blur(pixel: Pixel) -> Body:
 
     def run(source: Frame, target: Frame, args: Array, work: Work) -> None:
         height, width, y_size, x_size = source.height, source.width, int(args[0]), int(args[1])
-        weights = view(scratch(work, TEMP_A, 4 * (y_size + x_size)), y_size + x_size, np.float32)
+        weights = scratch_array(work, TEMP_A, y_size + x_size, np.float32)
         ys, xs = _gaussian(weights[:y_size], args[2], negligible), _gaussian(weights[y_size:], args[2], negligible)
         y_radius, x_radius = len(ys) // 2, len(xs) // 2
-        pitch = (width + LANES - 1) // LANES * LANES
+        pitch = whole_lanes(width)
         # Rows are staged a batch at a time: a vector load stalls on stores that are still in flight.
-        wide = pitch + (2 * x_radius + LANES - 1) // LANES * LANES
+        wide = pitch + whole_lanes(2 * x_radius)
         staged = view(scratch(work, TEMP_B, 4 * 8 * wide), (8, wide), np.float32)
-        count = (height + 2 * y_radius) * pitch
-        smeared = view(scratch(work, TEMP_C, 4 * count), count, np.float32)
+        smeared = scratch_array(work, TEMP_C, (height + 2 * y_radius) * pitch, np.float32)
         for line in range(len(staged)):
             for x in range(wide):
                 staged[line, x] = 0  # leftovers might be subnormal, which is slow

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch
 
 from .jit import helper
 from .memory import Array, Body, Frame, Work, flat, kernel
@@ -54,17 +55,17 @@ def _from_float16(bits: int) -> float:
 
 
 # For each dtype: how it is stored, what it is computed in, and the ways between the two.
-_DTYPES: dict[str, tuple[Any, Any, Any, Any]] = {
-    "uint8": (np.uint8, f32, _same, _to_byte),
-    "float32": (f32, f32, _same, _same),
-    "float64": (np.float64, np.float64, _same, _same),
-    "float16": (np.uint16, f32, _from_float16, _to_float16),
-    "bfloat16": (np.uint16, f32, _from_bfloat16, _to_bfloat16),
+_DTYPES: dict[torch.dtype, tuple[Any, Any, Any, Any]] = {
+    torch.uint8: (np.uint8, f32, _same, _to_byte),
+    torch.float32: (f32, f32, _same, _same),
+    torch.float64: (np.float64, np.float64, _same, _same),
+    torch.float16: (np.uint16, f32, _from_float16, _to_float16),
+    torch.bfloat16: (np.uint16, f32, _from_bfloat16, _to_bfloat16),
 }
 
 
 @kernel
-def convert(source_dtype: str, target_dtype: str, divides: bool, normalizes: bool) -> Body:
+def convert(source_dtype: torch.dtype, target_dtype: torch.dtype, divides: bool, normalizes: bool) -> Body:
     """Rounds to the target's dtype after each operation, so that fusing changes no bit."""
     source_pixel, _, read, _ = _DTYPES[source_dtype]
     target_pixel, real, reread, write = _DTYPES[target_dtype]

@@ -175,6 +175,7 @@ def fill_fixed_table(axis: Axis, table: Table, parts: int) -> None:
     most = 0
     for row in range(axis.kept):
         most = max(most, table.taps[row])
+    most = min(most + most % 2, table.summary[EXTENT])
     for row in range(axis.kept):
         start = min(table.starts[row], table.summary[EXTENT] - most)
         skipped, exact, weights = table.starts[row] - start, table.exact[row], table.weights[row]

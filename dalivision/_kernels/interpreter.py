@@ -22,6 +22,8 @@ from .memory import (
     Work,
     call,
     calloc,
+    copy_values,
+    exchange,
     free,
     view,
     record,
@@ -36,13 +38,16 @@ CROP = 0
 # What a kernel can read: contiguous planes, rows without wide gaps, or any strides.
 PLANES, ROWS, ANYTHING = range(3)
 
-# One frame's work. The source's fields are a FRAME, whose address is relative to the run's base.
+# One frame's work. The source's fields are a FRAME, whose address is relative to the chunk's base.
 JOB = record(
-    *FRAME.names or (), "program", "length", "output", "output_channel_stride", "output_size", "frame_index"
+    *FRAME.names or (), "program", "length", "output_channel_stride", "output_size", "output", "frame_index", "taken"
 )
+# A thread's share of a table of jobs. It starts at `first`, and goes round taking what no other has.
+CHUNK = record("jobs", "count", "first")
+_TAKEN_AT = JOB.itemsize - 8
 _FRAME_WORDS = len(FRAME)
 _FRAME_BYTES, _STATE_BYTES = FRAME.itemsize, 2 * FRAME.itemsize + WORK.itemsize
-_JOB_WORDS = len(JOB)
+_JOB_BYTES = JOB.itemsize
 
 
 @helper
@@ -107,20 +112,19 @@ def _run_frame(job: Array, program_at: int, state: int, work: Work) -> bool:
 
 @compiled(SIGNATURE)
 def interpreter() -> Callable[..., int]:
-    def run(programs_at: int, jobs_at: int, count: int, base: int) -> int:
-        """Returns how many of the jobs were finished."""
+    def run(programs_at: int, chunk_at: int, base: int, unused: int) -> int:
+        """Returns how many jobs it finished."""
         state = calloc(1, _STATE_BYTES)
         if not state:
             return 0
-        source = view(state, _FRAME_WORDS, np.int64)
-        work = view(state + 2 * _FRAME_BYTES, 1, WORK)[0]
-        jobs = view(jobs_at, count, JOB)
-        words = view(jobs_at, (count, _JOB_WORDS), np.int64)
-        finished = 0
-        while finished < count:
-            job = jobs[finished]
-            for word in range(_FRAME_WORDS):
-                source[word] = words[finished, word]
+        source, work = view(state, _FRAME_WORDS, np.int64), view(state + 2 * _FRAME_BYTES, 1, WORK)[0]
+        chunk, finished = view(chunk_at, 1, CHUNK)[0], 0
+        for turn in range(chunk.count):
+            job_at = chunk.jobs + (chunk.first + turn) % chunk.count * _JOB_BYTES
+            if exchange(job_at + _TAKEN_AT, 1):
+                continue
+            job = view(job_at, 1, JOB)[0]
+            copy_values(view(job_at, _FRAME_WORDS, np.int64), source)
             source[0] += base
             work.frame_index = job.frame_index
             if not _run_frame(job, programs_at + 8 * job.program, state, work):

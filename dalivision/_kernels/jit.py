@@ -27,6 +27,7 @@ from .._forks import no_fork
 # Without Numba's runtime, arrays are plain views that cost no reference counting. NumPy's error
 # model lets divisions vectorize.
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}
+_UNCOMPILED_MODULES = ("program", "run")
 _DIGEST_SIZE = hashlib.sha256().digest_size
 
 _log = logging.getLogger("dalivision")
@@ -51,13 +52,17 @@ def compiled(signature: Any) -> Callable[[Callable[..., Any]], Callable[..., int
         @functools.cache
         @functools.wraps(specialize)
         def address(*variant: Any) -> int:
-            name = "-".join([specialize.__name__, *(getattr(v, "__name__", str(v)) for v in variant)])
+            name = "-".join([specialize.__name__, *map(_label, variant)])
             with no_fork(), _lock:
                 return _load(name) or _compile(name, specialize(*variant), signature)
 
         return address
 
     return decorate
+
+
+def _label(value: Any) -> str:
+    return getattr(value, "__name__", None) or getattr(value, "name", str(value))
 
 
 def has_avx2() -> bool:
@@ -117,8 +122,8 @@ def _cache_root() -> Path:
 @functools.cache
 def _fingerprint() -> str:
     """Changes with anything that changes the machine code."""
-    here = Path(__file__).parent
-    sources = [path.read_bytes() for path in [*sorted(here.glob("*.py")), here.parent / "_steps.py"]]
+    paths = sorted(Path(__file__).parent.glob("*.py"))
+    sources = [path.read_bytes() for path in paths if path.stem not in _UNCOMPILED_MODULES]
     processor = cpu_target.target_context.codegen().magic_tuple()
     toolchain = (sys.version_info[:2], numba.__version__, numba.config.BOUNDSCHECK, int(numba.config.OPT))
     return hashlib.sha256(repr((sources, processor, toolchain)).encode()).hexdigest()[:16]

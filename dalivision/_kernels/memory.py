@@ -81,6 +81,16 @@ def call(typing: Any, address: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
     return types.int64(*[types.int64] * 5), generate
 
 
+@intrinsic
+def exchange(typing: Any, address: Any, value: Any) -> Any:
+    """Stores an int64 and returns the one that was there, atomically."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.atomic_rmw("xchg", builder.inttoptr(args[0], args[1].type.as_pointer()), args[1], "acq_rel")
+
+    return types.int64(types.int64, types.int64), generate
+
+
 @helper
 def reserve(work: Work, slot: int, size: int) -> int:
     """The aligned address of `size` bytes in a scratch slot, or 0 if there is no memory."""
@@ -97,6 +107,11 @@ def scratch(work: Work, slot: int, size: int) -> int:
     if not address:
         raise MemoryError
     return address
+
+
+@view_helper
+def scratch_array(work: Work, slot: int, count: int, dtype: Pixel) -> Array:
+    return view(scratch(work, np.int64(slot), count * view(0, 0, dtype).itemsize), count, dtype)
 
 
 @view_helper

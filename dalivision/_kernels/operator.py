@@ -46,12 +46,11 @@ def operator_run() -> Callable[..., None]:
     def run(
         out_data: int, out_shapes: int, out_ndims: int, outs: int, in_data: int, in_shapes: int, in_ndims: int, ins: int
     ) -> None:
-        """The inputs are programs, jobs and perhaps decoded pixels. The output counts finished jobs."""
+        """The inputs are programs, a chunk and perhaps decoded pixels. The output counts finished jobs."""
         inputs = _words(in_data, ins)
         entry = int(view(inputs[0], 1, np.float64)[0])
-        jobs = view(_words(in_shapes, ins)[1], 1, np.int64)[0]
-        finished = view(_words(out_data, outs)[0], 1, np.int64)
-        finished[0] = call(entry, inputs[0], inputs[1], jobs, inputs[2] if ins > 2 else 0)
+        base = inputs[2] if ins > 2 else 0
+        view(_words(out_data, outs)[0], 1, np.int64)[0] = call(entry, inputs[0], inputs[1], base, 0)
 
     return run
 
@@ -68,12 +67,13 @@ class _Operator(NumbaFunction):
 
 def define(decodes: bool) -> DataNode:
     programs = share_random_value(fn.external_source(name="programs"), fn.external_source(name="owners"))
-    inputs = [programs, fn.external_source(name="jobs"), *([decoded_window("cpu")] if decodes else [])]
+    inputs = [programs, fn.external_source(name="chunks"), *([decoded_window("cpu")] if decodes else [])]
     in_types = [DALIDataType.FLOAT64, DALIDataType.INT64, DALIDataType.UINT8][: len(inputs)]
-    return _Operator(None, [DALIDataType.INT64], in_types, [1], [1, 2, 3][: len(inputs)])(*inputs)
+    return _Operator(None, [DALIDataType.INT64], in_types, [1], [1, 1, 3][: len(inputs)])(*inputs)
 
 
 @functools.cache
-def direct_entry() -> Callable[[int, int, int, int], int]:
-    """The interpreter, for calls too small to repay a pipeline run. ctypes releases the GIL."""
-    return ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)(interpreter())
+def direct_entry() -> Callable[[int, bytes, int, int], int]:
+    """The interpreter, for the calling thread. ctypes releases the GIL."""
+    word = ctypes.c_int64
+    return ctypes.CFUNCTYPE(word, word, ctypes.c_char_p, word, word)(interpreter())

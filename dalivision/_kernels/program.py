@@ -1,15 +1,17 @@
 """Steps as programs for the interpreter."""
 
+import functools
 import math
 from array import array
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import PIL
 import torch
 
 from .. import _steps as steps
+from .._plan import fuse
 from .._steps import Crop, Dialect, Form, Step, form_after
 from . import blends, blur, convert, filters, hue, layout, mix, resize, tones, warp
 from .interpreter import ANYTHING, CROP, PLANES, ROWS
@@ -25,86 +27,64 @@ class Instruction(NamedTuple):
     reads: int = PLANES
 
 
-def encode(fused: Sequence[Step], form: Form) -> bytes:
+def program_for(gathered: Sequence[Step], form: Form) -> bytes:
     """The program for steps on frames of `form`. It refers to the steps' tensors by address."""
-    instructions = list(_lower_all(fused, form))
-    if not instructions or instructions[-1].kernel == CROP:
-        instructions.append(Instruction(layout.gather(_PIXELS[form.dtype]), (), form_after(form, fused), ANYTHING))
-    words = array("d")
+    kinds = tuple(map(type, gathered))
+    if steps.Erase in kinds or steps.Mix in kinds:  # their tensors are not worth keeping
+        return _program(gathered, form, kinds)
+    return _recent_program(tuple(gathered), form, kinds)
+
+
+def _program(gathered: Sequence[Step], form: Form, kinds: tuple[type, ...]) -> bytes:
+    """`kinds` is for the cache, to which steps of two types with the same numbers would be equal."""
+    fused = fuse(gathered, form, into_resize=True)
+    if not fused or type(fused[-1]) is Crop:
+        fused.append(steps.Copy())
     # Frames that a kernel has written are planar, and only a crop can spoil that.
-    may_be_strided = True
-    for kernel, args, result, reads in instructions:
+    words, may_be_strided = array("d"), True
+    for kernel, args, result, reads in _lower_all(fused, form):
         gather = layout.gather(_PIXELS[form.dtype]) if may_be_strided else 0
-        words.extend((kernel, len(args), reads, gather, *result[:3], result.dtype.itemsize, *args))
+        channels, height, width, dtype = result
+        words.extend((kernel, len(args), reads, gather, channels, height, width, dtype.itemsize, *args))
         form, may_be_strided = result, kernel == CROP
     return words.tobytes()
 
 
-def _lower_all(fused: Sequence[Step], form: Form) -> Iterator[Instruction]:
+# Recipes whose draws have few outcomes, as for small images or evaluation, are mostly planned once.
+_recent_program = functools.lru_cache(maxsize=1024)(_program)
+
+
+def _lower_all(fused: Sequence[Step], form: Form) -> list[Instruction]:
+    instructions: list[Instruction] = []
     for step in fused:
         result = form_after(form, (step,))
-        if type(step) is steps.Resize:
-            yield from _resize(step, form, result)
-        elif type(step) is steps.Mix:
-            yield from _mix(step, form)
-        elif type(step) is steps.Convert:
-            yield _convert(step, form)
-        elif type(step) is steps.Normalize:
-            yield _convert(steps.Convert(form.dtype, normalize=step), form)
+        if lower := _SEVERAL.get(type(step)):
+            instructions += lower(step, form, result)
         else:
-            yield Instruction(*_kernel_and_args(step, form), result)
+            instructions.append(Instruction(*_SINGLE[type(step)](step, _PIXELS[form.dtype]), result))
         form = result
+    return instructions
 
 
-def _kernel_and_args(step: Step, form: Form) -> tuple[int, Sequence[float]]:
-    pixel = _PIXELS[form.dtype]
-    match step:
-        case Crop(top, left):
-            return CROP, (top, left)
-        case steps.Pad(top, left, _, _, mode, fill):
-            return layout.pad(pixel), (top, left, layout.PADDING_MODES.index(mode), *fill)
-        case steps.Flip():
-            return layout.flip(pixel), step
-        case steps.Channels(order):
-            return layout.pick_channels(pixel), order
-        case steps.Erase(window, values):
-            return layout.erase(pixel), (*window, values.data_ptr(), *values.shape[1:])
-        case steps.Warp(_, _, matrix, bilinear, fill):
-            flags = (len(matrix) == 8, fill is not None)
-            return warp.warp(pixel, bilinear), (*(*matrix, 0, 0)[:8], *flags, *(fill or [0] * form.channels))
-        case steps.Gray(dialect):
-            return blends.gray(pixel, dialect), ()
-        case steps.Brightness():
-            return blends.brightness(pixel), step
-        case steps.Contrast(factor, dialect):
-            return blends.contrast(pixel, dialect), (factor,)
-        case steps.Saturation(factor, dialect):
-            return blends.saturation(pixel, dialect), (factor,)
-        case steps.Sharpness(factor, dialect):
-            return blends.sharpness(pixel, dialect), (factor,)
-        case steps.Hue(turn, dialect):
-            return hue.pil_hue() if dialect is Dialect.PIL else hue.hue(pixel, dialect), (turn,)
-        case steps.Solarize():
-            return tones.solarize(pixel), step
-        case steps.Invert():
-            return tones.solarize(pixel), (0 if pixel is np.uint8 else -math.inf,)
-        case steps.Posterize():
-            return tones.posterize(pixel), step
-        case steps.Autocontrast(dialect):
-            return tones.autocontrast(pixel, dialect), ()
-        case steps.Equalize():
-            return tones.equalize(), ()
-        case steps.Blur():
-            return blur.blur(pixel), step
-    raise NotImplementedError(f"no kernel for {step}")
+def _copy(step: steps.Copy, form: Form, result: Form) -> Iterator[Instruction]:
+    yield Instruction(layout.gather(_PIXELS[form.dtype]), (), result, ANYTHING)
 
 
-def _convert(step: steps.Convert, form: Form) -> Instruction:
+def _warp(step: steps.Warp, form: Form, result: Form) -> Iterator[Instruction]:
+    flags = (len(step.matrix) == 8, step.fill is not None)
+    args = (*(*step.matrix, 0, 0)[:8], *flags, *(step.fill or [0] * form.channels))
+    yield Instruction(warp.warp(_PIXELS[form.dtype], step.bilinear), args, result)
+
+
+def _normalize(step: steps.Normalize, form: Form, result: Form) -> Iterator[Instruction]:
+    return _convert(steps.Convert(form.dtype, normalize=step), form, result)
+
+
+def _convert(step: steps.Convert, form: Form, result: Form) -> Iterator[Instruction]:
     divides, normalize = step.divisor != 1, step.normalize
-    names = (str(dtype).removeprefix("torch.") for dtype in (form.dtype, step.dtype))
-    kernel = convert.convert(*names, divides, normalize is not None)
+    kernel = convert.convert(form.dtype, step.dtype, divides, normalize is not None)
     statistics = () if normalize is None else normalize.mean + normalize.std
-    return Instruction(kernel, (step.divisor if divides else step.factor, *statistics), form_after(form, (step,)))
+    yield Instruction(kernel, (step.divisor if divides else step.factor, *statistics), result)
 
 
 def _resize(step: steps.Resize, form: Form, result: Form) -> Iterator[Instruction]:
@@ -116,7 +96,7 @@ def _resize(step: steps.Resize, form: Form, result: Form) -> Iterator[Instructio
         return
     args = (*geometry, filters.FILTERS.index(step.filter), step.antialias)
     if step.dialect is Dialect.V1 and pixel is np.uint8:
-        yield _convert(steps.Convert(torch.float32), form)
+        yield from _convert(steps.Convert(torch.float32), form, form._replace(dtype=torch.float32))
         yield Instruction(resize.resample(np.float32, 1), args, result._replace(dtype=torch.float32), ROWS)
         yield Instruction(convert.round_to_bytes(), (), result)
         return
@@ -136,8 +116,47 @@ def _pillow_resizes_height_first(form: Form, step: steps.Resize) -> bool:
     return _PILLOW >= (12, 2) and form.height > 100 * form.width
 
 
-def _mix(step: steps.Mix, form: Form) -> Iterator[Instruction]:
+def _mix(step: steps.Mix, form: Form, result: Form) -> Iterator[Instruction]:
     frames, terms = step.weights.shape
     for term, branch in enumerate(((), *step.branches)):
         yield from _lower_all([each for each in branch if type(each) is not steps.Copy], form)
         yield Instruction(mix.mix(_PIXELS[form.dtype]), (term, terms, step.weights.data_ptr(), frames), form)
+
+
+_SEVERAL: dict[type, Callable[[Any, Form, Form], Iterator[Instruction]]] = {
+    steps.Copy: _copy,
+    steps.Warp: _warp,
+    steps.Normalize: _normalize,
+    steps.Convert: _convert,
+    steps.Resize: _resize,
+    steps.Mix: _mix,
+}
+# Steps that are one kernel on planes: from the step and the pixel type, to that kernel and its arguments.
+_SINGLE: dict[type, Callable[[Any, Any], tuple[int, Sequence[float]]]] = {
+    Crop: lambda step, pixel: (CROP, (step.top, step.left)),
+    steps.Pad: lambda step, pixel: (
+        layout.pad(pixel),
+        (step.top, step.left, layout.PADDING_MODES.index(step.mode), *step.fill),
+    ),
+    steps.Flip: lambda step, pixel: (layout.flip(pixel), step),
+    steps.Channels: lambda step, pixel: (layout.pick_channels(pixel), step.order),
+    steps.Erase: lambda step, pixel: (
+        layout.erase(pixel),
+        (*step.window, step.values.data_ptr(), *step.values.shape[1:]),
+    ),
+    steps.Gray: lambda step, pixel: (blends.gray(pixel, step.dialect), ()),
+    steps.Brightness: lambda step, pixel: (blends.brightness(pixel), step),
+    steps.Contrast: lambda step, pixel: (blends.contrast(pixel, step.dialect), (step.factor,)),
+    steps.Saturation: lambda step, pixel: (blends.saturation(pixel, step.dialect), (step.factor,)),
+    steps.Sharpness: lambda step, pixel: (blends.sharpness(pixel, step.dialect), (step.factor,)),
+    steps.Hue: lambda step, pixel: (
+        hue.pil_hue() if step.dialect is Dialect.PIL else hue.hue(pixel, step.dialect),
+        (step.turn,),
+    ),
+    steps.Solarize: lambda step, pixel: (tones.solarize(pixel), step),
+    steps.Invert: lambda step, pixel: (tones.solarize(pixel), (0 if pixel is np.uint8 else -math.inf,)),
+    steps.Posterize: lambda step, pixel: (tones.posterize(pixel), step),
+    steps.Autocontrast: lambda step, pixel: (tones.autocontrast(pixel, step.dialect), ()),
+    steps.Equalize: lambda step, pixel: (tones.equalize(), ()),
+    steps.Blur: lambda step, pixel: (blur.blur(pixel), step),
+}

@@ -23,8 +23,9 @@ from .memory import (
     plane,
     view,
     scratch,
+    scratch_array,
 )
-from .vector import LANES, TILE_BYTES, multiply_add, transpose, weigh_bytes, weigh_floats
+from .vector import LANES, TILE_BYTES, multiply_add, prefetch, transpose, weigh_bytes, weigh_floats, whole_lanes
 
 NEAREST_RULES = ("nearest", "nearest-exact", "pil")
 _NEAREST, _NEAREST_EXACT, _PIL = range(3)
@@ -64,29 +65,31 @@ def resample(pixel: Pixel, parts: int) -> Body:
     fill_table, weigh_fixed = fill_float_table if is_float else fill_fixed_table, weigh_bytes(parts)
 
     @helper
-    def weigh(source: Array, at: int, stride: int, weights: Array, taps: int, bits: int, out: Array, to: int) -> None:
-        if is_float:
-            weigh_floats(source, at, stride, weights, taps, out, to)
+    def weigh_rows(rows: Array, stride: int, table: Table, out: Array, width: int, taps: int) -> None:
+        bits, last = table.summary[BITS], width - LANES
+        for row in range(len(table.starts)):
+            index = np.uint64(row)
+            at, weights, x = table.starts[index] * stride, table.weights[index], 0
+            while True:
+                if is_float:
+                    weigh_floats(rows, at + x, stride, weights, table.taps[index], out, row * width + x)
+                else:
+                    weigh_fixed(rows, at + x, stride, weights, taps, bits, out, row * width + x)
+                if x >= last:
+                    break
+                x = min(x + LANES, last)
+
+    @helper
+    def resample_rows(rows: Array, stride: int, table: Table, out: Array, width: int) -> None:
+        """Writes a weighted sum of `rows` for each entry of the table. `width` is at least `LANES`."""
+        taps = table.taps[0]
+        # With a constant count, the loop over taps unrolls and its addresses are computed once.
+        if taps == 2 and not is_float:
+            weigh_rows(rows, stride, table, out, width, np.int64(2))
+        elif taps == 4 and not is_float:
+            weigh_rows(rows, stride, table, out, width, np.int64(4))
         else:
-            weigh_fixed(source, at, stride, weights, taps, bits, out, to)
-
-    @helper
-    def resample_strip(columns: Array, step: int, table: Table, out: Array) -> None:
-        stride, bits = step * LANES, table.summary[BITS]
-        for x in range(len(table.starts)):
-            weigh(columns, table.starts[x] * stride, stride, table.weights[x], table.taps[x], bits, out, x * LANES)
-
-    @helper
-    def resample_height(rows: Array, pitch: int, table: Table, out: Array, width: int, spare: Array) -> None:
-        bits = table.summary[BITS]
-        for y in range(len(table.starts)):
-            at, weights, taps = table.starts[y] * pitch, table.weights[y], table.taps[y]
-            line = out[y * width :] if width >= LANES else spare[:]
-            for left in range(0, width, LANES):
-                x = max(min(left, width - LANES), 0)
-                weigh(rows, at + x, pitch, weights, taps, bits, line, x)
-            if width < LANES:
-                copy_values(spare, out[y * width : (y + 1) * width])
+            weigh_rows(rows, stride, table, out, width, taps)
 
     def run(source: Frame, target: Frame, args: Array, work: Work) -> None:
         y_axis, x_axis = _axes(source, target, args)
@@ -100,9 +103,10 @@ def resample(pixel: Pixel, parts: int) -> Body:
         step, stride = source.pixel_stride // itemsize, source.row_stride // itemsize
         group = source.channels if source.channel_stride == itemsize and step >= source.channels else 1
         height, span = ys.summary[EXTENT], (xs.summary[EXTENT] - 1) * step + group
-        pitch = (target.width + LANES - 1) // LANES * LANES
-        strips = view(scratch(work, TEMP_A, (span + pitch) * LANES * itemsize), (span + pitch) * LANES, pixel)
-        columns, narrowed = strips[: span * LANES], strips[span * LANES :]
+        width, pitch = target.width, whole_lanes(target.width)
+        longest = max(span + pitch, target.height) * LANES
+        spare = scratch_array(work, TEMP_A, longest, pixel)
+        columns, narrowed = spare[: span * LANES], spare[span * LANES :]
         rows = view(scratch(work, TEMP_B, group * height * pitch * itemsize), (group, height * pitch), pixel)
 
         corner = source.address + ys.summary[FIRST] * source.row_stride + xs.summary[FIRST] * source.pixel_stride
@@ -112,11 +116,18 @@ def resample(pixel: Pixel, parts: int) -> Body:
             for top in range(0, height, LANES):
                 y = min(top, height - count)
                 _transpose_block(values[y * stride :], stride, count, span, columns, lanes)
+                # The processor's own prefetcher does not follow so many rows at once.
+                for ahead in range(top + LANES, min(top + 2 * LANES, height)):
+                    for line in range(span * itemsize // 64 + 2):
+                        prefetch(np.int64(values.ctypes.data) + ahead * source.row_stride + 64 * line)
                 for channel in range(group):
-                    resample_strip(columns[channel * LANES :], step, xs, narrowed)
+                    resample_rows(columns[channel * LANES :], step * LANES, xs, narrowed, lanes)
                     _transpose_block(narrowed, lanes, pitch, count, rows[channel][y * pitch :], pitch)
             for channel in range(group):
-                resample_height(rows[channel], pitch, ys, flat(target, first + channel, pixel), target.width, narrowed)
+                out = flat(target, first + channel, pixel)
+                resample_rows(rows[channel], pitch, ys, out if width >= LANES else spare, max(width, LANES))
+                for y in range(target.height if width < LANES else 0):
+                    copy_values(spare[y * LANES :], out[y * width : (y + 1) * width])
 
     return run
 
@@ -147,8 +158,8 @@ def nearest(pixel: Pixel) -> Body:
     def run(source: Frame, target: Frame, args: Array, work: Work) -> None:
         y_axis, x_axis = _axes(source, target, args)
         step = source.pixel_stride // source.itemsize
-        ys = view(scratch(work, TEMP_A, 8 * target.height), target.height, np.int64)
-        xs = view(scratch(work, TEMP_B, 8 * target.width), target.width, np.int64)
+        ys = scratch_array(work, TEMP_A, target.height, np.int64)
+        xs = scratch_array(work, TEMP_B, target.width, np.int64)
         # torch has another kernel for small outputs, which breaks a few ties the other way.
         is_small = y_axis.resized + x_axis.resized <= 128
         _nearest_offsets(y_axis, is_small, source.row_stride, ys)

@@ -24,6 +24,11 @@ _I8, _I16, _I32, _I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 _F32 = ir.FloatType()
 
 
+@helper
+def whole_lanes(count: int) -> int:
+    return (count + LANES - 1) // LANES * LANES
+
+
 @intrinsic
 def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
     """`a * b + c` in float32, rounded once on a processor that can: as torch does it."""
@@ -32,6 +37,17 @@ def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
         return _call(builder, "llvm.fmuladd.f32", _F32, *args)
 
     return types.float32(*[types.float32] * 3), generate
+
+
+@intrinsic
+def prefetch(typing: Any, address: Any) -> Any:
+    """Asks for a cache line. It is only a hint, which cannot fault."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        line = builder.inttoptr(args[0], cgutils.voidptr_t)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(2), _I32(1))
+
+    return types.void(types.int64), generate
 
 
 @helper

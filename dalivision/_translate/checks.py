@@ -1,10 +1,10 @@
 """Conditions that several twins share."""
 
+import functools
 import math
 from typing import Any
 
 import torch
-from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2.functional._geometry import _check_interpolation
 
 from .._errors import Declined, require
@@ -29,10 +29,14 @@ def require_full_precision(picture: Picture) -> None:
 
 
 def interpolation_name(interpolation: Any, dialect: Dialect) -> str:
-    if type(interpolation) is not InterpolationMode:
-        require(dialect is not Dialect.V1 or isinstance(interpolation, int), "v1 takes no such interpolation")
-        interpolation = _check_interpolation(interpolation)
-    return interpolation.value
+    if type(interpolation) is str:
+        require(dialect is not Dialect.V1, "v1 takes no interpolation as a string")
+    return _interpolation_name(interpolation)
+
+
+@functools.lru_cache(maxsize=None, typed=True)
+def _interpolation_name(interpolation: Any) -> str:
+    return _check_interpolation(interpolation).value
 
 
 def fill_levels(fill: Any, picture: Picture) -> tuple[float, ...]:

@@ -14,7 +14,7 @@ from .._decode import Decode, find_encoded
 from .._encoded import inspect, read
 from .._errors import Declined, require
 from .._picture import PIL_IMAGE, PIXEL_DTYPES, Picture
-from .._sample import Sample, exact_type
+from .._sample import BARE, Sample, exact_type
 from .._steps import Channels, Convert, Copy, Dialect, Normalize, Step
 from .registry import translates
 
@@ -76,17 +76,20 @@ def _normalize(t: Any, sample: Sample) -> None:
     if sample.only is None and any(picture.kind is PIL_IMAGE for picture in sample.pictures()):
         sample.hand_over(t, "Normalize takes no PIL images")
     elif not sample.leave_if_in_place(t):
-        sample.apply(normalize, mean=t.mean, std=t.std, inplace=t.inplace)
+        sample.apply_fixed(normalize, mean=t.mean, std=t.std, inplace=t.inplace)
 
 
 @translates(v1.ConvertImageDtype)
 def _convert_image_dtype(t: Any, sample: Sample) -> None:
-    sample.apply(convert_image_dtype, dtype=t.dtype)
+    sample.apply_fixed(convert_image_dtype, dtype=t.dtype)
 
 
 @translates(v2.ToDtype, v2.ConvertImageDtype)
 def _to_dtype(t: Any, sample: Sample) -> None:
-    scale = getattr(t, "scale", True)
+    scale = type(t) is v2.ConvertImageDtype or t.scale
+    if type(t.dtype) is torch.dtype and sample.only is not None and sample.only.kind is not PIL_IMAGE:
+        sample.apply_fixed(to_dtype, dtype=t.dtype, scale=scale)
+        return
     for index in sample.targets:
         leaf, dtype = sample.leaves[index], t.dtype
         if type(leaf) is not Picture:
@@ -108,7 +111,7 @@ def _change_kinds(t: Any, sample: Sample, kinds: tuple[type, ...], change: Calla
         for index, leaf in enumerate(sample.leaves)
         if (kind := _kind_of(leaf)) in kinds and (kind is np.ndarray or index in sample.targets)
     ]
-    if is_v1 and not (taken and sample.is_bare):
+    if is_v1 and not (taken and sample.structure is BARE):
         sample.hand_over(t, "it does not take this input")
         return
     for index, kind in taken:

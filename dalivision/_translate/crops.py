@@ -86,29 +86,29 @@ def _vertical_flip(t: Any, sample: Sample) -> None:
 
 @translates(v1.CenterCrop, v2.CenterCrop)
 def _center_crop(t: Any, sample: Sample) -> None:
-    sample.apply(center_crop, output_size=t.size)
+    sample.apply_fixed(center_crop, output_size=t.size)
 
 
 @translates(v1.Pad, v2.Pad)
 def _pad(t: Any, sample: Sample) -> None:
-    sample.apply_filled(pad, padding=t.padding, padding_mode=t.padding_mode)
+    sample.apply_fixed(pad, fill=t.fill, padding=t.padding, padding_mode=t.padding_mode)
 
 
 @translates(v2.RandomZoomOut)
 def _zoom_out(t: Any, sample: Sample) -> None:
     if fires(sample, t.p):
-        sample.apply_filled(pad, **make_params(t, sample), padding_mode="constant")
+        sample.apply(pad, fill=t.fill, **make_params(t, sample), padding_mode="constant")
 
 
 @translates(v1.RandomCrop)
 def _random_crop_v1(t: Any, sample: Sample) -> None:
     if t.padding is not None:
-        sample.apply_filled(pad, padding=t.padding, padding_mode=t.padding_mode)
+        sample.apply_fixed(pad, fill=t.fill, padding=t.padding, padding_mode=t.padding_mode)
     height, width = size_of(sample)
     if t.pad_if_needed and width < t.size[1]:
-        sample.apply_filled(pad, padding=[t.size[1] - width, 0], padding_mode=t.padding_mode)
+        sample.apply(pad, fill=t.fill, padding=[t.size[1] - width, 0], padding_mode=t.padding_mode)
     if t.pad_if_needed and height < t.size[0]:
-        sample.apply_filled(pad, padding=[0, t.size[0] - height], padding_mode=t.padding_mode)
+        sample.apply(pad, fill=t.fill, padding=[0, t.size[0] - height], padding_mode=t.padding_mode)
     top, left, height, width = t.get_params(stand_in(sample.leaves[0]), t.size)
     sample.apply(crop, top=top, left=left, height=height, width=width)
 
@@ -127,7 +127,7 @@ def _random_crop(t: Any, sample: Sample) -> None:
         spare_rows, spare_columns = abs(spare_rows), abs(spare_columns)
     y, x = spare_rows and below(spare_rows + 1), spare_columns and below(spare_columns + 1)
     if left or right or top or bottom:
-        sample.apply_filled(pad, padding=[left, top, right, bottom], padding_mode=t.padding_mode)
+        sample.apply_fixed(pad, fill=t.fill, padding=[left, top, right, bottom], padding_mode=t.padding_mode)
     if spare_rows or spare_columns:
         sample.apply(crop, top=y, left=x, height=crop_height, width=crop_width)
 

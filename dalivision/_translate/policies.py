@@ -72,7 +72,7 @@ def _operate(t: Any, sample: Sample, name: str, magnitude: float) -> None:
         is_fraction = sample.dialect is Dialect.V2 and sample.leaves[sample.targets[0]].form.dtype is torch.uint8
         sample.apply(color.solarize, threshold=255 * magnitude if is_fraction else magnitude)
     elif name == "Rotate":
-        sample.apply_filled(warps.rotate, angle=magnitude, interpolation=t.interpolation)
+        sample.apply(warps.rotate, fill=t.fill, angle=magnitude, interpolation=t.interpolation)
     elif name in ("ShearX", "ShearY", "TranslateX", "TranslateY"):
         shear, translate, is_shear = [0.0, 0.0], [0, 0], name.startswith("Shear")
         if is_shear:
@@ -80,7 +80,7 @@ def _operate(t: Any, sample: Sample, name: str, magnitude: float) -> None:
         else:
             translate[name.endswith("Y")] = int(magnitude)
         geometry = {"translate": translate, "shear": shear, "center": [0, 0] if is_shear else None}
-        sample.apply_filled(warps.affine, angle=0.0, scale=1.0, interpolation=t.interpolation, **geometry)
+        sample.apply(warps.affine, fill=t.fill, angle=0.0, scale=1.0, interpolation=t.interpolation, **geometry)
     elif name != "Identity":
         raise ValueError(f"{type(t).__name__} has no operation named {name!r}")
 

@@ -8,7 +8,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import _presets, v2
 
 from .._picture import Picture
-from .._sample import Sample
+from .._sample import BARE, Sample
 from .._steps import Dialect
 
 Translator = TypeVar("Translator", bound=Callable[[Any, Sample], None])
@@ -71,7 +71,9 @@ def trace(transforms: Iterable[Any], sample: Sample) -> None:
             continue
         translate, dialect, needs_picture = rule
         sample.enter(transform, dialect)
-        if dialect is Dialect.V1 and not sample.is_bare and needs_picture:
+        if sample.only is not None and sample.structure is BARE:
+            translate(transform, sample)
+        elif dialect is Dialect.V1 and sample.structure is not BARE and needs_picture:
             sample.hand_over(transform, "a v1 transform takes a single image")
         elif sample.is_spread and type(sample.value) is not tuple:
             sample.hand_over(transform, "the transform before it did not return a tuple")
@@ -84,14 +86,8 @@ def trace(transforms: Iterable[Any], sample: Sample) -> None:
 def _is_altered(transform: Any) -> bool:
     """Whether calling it would run a hook, or a method that was replaced on the instance."""
     attributes = transform.__dict__
-    return bool(
-        attributes.get("_forward_hooks")
-        or attributes.get("_forward_pre_hooks")
-        or "forward" in attributes
-        or "transform" in attributes
-        or "make_params" in attributes
-        or "get_params" in attributes
-    )
+    has_hooks = attributes.get("_forward_hooks") or attributes.get("_forward_pre_hooks")
+    return bool(has_hooks) or "forward" in attributes or "transform" in attributes or "make_params" in attributes or "get_params" in attributes
 
 
 def _obstacle(sample: Sample) -> tuple[str, bool] | None:
@@ -115,5 +111,4 @@ def _run_untranslated(transform: Any, sample: Sample) -> None:
     else:
         reason = "it is code that dalivision cannot see into"
     sample.hand_over(transform, reason, is_foreign=True)
-    if sample.index is not None:
-        sample.keep_sources()
+    sample.distrust_foreign_code()

@@ -1,9 +1,11 @@
 """Resizes, fixed and random."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torchvision import transforms as v1
 from torchvision.transforms import InterpolationMode, v2
 from torchvision.transforms.v2.functional._geometry import (
@@ -17,11 +19,10 @@ from .._sample import Sample
 from .._steps import Crop, Dialect, Resize, Step
 from .checks import arithmetic, interpolation_name, require_one_leading_dim
 from .crops import crop
-from .draws import make_params, stand_in
+from .draws import below, make_params, size_of
 from .registry import translates
 
-_NEAREST = ("nearest", "nearest-exact")
-_SMOOTH = ("bilinear", "bicubic", "lanczos")
+_FILTERS = ("nearest", "nearest-exact", "bilinear", "bicubic", "lanczos")
 
 
 def resize(
@@ -45,7 +46,7 @@ def resized_crop(
     interpolation: Any,
     antialias: Any,
 ) -> Sequence[Step]:
-    new_size = _compute_resized_output_size((height, width), size)
+    new_size = size if type(size) is tuple and len(size) == 2 else _compute_resized_output_size((height, width), size)
     return (
         *crop(picture, dialect, top, left, height, width),
         *_scale(picture, dialect, (height, width), new_size, interpolation, antialias),
@@ -56,7 +57,7 @@ def _scale(
     picture: Picture, api: Dialect, old: Sequence[int], new: Sequence[int], interpolation: Any, antialias: Any
 ) -> Sequence[Step]:
     dialect, name, (height, width) = arithmetic(picture, api), interpolation_name(interpolation, api), new
-    require(name in _SMOOTH or name in _NEAREST, f"{name} interpolation is not translated")
+    require(name in _FILTERS, "box and Hamming interpolation are not translated")
     require(type(height) is type(width) is int and height > 0 and width > 0, "the size is not a positive int")
     if dialect is Dialect.PIL:
         require(antialias is not False, "PIL always antialiases, and torchvision warns of antialias=False")
@@ -83,7 +84,7 @@ def _has_fixed_point_bilinear() -> bool:
 
 @translates(v1.Resize, v2.Resize)
 def _resize(t: Any, sample: Sample) -> None:
-    sample.apply(resize, size=t.size, interpolation=t.interpolation, max_size=t.max_size, antialias=t.antialias)
+    sample.apply_fixed(resize, size=t.size, interpolation=t.interpolation, max_size=t.max_size, antialias=t.antialias)
 
 
 @translates(v2.RandomResize, v2.RandomShortestSize, v2.ScaleJitter)
@@ -93,9 +94,34 @@ def _random_resize(t: Any, sample: Sample) -> None:
 
 @translates(v1.RandomResizedCrop, v2.RandomResizedCrop)
 def _random_resized_crop(t: Any, sample: Sample) -> None:
-    if sample.dialect is Dialect.V1:
-        drawn = t.get_params(stand_in(sample.leaves[0]), t.scale, t.ratio)
-        window = dict(zip(Crop._fields, drawn, strict=True))
-    else:
-        window = make_params(t, sample)
-    sample.apply(resized_crop, **window, size=t.size, interpolation=t.interpolation, antialias=t.antialias)
+    log_ratio = t._log_ratio.tolist() if sample.dialect is Dialect.V2 else _logarithms(*t.ratio)
+    top, left, height, width = _draw_window(*size_of(sample), t.scale, t.ratio, log_ratio)
+    sample.apply(
+        resized_crop,
+        top=top,
+        left=left,
+        height=height,
+        width=width,
+        size=t.size,
+        interpolation=t.interpolation,
+        antialias=t.antialias,
+    )
+
+
+def _logarithms(low: float, high: float) -> list[float]:
+    return torch.tensor((low, high)).log_().tolist()
+
+
+def _draw_window(height: int, width: int, scale: Any, ratio: Any, log_ratio: list[float]) -> tuple[int, ...]:
+    """Makes the draws of `get_params`, in a third of its time."""
+    cell = torch.empty(1)
+    for _ in range(10):
+        area = height * width * cell.uniform_(scale[0], scale[1]).item()
+        aspect = cell.uniform_(log_ratio[0], log_ratio[1]).exp_().item()
+        rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+        if 0 < rows <= height and 0 < columns <= width:
+            return below(height - rows + 1), below(width - columns + 1), rows, columns
+    # Failing that, it is the largest centred window of an allowed aspect.
+    rows = round(width / min(ratio)) if width / height < min(ratio) else height
+    columns = round(height * max(ratio)) if width / height > max(ratio) and rows == height else width
+    return (height - rows) // 2, (width - columns) // 2, rows, columns

@@ -112,15 +112,14 @@ def _warp(
 @translates(v1.RandomRotation, v2.RandomRotation)
 def _random_rotation(t: Any, sample: Sample) -> None:
     angle = uniform(t.degrees[0], t.degrees[1])
-    sample.apply_filled(rotate, angle=angle, interpolation=t.interpolation, expand=t.expand, center=t.center)
+    sample.apply(rotate, fill=t.fill, angle=angle, interpolation=t.interpolation, expand=t.expand, center=t.center)
 
 
 @translates(v1.RandomAffine, v2.RandomAffine)
 def _random_affine(t: Any, sample: Sample) -> None:
     height, width = size_of(sample)
     angle, translate, scale, shear = t.get_params(t.degrees, t.translate, t.scale, t.shear, [width, height])
-    sample.apply_filled(
-        affine, angle=angle, translate=translate, scale=scale, shear=shear, interpolation=t.interpolation, center=t.center
+    sample.apply(affine, fill=t.fill, angle=angle, translate=translate, scale=scale, shear=shear, interpolation=t.interpolation, center=t.center
     )
 
 
@@ -134,4 +133,4 @@ def _random_perspective(t: Any, sample: Sample) -> None:
         drawn = {"startpoints": start, "endpoints": end}
     else:
         drawn = {"startpoints": None, "endpoints": None, **make_params(t, sample)}
-    sample.apply_filled(perspective, **drawn, interpolation=t.interpolation)
+    sample.apply(perspective, fill=t.fill, **drawn, interpolation=t.interpolation)

@@ -1,0 +1,74 @@
+"""Splits each workload's time into its phases, and sets the kernels beside the cost of moving their bytes."""
+
+import argparse
+import collections
+import contextlib
+import functools
+import statistics
+import time
+from unittest import mock
+
+import torch
+
+from dalivision import _batch, _executor, _pipeline
+from dalivision._kernels import operator, run
+
+from .table import our_call
+from .timing import print_row, race, restart_keeping_memory
+from .workloads import WORKLOADS
+
+PHASES = ("drawing", "planning", "running", "wrapping")
+
+
+def split(call, value, rounds):
+    """Median seconds in each phase. Running covers the kernels, the decoder and feeding DALI."""
+    spent, history = collections.Counter(), collections.defaultdict(list)
+
+    def timed(phase, function):
+        def wrapper(*args, **kwargs):
+            start = time.perf_counter()
+            result = function(*args, **kwargs)
+            spent[phase] += time.perf_counter() - start
+            return result
+
+        return wrapper
+
+    direct = timed("running", operator.direct_entry())
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(operator, "direct_entry", lambda: direct))
+        for phase, module, name in (
+            ("drawing", _batch, "draw"),
+            ("drawing", _pipeline, "trace"),
+            ("lowering", run, "run"),
+            ("running", _executor, "run"),
+        ):
+            stack.enter_context(mock.patch.object(module, name, timed(phase, getattr(module, name))))
+        for seed in range(rounds):
+            torch.manual_seed(seed)
+            spent.clear()
+            timed("total", call)(value)
+            spent["planning"] = spent["lowering"] - spent["running"]
+            spent["wrapping"] = spent["total"] - spent["lowering"] - spent["drawing"]
+            for phase in PHASES:
+                history[phase].append(spent[phase])
+    return [statistics.median(history[phase]) for phase in PHASES]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
+    names = parser.parse_args().workloads
+    restart_keeping_memory()
+    torch.set_num_threads(1)
+    print("Microseconds per image at one thread. The floor is the time to fill the output.\n")
+    print_row("Workload", *map(str.capitalize, PHASES), "Floor", is_heading=True)
+    for name in names:
+        call, value = our_call(WORKLOADS[name]), WORKLOADS[name].make_input()
+        output = call(value)
+        images = len(output) if output.ndim > 3 else 1
+        floor = race({"fill": functools.partial(output.fill_, 1)}, 31)["fill"]
+        print_row(name, *(f"{s * 1e6 / images:,.1f}" for s in (*split(call, value, 41), floor)))
+
+
+if __name__ == "__main__":
+    main()
