@@ -37,7 +37,7 @@ def split(call, value, rounds):
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(operator, "direct_entry", lambda: direct))
         for phase, module, name in (
-            ("drawing", _batch, "draw"),
+            ("drawing", _batch, "trace"),
             ("drawing", _pipeline, "trace"),
             ("lowering", run, "run"),
             ("running", _executor, "run"),

@@ -20,8 +20,9 @@ def restart_keeping_memory():
 def race(contenders, rounds, repeats=1):
     """The median seconds that a call of each contender takes. Round n runs them all on seed n."""
     times = {name: [] for name in contenders}
-    for seed in range(-2, rounds):  # the first two warm up
+    for seed in range(rounds):
         for name, contender in contenders.items():
+            contender()  # so that none starts from the caches that another left
             torch.manual_seed(seed)
             _synchronize()
             start = time.perf_counter()
@@ -29,7 +30,7 @@ def race(contenders, rounds, repeats=1):
                 contender()
             _synchronize()
             times[name].append((time.perf_counter() - start) / repeats)
-    return {name: statistics.median(seconds[2:]) for name, seconds in times.items()}
+    return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
 def _synchronize():

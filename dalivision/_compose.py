@@ -82,9 +82,7 @@ class Compose(torch.nn.Module):
             >>> images.shape, labels
             (torch.Size([2, 3, 16, 16]), tensor([4, 9]))
         """
-        settings = resolve(self)
-        compute = _batch.compute_collated if collate else _batch.compute_each
-        return compute(_batch.draw(self.transforms, samples, settings), settings)
+        return _batch.run(self.transforms, samples, resolve(self), collate)
 
     def explain(self, *inputs: Any) -> Plan:
         """The plan for this input: what runs where, what is fused, and what falls back and why.

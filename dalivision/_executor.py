@@ -8,7 +8,7 @@ import ctypes
 import os
 import threading
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from nvidia.dali import Pipeline, fn
@@ -20,6 +20,8 @@ from ._forks import no_fork
 # Each pipeline costs three threads or more. A recipe needs one on the CPU and up to twenty on a GPU.
 MAX_IDLE_PIPELINES = 32
 
+Result = TypeVar("Result")
+
 
 class Graph(NamedTuple):
     """All that a pipeline is built from: `define(structure)` returns its output."""
@@ -29,6 +31,7 @@ class Graph(NamedTuple):
     threads: int
     capacity: int
     gpu: int | None = None
+    is_blocking: bool = False  # the executor is the caller's thread, and the next run overwrites the output
 
 
 _idle: list[tuple[Graph, Pipeline]] = []  # the least recently used comes first
@@ -48,7 +51,9 @@ def construct(graph: Graph) -> Pipeline:
         device_id=graph.gpu,
         seed=0,
         prefetch_queue_depth=1,
-        exec_dynamic=True,
+        exec_dynamic=not graph.is_blocking,
+        exec_async=not graph.is_blocking,
+        exec_pipelined=not graph.is_blocking,
     )
     with pipeline:
         pipeline.set_outputs(graph.define(graph.structure))
@@ -56,9 +61,13 @@ def construct(graph: Graph) -> Pipeline:
 
 
 def run(
-    graph: Graph, inputs: Mapping[str, Any], borrowed: object = None, meanwhile: Callable[[], None] | None = None
-) -> Any:
-    """Runs `graph` once, on a list of arrays or one stacked array for each input, and returns its output.
+    graph: Graph,
+    inputs: Mapping[str, Any],
+    read: Callable[[Any], Result],
+    borrowed: object = None,
+    meanwhile: Callable[[], None] | None = None,
+) -> Result:
+    """Runs `graph` once, on a list of arrays or one stacked array for each input, and reads its output.
 
     `borrowed` is whatever the run reads or writes by address. The pipeline holds on to it, so that
     it outlives a run which an exception has left going. On the CPU, `meanwhile` is called during the run.
@@ -71,12 +80,13 @@ def run(
                 (output,) = _run_on_cpu(pipeline, inputs, meanwhile)
             else:
                 (output,) = run_on_stream(pipeline, inputs, torch.cuda.current_stream(graph.gpu))
+            result = read(output)
         except BaseException:
             pipeline._shutdown()
             raise
         pipeline.borrowed = None
         _put_back(graph, pipeline)
-    return output
+    return result
 
 
 def run_on_stream(pipeline: Pipeline, inputs: Mapping[str, Any], stream: Any) -> Any:
@@ -95,6 +105,8 @@ def _run_on_cpu(pipeline: Pipeline, inputs: Mapping[str, Any], meanwhile: Callab
             native.SetExternalTensorInput(name, [TensorCPU(sample, "") for sample in batch], None, False)
         else:
             native.SetExternalTLInput(name, TensorListCPU(batch, ""), None, False)
+    if not pipeline.exec_async:
+        native.ReleaseOutputs()
     native.Run()
     if meanwhile is not None:
         meanwhile()

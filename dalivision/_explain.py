@@ -1,7 +1,6 @@
 """The plan of a call: what runs where, what is fused, and what falls back and why."""
 
 import contextlib
-import copy
 import dataclasses
 import html
 import random
@@ -12,9 +11,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map
 
 from ._encoded import Encoded
+from ._frames import copied
 from ._options import Settings
 from ._picture import PIL_IMAGE, Picture
 from ._plan import fuse
@@ -128,7 +127,7 @@ class _Explained(Sample):
 
 
 def explain(transforms: Sequence[Any], value: Any, is_spread: bool, settings: Settings) -> Plan:
-    sample = _Explained(tree_map(copied, value), settings, is_spread)
+    sample = _Explained(copied(value), settings, is_spread)
     with random_state_kept():
         torch.default_generator.manual_seed(0)
         random.seed(0)
@@ -153,13 +152,6 @@ def random_state_kept() -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
-
-
-def copied(leaf: Any) -> Any:
-    """A copy, since a transform may work in place."""
-    if isinstance(leaf, torch.Tensor):
-        return leaf.clone()
-    return copy.copy(leaf) if isinstance(leaf, np.ndarray | PIL_IMAGE) else leaf
 
 
 def _describe_runs(picture: Picture, settings: Settings) -> list[str]:

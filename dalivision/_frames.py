@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import PIL.Image
 import torch
+from torch.utils._pytree import tree_map
 
 
 class Memory(NamedTuple):
@@ -87,3 +88,14 @@ def as_pil(frame: torch.Tensor, info: dict[Any, Any]) -> PIL.Image.Image:
     image = PIL.Image.merge("RGB", planes) if len(planes) == 3 else planes[0].copy()
     image.info.update(info)
     return image
+
+
+def copied(value: Any) -> Any:
+    """A sample with copies of its tensors, arrays and images."""
+    return tree_map(_copied_leaf, value)
+
+
+def _copied_leaf(leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.clone()
+    return leaf.copy() if isinstance(leaf, np.ndarray | PIL.Image.Image) else leaf

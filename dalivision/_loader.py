@@ -87,7 +87,7 @@ class _Batches(Iterator[Any]):
         try:
             fetched, settings = next(self._fetched), resolve(compose)
             values = fetched if self._loader.batch_sampler is not None else [fetched]
-            samples = _batch.draw(compose.transforms, values, settings, first_item=_holds_v1(compose))
+            samples = list(_batch.draw(compose.transforms, values, settings, first_item=_holds_v1(compose)))
             stream = torch.cuda.current_stream(settings.device) if _uses_cuda(samples) else None
             return self._helper.submit(self._compute, samples, settings, self._collates, stream)
         except Exception as error:

@@ -79,7 +79,7 @@ def _hoist_flip(steps: list[Step], flip: Flip, into_resize: bool) -> None:
     if type(before) is Flip:
         steps[at - 1] = _combined(before, flip)
     elif type(before) is Resize and into_resize:
-        steps[at - 1] = before._replace(flip=_combined(before.flip, flip))
+        steps[at - 1] = Resize(*before[:6], _combined(before.flip, flip))
     else:
         steps.insert(at, flip)
 

@@ -9,14 +9,15 @@ import PIL.Image
 import PIL.ImageDraw
 import PIL.ImageFont
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 from torchvision import transforms as v1
 from torchvision import tv_tensors, utils
 from torchvision.transforms import _presets, v2
 from torchvision.transforms.v2 import functional
 
 from ._decode import Decode
-from ._explain import copied, random_state_kept
+from ._frames import copied
+from ._explain import random_state_kept
 from ._options import Settings
 from ._sample import Sample
 from ._translate import trace
@@ -37,7 +38,7 @@ class _Previewed(Sample):
     """A sample that remembers which transforms it went through."""
 
     def __init__(self, value: Any, settings: Settings, is_spread: bool) -> None:
-        super().__init__(tree_map(copied, value), settings._replace(strict=False), is_spread)
+        super().__init__(copied(value), settings._replace(strict=False), is_spread)
         self.seen: list[Any] = []
 
     def enter(self, transform: Any, dialect: Any) -> None:

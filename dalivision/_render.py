@@ -1,5 +1,6 @@
 """Computes the pixels of pictures, many at a time, by the lowering that each is meant for."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -25,7 +26,7 @@ def render(pictures: Sequence[Picture], settings: Settings) -> list[Any]:
     pending = [picture for picture, result in zip(pictures, results, strict=True) if result is None]
     tensors = iter(_with_sources(_compute_each, pending, settings) if pending else ())
     return [
-        _as_kind(picture, next(tensors)) if result is None else result
+        _as_kind(picture, next(tensors).contiguous()) if result is None else result
         for picture, result in zip(pictures, results, strict=True)
     ]
 
@@ -33,10 +34,25 @@ def render(pictures: Sequence[Picture], settings: Settings) -> list[Any]:
 def render_stacked(pictures: Sequence[Picture], settings: Settings) -> torch.Tensor:
     """Pictures of one shape as one batch, each written straight to its place."""
     first = pictures[0]
-    alike = (None, first.form, first.builtin, first.device)
-    if any((p.obstacle, p.form, p.builtin, p.device) != alike for p in pictures):
+    if first.obstacle or len({(p.obstacle, p.form, p.builtin, p.device) for p in pictures}) > 1:
         return torch.stack(render(pictures, settings))
-    return _with_sources(builtin.run_stacked if first.builtin else _compute_stacked, pictures, settings)
+    if first.builtin:
+        return _with_sources(builtin.run_stacked, pictures, settings)
+    batch = allocate_batch(len(pictures), first)
+    render_into(batch, pictures, settings)
+    return batch
+
+
+def allocate_batch(count: int, picture: Picture) -> torch.Tensor:
+    return torch.empty((count, *picture.shape), dtype=picture.form.dtype, device=CPU)
+
+
+def render_into(
+    rows: torch.Tensor, pictures: Sequence[Picture], settings: Settings, meanwhile: Callable[[], None] = lambda: None
+) -> None:
+    """Has the kernels write pictures to the rows of a batch, and calls `meanwhile` if they keep other threads busy."""
+    addresses = range(rows.data_ptr(), rows.data_ptr() + rows.nbytes, rows.nbytes // len(pictures))
+    _with_sources(functools.partial(kernels.run, outputs=addresses, owner=rows, meanwhile=meanwhile), pictures, settings)
 
 
 def _without_computing(picture: Picture) -> Any:
@@ -63,7 +79,7 @@ def _as_kind(picture: Picture, tensor: torch.Tensor) -> Any:
 
 
 def _with_sources(
-    compute: Callable[[Sequence[Picture], Settings], Result], pictures: Sequence[Picture], settings: Settings
+    compute: Callable[..., Result], pictures: Sequence[Picture], settings: Settings
 ) -> Result:
     """Calls `compute` once earlier stages are done, and has PIL decode what DALI refuses to."""
     if staged := [picture for picture in pictures if type(picture.source) is Picture]:
@@ -71,14 +87,14 @@ def _with_sources(
         for picture, source in zip(staged, sources, strict=True):
             picture.source = source
     try:
-        return compute(pictures, settings)
+        return compute(pictures, settings=settings)
     except (RuntimeError, ValueError, IndexError):
         encoded = [picture for picture in pictures if type(picture.source) is Encoded]
         if not encoded:
             raise
     for picture in encoded:
         picture.source = decode_with_pil(picture.source.data, picture.source.name)
-    return compute(pictures, settings)
+    return compute(pictures, settings=settings)
 
 
 def _compute_each(pictures: Sequence[Picture], settings: Settings) -> list[torch.Tensor]:
@@ -90,10 +106,3 @@ def _compute_each(pictures: Sequence[Picture], settings: Settings) -> list[torch
         return outputs
     ours, theirs = iter(outputs), iter(builtin.run([picture for picture in pictures if picture.builtin], settings))
     return [next(theirs if picture.builtin else ours) for picture in pictures]
-
-
-def _compute_stacked(pictures: Sequence[Picture], settings: Settings) -> torch.Tensor:
-    batch = torch.empty((len(pictures), *pictures[0].shape), dtype=pictures[0].form.dtype, device=CPU)
-    start = batch.data_ptr()
-    kernels.run(pictures, range(start, start + batch.nbytes, batch.nbytes // len(pictures)), batch, settings)
-    return batch

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torchvision import tv_tensors
@@ -16,6 +15,7 @@ from torchvision.tv_tensors._torch_function_helpers import _must_return_subclass
 
 from ._encoded import is_encoded
 from ._errors import Declined, UnsupportedTransform
+from ._frames import copied
 from ._options import Settings
 from ._picture import PIL_IMAGE, Picture
 from ._render import render
@@ -163,14 +163,7 @@ class Sample:
         if self.memo is None:
             return
         self.memo.clear()
-        self.open()
-        for index, leaf in enumerate(self.leaves):
-            if type(leaf) is Picture and leaf.obstacle is None:
-                original = leaf.original
-                self.leaves[index] = original.copy() if leaf.kind is PIL_IMAGE else original.clone()
-            elif type(leaf) is np.ndarray:
-                self.leaves[index] = leaf.copy()
-        self.retarget()
+        self.value = copied(self.value)
 
     def apply(self, twin: Twin, **arguments: Any) -> None:
         """Applies a functional to every target. In v2, a `fill` gives way to the one for the target's type."""
@@ -183,7 +176,7 @@ class Sample:
         if picture is None or memo is None:
             self.apply(twin, **arguments)
             return
-        key = (id(self.transform), twin, picture.form, picture.kind, picture.lead, picture.device, type(picture.original))
+        key = (id(self.transform), twin, picture.form, picture.kind, picture.lead, picture.builtin, type(picture.original))
         if known := memo.get(key):
             steps, picture.form, picture.kind = known
             picture.steps += steps

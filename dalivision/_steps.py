@@ -198,18 +198,21 @@ Step = (
 POINTWISE = frozenset(
     {Convert, Normalize, Channels, Gray, Brightness, Saturation, Hue, Solarize, Invert, Posterize}
 )
+_RESHAPING = frozenset({Crop, Pad, Warp, Resize, Convert, Channels, Gray})
 
 
 def form_after(form: Form, steps: Iterable[Step]) -> Form:
     for step in steps:
-        if type(step) is Crop or type(step) is Pad or type(step) is Warp:
-            form = Form(form.channels, step.height, step.width, form.dtype)
-        elif type(step) is Resize:
-            form = Form(form.channels, step.window.height, step.window.width, form.dtype)
+        if type(step) not in _RESHAPING:
+            continue
+        channels, height, width, dtype = form
+        if type(step) is Resize:
+            _, _, height, width = step.window
+        elif type(step) is Crop or type(step) is Pad or type(step) is Warp:
+            height, width = step.height, step.width
         elif type(step) is Convert:
-            form = Form(form.channels, form.height, form.width, step.dtype)
-        elif type(step) is Channels:
-            form = Form(len(step.order), form.height, form.width, form.dtype)
-        elif type(step) is Gray:
-            form = Form(1, form.height, form.width, form.dtype)
+            dtype = step.dtype
+        else:
+            channels = len(step.order) if type(step) is Channels else 1
+        form = tuple.__new__(Form, (channels, height, width, dtype))  # twice as fast as Form(...)
     return form

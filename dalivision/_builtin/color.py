@@ -156,9 +156,8 @@ def blur(step: steps.Blur, form: Form) -> Operator:
 
 
 def _build_jpeg(frames: DataNode, quality: DataNode) -> DataNode:
-    distorted = fn.jpeg_compression_distortion(fn.transpose(frames, perm=[0, 2, 3, 1]), quality=quality)
-    return fn.transpose(distorted, perm=[0, 3, 1, 2])
+    return fn.jpeg_compression_distortion(frames, quality=quality)
 
 
 def jpeg(step: steps.Jpeg, form: Form) -> Operator:
-    return Operator(_build_jpeg, (), {"quality": ints(step.quality)})
+    return Operator(_build_jpeg, (), {"quality": ints(step.quality)}, "FHWC")

@@ -26,6 +26,7 @@ class Operator(NamedTuple):
     build: Callable[..., DataNode]
     fixed: tuple[Hashable, ...]
     drawn: dict[str, np.ndarray]
+    layout: str = "FCHW"
 
 
 class Structure(NamedTuple):
@@ -33,19 +34,21 @@ class Structure(NamedTuple):
 
     device: str
     dtype: torch.dtype | None
+    layout: str
     chain: tuple[tuple[Callable[..., DataNode], tuple[Hashable, ...], tuple[str, ...]], ...]
 
 
 def structure_of(operators: Sequence[Operator], device: str, dtype: torch.dtype | None) -> Structure:
-    return Structure(device, dtype, tuple((each.build, each.fixed, tuple(each.drawn)) for each in operators))
+    chain = tuple((each.build, each.fixed, tuple(each.drawn)) for each in operators)
+    return Structure(device, dtype, operators[0].layout if operators else "FCHW", chain)
 
 
 def input_name(position: int, name: str) -> str:
     return f"{name}_{position}"
 
 
-def frames_input(name: str, device: str) -> DataNode:
-    return fn.external_source(name=name, device=device, layout="FCHW", no_copy=True)
+def frames_input(name: str, device: str, layout: str = "FCHW") -> DataNode:
+    return fn.external_source(name=name, device=device, layout=layout, no_copy=True)
 
 
 def define(structure: Structure) -> DataNode:
@@ -53,7 +56,7 @@ def define(structure: Structure) -> DataNode:
         image = fn.transpose(decoded_window(structure.device), perm=[2, 0, 1])
         frames = fn.expand_dims(image, axes=0, new_axis_names="F")
     else:
-        frames = frames_input("frames", structure.device)
+        frames = frames_input("frames", structure.device, structure.layout)
     owners = fn.external_source(name="owners")
     for position, (build, fixed, names) in enumerate(structure.chain):
         inputs = {name: fn.external_source(name=input_name(position, name)) for name in names}

@@ -1,13 +1,14 @@
 """Runs pictures through their stages, all those together that are due for the same graph."""
 
 import dataclasses
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from nvidia.dali import fn, math
+from nvidia.dali import fn
 from nvidia.dali.data_node import DataNode
 
 from .. import _executor
@@ -37,6 +38,7 @@ class _Task:
 
 
 def run(pictures: Sequence[Picture], settings: Settings) -> list[torch.Tensor]:
+    """The results, which after a JPEG step are not contiguous."""
     tasks = _complete([_start(picture) for picture in pictures], settings)
     # A part of a batch would keep all of it alive, and be saved with all of it.
     owned = [task.frames if _is_whole_batch([task]) else task.frames.clone() for task in tasks]
@@ -45,8 +47,8 @@ def run(pictures: Sequence[Picture], settings: Settings) -> list[torch.Tensor]:
 
 def run_stacked(pictures: Sequence[Picture], settings: Settings) -> torch.Tensor:
     tasks = _complete([_start(picture) for picture in pictures], settings)
-    batch: Any = tasks[0].batch if _is_whole_batch(tasks) else torch.cat([task.frames for task in tasks])
-    return batch.view(len(pictures), *pictures[0].shape)
+    batch: Any = tasks[0].batch if _is_whole_batch(tasks) and tasks[0].frames.is_contiguous() else torch.cat([task.frames for task in tasks])
+    return batch.contiguous().view(len(pictures), *pictures[0].shape)
 
 
 def _is_whole_batch(tasks: Sequence[_Task]) -> bool:
@@ -111,7 +113,7 @@ def _run_stage(structure: graphs.Structure, tasks: list[_Task], settings: Settin
         threads = min(settings.threads, settings.batch_size or settings.threads)
         parts = 1 if structure.device == "gpu" else max(threads // len(tasks), 1)
         chunks = [(n, t.frames[a:b]) for n, t in enumerate(tasks) for a, b in split_evenly(len(t.frames), parts)]
-        inputs, owners = {"frames": [_as_input(chunk) for _, chunk in chunks]}, [owner for owner, _ in chunks]
+        inputs, owners = {"frames": [_as_input(chunk, structure.layout) for _, chunk in chunks]}, [owner for owner, _ in chunks]
     stages: list[Any] = [task.stages.pop(0) for task in tasks]
     for position, operator in enumerate(stages[0]):
         for name in operator.drawn:
@@ -120,6 +122,9 @@ def _run_stage(structure: graphs.Structure, tasks: list[_Task], settings: Settin
             inputs[graphs.input_name(position, name)] = draws + draws[:1] * (len(owners) - len(draws))
             inputs["owners"] = np.array(owners, np.int32)
     _collect(_execute(graphs.define, structure, inputs, tasks[0].device, settings), owners, tasks)
+    if structure.layout == "FHWC":
+        for task in tasks:
+            task.frames = task.frames.permute(0, 3, 1, 2)
 
 
 def define_mix(structure: tuple[str, torch.dtype, int]) -> DataNode:
@@ -127,7 +132,7 @@ def define_mix(structure: tuple[str, torch.dtype, int]) -> DataNode:
     weights = fn.external_source(name="weights")
     products = [graphs.frames_input(f"term_{term}", backend) * weights[term] for term in range(terms)]
     total = sum(products[1:], products[0])
-    return graphs.rounded(math.floor(total), dtype) if dtype is torch.uint8 else total
+    return graphs.clamped(total, dtype) if dtype is torch.uint8 else total
 
 
 def _mix(tasks: list[_Task], settings: Settings) -> None:
@@ -145,8 +150,9 @@ def _mix(tasks: list[_Task], settings: Settings) -> None:
         _collect(_execute(define_mix, structure, inputs, task.device, settings), [0], [task])
 
 
-def _as_input(frames: torch.Tensor) -> Any:
-    """Given a CPU tensor, DALI would ask torch for a CUDA stream, which fails without a driver."""
+def _as_input(frames: torch.Tensor, layout: str = "FCHW") -> Any:
+    frames = frames.contiguous() if layout == "FCHW" else torch.stack(frames.unbind(1), dim=-1)
+    # Given a CPU tensor, DALI would ask torch for a CUDA stream, which fails without a driver.
     return frames if frames.is_cuda else frames.numpy()
 
 
@@ -155,15 +161,21 @@ def _execute(define: Any, structure: Any, inputs: dict[str, Any], device: torch.
     while capacity < len(next(iter(inputs.values()))):
         capacity *= 4
     graph = _executor.Graph(define, structure, settings.threads, capacity, device.index)
-    return _executor.run(graph, inputs)
+    return _executor.run(graph, inputs, _read)
 
 
-def _collect(output: Any, owners: list[int], tasks: list[_Task]) -> None:
-    """Gives each task its part of the output, whose chunks lie end to end."""
+def _read(output: Any) -> tuple[torch.Tensor, list[tuple[int, ...]]]:
+    """An output's samples, which lie end to end, as one flat tensor; and their shapes."""
+    shapes = output.shape()
+    return torch.from_dlpack(output.as_reshaped_tensor([sum(map(math.prod, shapes))])), shapes
+
+
+def _collect(output: tuple[torch.Tensor, list[tuple[int, ...]]], owners: list[int], tasks: list[_Task]) -> None:
+    """Gives each task the chunks that it owns."""
+    batch, chunk_shapes = output
     shapes: dict[int, list[int]] = {}
-    for owner, shape in zip(owners, output.shape(), strict=True):
-        shapes.setdefault(owner, [0, *shape[1:]])[0] += shape[0]
-    sizes = [int(np.prod(shape)) for shape in shapes.values()]
-    batch = torch.from_dlpack(output.as_reshaped_tensor([sum(sizes)]))
-    for task, part, shape in zip(tasks, batch.split(sizes), shapes.values(), strict=True):
+    for owner, chunk_shape in zip(owners, chunk_shapes, strict=True):
+        shapes.setdefault(owner, [0, *chunk_shape[1:]])[0] += chunk_shape[0]
+    parts = batch.split([math.prod(shape) for shape in shapes.values()])
+    for task, part, shape in zip(tasks, parts, shapes.values(), strict=True):
         task.frames, task.window, task.batch = part.view(shape), None, batch

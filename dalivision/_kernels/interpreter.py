@@ -35,8 +35,8 @@ KERNEL, ARG_COUNT, READS, GATHER, CHANNELS, HEIGHT, WIDTH, ITEMSIZE = range(8)
 HEADER = 8
 # In place of a kernel: narrow the view of the frame to (top, left).
 CROP = 0
-# What a kernel can read: contiguous planes, rows without wide gaps, or any strides.
-PLANES, ROWS, ANYTHING = range(3)
+# What a kernel can read: contiguous planes, contiguous rows, rows without wide gaps, or any strides.
+PLANES, LINES, ROWS, ANYTHING = range(4)
 
 # One frame's work. The source's fields are a FRAME, whose address is relative to the chunk's base.
 JOB = record(
@@ -52,8 +52,9 @@ _JOB_BYTES = JOB.itemsize
 
 @helper
 def _is_readable(frame: Frame, reads: int) -> bool:
-    if reads == PLANES:
-        return frame.pixel_stride == frame.itemsize and frame.row_stride == frame.width * frame.itemsize
+    if reads <= LINES:
+        is_gapless = reads == LINES or frame.row_stride == frame.width * frame.itemsize
+        return is_gapless and frame.pixel_stride == frame.itemsize
     return reads == ANYTHING or 0 < frame.pixel_stride <= max(frame.channels, 4) * frame.itemsize
 
 

@@ -3,7 +3,8 @@
 import numpy as np
 
 from .jit import helper
-from .memory import Array, Body, Frame, Pixel, Work, copy_values, flat, kernel, plane, view, rgb
+from .memory import Array, Body, Frame, Pixel, Work, copy_values, flat, kernel, line, plane, view, rgb
+from .vector import LANES, reverse
 
 PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
 _CONSTANT, _EDGE, _REFLECT, _SYMMETRIC = range(4)
@@ -33,6 +34,9 @@ def gather(pixel: Pixel) -> Body:
             _deinterleave(source, target, 3, pixel)
         elif is_rgb and step == 4:
             _deinterleave(source, target, 4, pixel)
+        elif step == 1 and source.row_stride == target.row_stride:
+            for channel in range(source.channels):
+                copy_values(flat(source, channel, pixel), flat(target, channel, pixel))
         else:
             for channel in range(source.channels):
                 rows = plane(target, channel, pixel)
@@ -54,14 +58,18 @@ def flip(pixel: Pixel) -> Body:
         horizontal, vertical = args[0], args[1]
         height, width = source.height, source.width
         for channel in range(source.channels):
-            rows, outs = plane(source, channel, pixel), plane(target, channel, pixel)
             for y in range(height):
-                row, out = rows[height - 1 - y if vertical else y], outs[y]
-                if horizontal:
+                row = line(source, channel, height - 1 - y if vertical else y, pixel)
+                out = line(target, channel, y, pixel)
+                if not horizontal:
+                    copy_values(row, out)
+                elif width < LANES:
                     for x in range(width):
                         out[x] = row[np.uint64(width - 1 - x)]
                 else:
-                    copy_values(row, out)
+                    for x in range(0, width - LANES, LANES):
+                        reverse(row, width - LANES - x, out, x)
+                    reverse(row, 0, out, width - LANES)
 
     return run
 
@@ -78,6 +86,12 @@ def _fold(index: int, size: int, mode: int) -> int:
     return index if index < size else period - index - (mode == _SYMMETRIC)
 
 
+@helper
+def _fill(values: Array, value: float) -> None:
+    for i in range(len(values)):
+        values[i] = value
+
+
 @kernel
 def pad(pixel: Pixel) -> Body:
     def run(source: Frame, target: Frame, args: Array, work: Work) -> None:
@@ -85,19 +99,20 @@ def pad(pixel: Pixel) -> Body:
         first = min(max(-left, 0), target.width)
         last = max(min(source.width - left, target.width), first)
         for channel in range(source.channels):
-            rows, outs = plane(source, channel, pixel), plane(target, channel, pixel)
-            if mode == _CONSTANT:
-                values, fill = flat(target, channel, pixel), pixel(args[3 + channel])
-                for i in range(len(values)):
-                    values[i] = fill
-                for y in range(max(-top, 0), min(source.height - top, target.height)):
-                    copy_values(rows[top + y][max(left, 0) :], outs[y][first:last])
-            else:
-                for y in range(target.height):
-                    row, out = rows[_fold(top + y, source.height, mode)], outs[y]
+            fill = pixel(args[3 + channel])
+            for y in range(target.height):
+                out = line(target, channel, y, pixel)
+                if mode == _CONSTANT and not 0 <= top + y < source.height:
+                    _fill(out, fill)
+                    continue
+                row = line(source, channel, _fold(top + y, source.height, mode), pixel)
+                copy_values(row[max(left, 0) :], out[first:last])
+                if mode == _CONSTANT:
+                    _fill(out[:first], fill)
+                    _fill(out[last:], fill)
+                else:
                     for x in range(first):
                         out[x] = row[_fold(left + x, source.width, mode)]
-                    copy_values(row[max(left, 0) :], out[first:last])
                     for x in range(last, target.width):
                         out[x] = row[_fold(left + x, source.width, mode)]
 
@@ -125,8 +140,7 @@ def erase(pixel: Pixel) -> Body:
             for y in range(height):
                 out = rows[top + y][left : left + width]
                 if is_flat:
-                    for x in range(width):
-                        out[x] = fill
+                    _fill(out, fill)
                 else:
                     copy_values(values[channel, y], out)
 

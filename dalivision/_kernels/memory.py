@@ -122,6 +122,12 @@ def plane(frame: Frame, channel: int, pixel: Pixel) -> Array:
 
 
 @view_helper
+def line(frame: Frame, channel: int, y: int, pixel: Pixel) -> Array:
+    """One row of a frame whose pixels lie side by side."""
+    return view(frame.address + channel * frame.channel_stride + y * frame.row_stride, frame.width, pixel)
+
+
+@view_helper
 def flat(frame: Frame, channel: int, pixel: Pixel) -> Array:
     """One channel of a planar frame, as a single run of values."""
     address = frame.address + channel * frame.channel_stride
@@ -134,9 +140,27 @@ def rgb(frame: Frame, pixel: Pixel) -> tuple[Array, Array, Array]:
 
 
 @helper
+def aligned_parts(values: Array, out: Array) -> tuple[tuple[Array, Array], ...]:
+    """Both arrays cut where `out` reaches a cache line. Stores that straddle lines slow down a bare copy."""
+    head = -np.int64(out.ctypes.data) % _ALIGNMENT // out.itemsize
+    return (values[:head], out[:head]), (values[head:], out[head:])
+
+
+@intrinsic
+def _memcpy(typing: Any, source: Any, target: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        start, end = (context.make_array(t)(context, builder, a) for t, a in zip(signature.args, args, strict=True))
+        cgutils.raw_memcpy(builder, end.data, start.data, end.nitems, end.itemsize)
+
+    return (types.void(source, target), generate) if source.dtype == target.dtype else None
+
+
+@helper
 def copy_values(source: Array, target: Array) -> None:
-    for i in range(len(target)):
-        target[i] = source[i]
+    """Fills the contiguous `target` from the start of the contiguous `source`."""
+    if len(source) < len(target):
+        raise IndexError
+    _memcpy(source, target)
 
 
 def kernel(specialize: Callable[..., Body]) -> Callable[..., int]:

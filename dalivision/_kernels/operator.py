@@ -7,7 +7,7 @@ once into a tensor of torch's, and one graph serves every recipe, dtype and shap
 import ctypes
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
@@ -16,8 +16,8 @@ from nvidia.dali.data_node import DataNode
 from nvidia.dali.plugin.numba import NumbaFunction
 from nvidia.dali.types import DALIDataType
 
-from .._decoder import decoded_window
-from .._executor import share_random_value
+from .._decoder import DECODER_CAPACITY, decoded_window
+from .._executor import Graph, share_random_value
 from .interpreter import interpreter
 from .jit import compiled, helper, view_helper
 from .memory import Array, call, view
@@ -65,11 +65,40 @@ class _Operator(NumbaFunction):
         return operator_setup()
 
 
-def define(decodes: bool) -> DataNode:
-    programs = share_random_value(fn.external_source(name="programs"), fn.external_source(name="owners"))
-    inputs = [programs, fn.external_source(name="chunks"), *([decoded_window("cpu")] if decodes else [])]
-    in_types = [DALIDataType.FLOAT64, DALIDataType.INT64, DALIDataType.UINT8][: len(inputs)]
-    return _Operator(None, [DALIDataType.INT64], in_types, [1], [1, 1, 3][: len(inputs)])(*inputs)
+class _Structure(NamedTuple):
+    decodes: bool
+    shares_draws: bool
+    has_one_chunk: bool
+
+
+def graph(threads: int) -> Graph:
+    """The caller is one of the `threads`: a helper if there are others, and else the executor."""
+    helpers = max(threads - 1, 1)
+    return Graph(define, _Structure(False, threads > 1, helpers == 1), helpers, helpers, is_blocking=threads == 1)
+
+
+def decoding_graph(threads: int) -> Graph:
+    return Graph(define, _Structure(True, True, False), threads, DECODER_CAPACITY)
+
+
+def define(structure: _Structure) -> DataNode:
+    programs = fn.external_source(name="programs", no_copy=True)
+    if structure.shares_draws:
+        programs = share_random_value(programs, fn.external_source(name="owners"))
+    inputs = [programs, fn.external_source(name="chunks", no_copy=True)]
+    if structure.decodes:
+        inputs.append(decoded_window("cpu"))
+    in_types, in_dims = [DALIDataType.FLOAT64, DALIDataType.INT64, DALIDataType.UINT8], [1, 1, 3]
+    # Run as a whole batch, one chunk stays on the executor's thread, which spares waking another.
+    # DALI then passes the callback one more argument, which under C's convention it may ignore.
+    operator = _Operator(
+        None, [DALIDataType.INT64], in_types[: len(inputs)], [1], in_dims[: len(inputs)], batch_processing=structure.has_one_chunk
+    )
+    return operator(*inputs)
+
+
+def count_finished(output: Any) -> int:
+    return sum(ctypes.c_int64.from_address(output[index].data_ptr()).value for index in range(len(output)))
 
 
 @functools.cache

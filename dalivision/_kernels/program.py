@@ -14,7 +14,7 @@ from .. import _steps as steps
 from .._plan import fuse
 from .._steps import Crop, Dialect, Form, Step, form_after
 from . import blends, blur, convert, filters, hue, layout, mix, resize, tones, warp
-from .interpreter import ANYTHING, CROP, PLANES, ROWS
+from .interpreter import ANYTHING, CROP, LINES, PLANES, ROWS
 
 _PIXELS = {torch.uint8: np.uint8, torch.float32: np.float32}
 _PILLOW = tuple(int(part) for part in PIL.__version__.split(".")[:2])
@@ -61,7 +61,7 @@ def _lower_all(fused: Sequence[Step], form: Form) -> list[Instruction]:
         if lower := _SEVERAL.get(type(step)):
             instructions += lower(step, form, result)
         else:
-            instructions.append(Instruction(*_SINGLE[type(step)](step, _PIXELS[form.dtype]), result))
+            instructions.append(Instruction(*_SINGLE[type(step)](step, _PIXELS[form.dtype]), result, LINES if type(step) in (steps.Flip, steps.Pad) else PLANES))
         form = result
     return instructions
 
@@ -131,7 +131,7 @@ _SEVERAL: dict[type, Callable[[Any, Form, Form], Iterator[Instruction]]] = {
     steps.Resize: _resize,
     steps.Mix: _mix,
 }
-# Steps that are one kernel on planes: from the step and the pixel type, to that kernel and its arguments.
+# Steps that are one kernel: from the step and the pixel type, to that kernel and its arguments.
 _SINGLE: dict[type, Callable[[Any, Any], tuple[int, Sequence[float]]]] = {
     Crop: lambda step, pixel: (CROP, (step.top, step.left)),
     steps.Pad: lambda step, pixel: (

@@ -30,6 +30,10 @@ from .vector import LANES, TILE_BYTES, multiply_add, prefetch, transpose, weigh_
 NEAREST_RULES = ("nearest", "nearest-exact", "pil")
 _NEAREST, _NEAREST_EXACT, _PIL = range(3)
 
+# `LANES` rows to prefetch: their address, their stride and their length in bytes.
+Block = tuple[int, int, int]
+_NOTHING, _LINE = (0, 0, 0), 64
+
 
 @helper
 def _axes(source: Frame, target: Frame, args: Array) -> tuple[Axis, Axis]:
@@ -65,9 +69,16 @@ def resample(pixel: Pixel, parts: int) -> Body:
     fill_table, weigh_fixed = fill_float_table if is_float else fill_fixed_table, weigh_bytes(parts)
 
     @helper
-    def weigh_rows(rows: Array, stride: int, table: Table, out: Array, width: int, taps: int) -> None:
+    def weigh_rows(rows: Array, stride: int, table: Table, out: Array, width: int, taps: int, upcoming: Block) -> None:
         bits, last = table.summary[BITS], width - LANES
+        ahead, ahead_stride, ahead_bytes = upcoming
+        lines = LANES * (ahead_bytes // _LINE + 2) if ahead_bytes else 0
+        line, quota = 0, lines // len(table.starts) + 1
         for row in range(len(table.starts)):
+            due = min(line + quota, lines)
+            while line < due:
+                prefetch(ahead + line % LANES * ahead_stride + line // LANES * _LINE)
+                line += 1
             index = np.uint64(row)
             at, weights, x = table.starts[index] * stride, table.weights[index], 0
             while True:
@@ -80,16 +91,16 @@ def resample(pixel: Pixel, parts: int) -> Body:
                 x = min(x + LANES, last)
 
     @helper
-    def resample_rows(rows: Array, stride: int, table: Table, out: Array, width: int) -> None:
+    def resample_rows(rows: Array, stride: int, table: Table, out: Array, width: int, upcoming: Block) -> None:
         """Writes a weighted sum of `rows` for each entry of the table. `width` is at least `LANES`."""
         taps = table.taps[0]
         # With a constant count, the loop over taps unrolls and its addresses are computed once.
         if taps == 2 and not is_float:
-            weigh_rows(rows, stride, table, out, width, np.int64(2))
+            weigh_rows(rows, stride, table, out, width, np.int64(2), upcoming)
         elif taps == 4 and not is_float:
-            weigh_rows(rows, stride, table, out, width, np.int64(4))
+            weigh_rows(rows, stride, table, out, width, np.int64(4), upcoming)
         else:
-            weigh_rows(rows, stride, table, out, width, taps)
+            weigh_rows(rows, stride, table, out, width, taps, upcoming)
 
     def run(source: Frame, target: Frame, args: Array, work: Work) -> None:
         y_axis, x_axis = _axes(source, target, args)
@@ -110,22 +121,23 @@ def resample(pixel: Pixel, parts: int) -> Body:
         rows = view(scratch(work, TEMP_B, group * height * pitch * itemsize), (group, height * pitch), pixel)
 
         corner = source.address + ys.summary[FIRST] * source.row_stride + xs.summary[FIRST] * source.pixel_stride
-        count, lanes = min(height, LANES), np.int64(LANES)
+        count, lanes, share = min(height, LANES), np.int64(LANES), span * itemsize // group
         for first in range(0, source.channels, group):
             values = view(corner + first * source.channel_stride, (height - 1) * stride + span, pixel)
             for top in range(0, height, LANES):
                 y = min(top, height - count)
                 _transpose_block(values[y * stride :], stride, count, span, columns, lanes)
-                # The processor's own prefetcher does not follow so many rows at once.
-                for ahead in range(top + LANES, min(top + 2 * LANES, height)):
-                    for line in range(span * itemsize // 64 + 2):
-                        prefetch(np.int64(values.ctypes.data) + ahead * source.row_stride + 64 * line)
+                # The next strip is fetched during this one's sums. The processor's own prefetcher
+                # does not follow so many rows at once.
+                following = y + LANES if top + LANES < height else group * source.channel_stride // source.row_stride
+                ahead = np.int64(values.ctypes.data) + following * source.row_stride
                 for channel in range(group):
-                    resample_rows(columns[channel * LANES :], step * LANES, xs, narrowed, lanes)
+                    upcoming = (ahead + channel * share, source.row_stride, share)
+                    resample_rows(columns[channel * LANES :], step * LANES, xs, narrowed, lanes, upcoming)
                     _transpose_block(narrowed, lanes, pitch, count, rows[channel][y * pitch :], pitch)
             for channel in range(group):
                 out = flat(target, first + channel, pixel)
-                resample_rows(rows[channel], pitch, ys, out if width >= LANES else spare, max(width, LANES))
+                resample_rows(rows[channel], pitch, ys, out if width >= LANES else spare, max(width, LANES), _NOTHING)
                 for y in range(target.height if width < LANES else 0):
                     copy_values(spare[y * LANES :], out[y * width : (y + 1) * width])
 

@@ -2,7 +2,7 @@
 
 import struct
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,8 @@ Pairs = list[tuple[Picture, int]]
 class _Jobs:
     """The programs and the jobs of one run."""
 
-    def __init__(self, owner: object) -> None:
+    def __init__(self, owner: object, meanwhile: Callable[[], None]) -> None:
+        self.meanwhile = meanwhile
         self.programs = array("d", [interpreter()])
         self.offsets: dict[bytes, int] = {}
         self.table = array("q")
@@ -66,27 +67,38 @@ class _Jobs:
 
     def run_in(self, graph: Graph, chunks: list[tuple[int, int, int]], inputs: dict[str, Any], helps: bool) -> None:
         programs = np.frombuffer(self.programs)
+        inputs["chunks"] = np.array(chunks, np.int64)
         # All inputs of a run have one batch size, so the draws are followed by empty samples.
         inputs["programs"] = [programs, *[programs[:0]] * (len(chunks) - 1)]
-        inputs["owners"], inputs["chunks"] = np.zeros(len(chunks), np.int32), np.array(chunks, np.int64)
-        finished = _executor.run(graph, inputs, borrowed=self, meanwhile=self.run_here if helps else None)
-        self.finished += sum(int(finished.at(index)[0]) for index in range(len(chunks)))
+        if not graph.is_blocking:
+            inputs["owners"] = np.zeros(len(chunks), np.int32)
+
+        def meanwhile() -> None:
+            self.meanwhile()
+            if helps:
+                self.run_here()
+
+        finished = _executor.run(graph, inputs, operator.count_finished, borrowed=self, meanwhile=meanwhile)
+        self.finished += finished
 
     def check(self) -> None:
         if self.finished != len(self):
             raise RuntimeError("a dalivision kernel failed, most likely for lack of memory; no result was returned")
 
 
-def run(pictures: Sequence[Picture], outputs: Sequence[int], owner: object, settings: Settings) -> None:
-    """Writes each picture to its address in `outputs`, which `owner` keeps valid."""
+def run(pictures: Sequence[Picture], outputs: Sequence[int], owner: object, settings: Settings, meanwhile: Callable[[], None] = lambda: None) -> None:
+    """Writes each picture to its address in `outputs`, which `owner` keeps valid.
+
+    `meanwhile` is called whenever DALI's threads have been set going.
+    """
     pairs = list(zip(pictures, outputs, strict=True))
     decoded = [pair for pair in pairs if type(pair[0].source) is not Encoded]
     for group in _groups(decoded, settings.batch_size or len(pairs)):
-        _run_decoded(group, _Jobs((pairs, owner)), settings)
+        _run_decoded(group, _Jobs((pairs, owner), meanwhile), settings)
     if len(decoded) < len(pairs):
         encoded = [pair for pair in pairs if type(pair[0].source) is Encoded]
         for group in _groups(encoded, min(settings.batch_size or DECODER_CAPACITY, DECODER_CAPACITY)):
-            _run_encoded(group, _Jobs((pairs, owner)), settings)
+            _run_encoded(group, _Jobs((pairs, owner), meanwhile), settings)
 
 
 def _groups(pairs: Pairs, size: int) -> Iterator[Pairs]:
@@ -108,8 +120,8 @@ def _run_decoded(pairs: Pairs, jobs: _Jobs, settings: Settings) -> None:
     else:
         chunks = [(jobs.table.buffer_info()[0], len(jobs), first) for first, _ in split_evenly(len(jobs), threads)]
         # Of several chunks the caller takes one. Were it to sleep, its core would often be left idle.
-        helps, helpers = len(chunks) > 1, max(threads - 1, 1)
-        jobs.run_in(Graph(operator.define, False, helpers, helpers), chunks[helps:], {}, helps)
+        helps = len(chunks) > 1
+        jobs.run_in(operator.graph(threads), chunks[helps:], {}, helps)
     jobs.check()
 
 
@@ -123,7 +135,7 @@ def _run_encoded(pairs: Pairs, jobs: _Jobs, settings: Settings) -> None:
     # A job's pixels are its own sample's, so here no chunk may take from another.
     chunks = [(jobs.table.buffer_info()[0] + index * JOB.itemsize, 1, 0) for index in range(len(pairs))]
     inputs = decoder_inputs([picture.source for picture, _ in pairs], windows)
-    jobs.run_in(Graph(operator.define, True, settings.threads, DECODER_CAPACITY), chunks, inputs, helps=False)
+    jobs.run_in(operator.decoding_graph(settings.threads), chunks, inputs, helps=False)
     jobs.check()
 
 

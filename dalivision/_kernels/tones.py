@@ -5,7 +5,7 @@ import numpy as np
 from .._steps import Dialect
 from .jit import helper, view_helper
 from .levels import clamp, clamper
-from .memory import TEMP_A, Array, Body, Frame, Pixel, Work, copy_values, flat, kernel, view, scratch
+from .memory import TEMP_A, Array, Body, Frame, Pixel, Work, aligned_parts, copy_values, flat, kernel, view, scratch
 
 f32 = np.float32
 
@@ -17,9 +17,9 @@ def solarize(pixel: Pixel) -> Body:
     def run(source: Frame, target: Frame, args: Array, work: Work) -> None:
         threshold = pixel(args[0])
         for channel in range(source.channels):
-            values, out = flat(source, channel, pixel), flat(target, channel, pixel)
-            for i in range(len(out)):
-                out[i] = pixel(top - values[i]) if values[i] >= threshold else values[i]
+            for values, out in aligned_parts(flat(source, channel, pixel), flat(target, channel, pixel)):
+                for i in range(len(out)):
+                    out[i] = pixel(top - values[i]) if values[i] >= threshold else values[i]
 
     return run
 
@@ -32,12 +32,12 @@ def posterize(pixel: Pixel) -> Body:
         bits = int(args[0])
         mask, levels = np.uint8(0xFF00 >> bits), f32(1 << bits)
         for channel in range(source.channels):
-            values, out = flat(source, channel, pixel), flat(target, channel, pixel)
-            for i in range(len(out)):
-                if is_byte:
-                    out[i] = values[i] & mask
-                else:
-                    out[i] = clamp(np.floor(values[i] * levels), levels - f32(1)) * (f32(1) / levels)
+            for values, out in aligned_parts(flat(source, channel, pixel), flat(target, channel, pixel)):
+                for i in range(len(out)):
+                    if is_byte:
+                        out[i] = values[i] & mask
+                    else:
+                        out[i] = clamp(np.floor(values[i] * levels), levels - f32(1)) * (f32(1) / levels)
 
     return run
 

@@ -51,6 +51,37 @@ def prefetch(typing: Any, address: Any) -> Any:
 
 
 @helper
+def portable_load_pair(words: Array, at: int) -> int:
+    """Two neighbouring uint32 as a uint64, the first in its low half."""
+    return np.uint64(words[at]) | np.uint64(words[at + 1]) << np.uint64(32)
+
+
+@intrinsic
+def avx2_load_pair(typing: Any, words: Any, at: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _load(builder, _at(context, builder, words, *args), _I64)
+
+    return types.uint64(words, types.int64), generate
+
+
+@helper
+def portable_reverse(source: Array, at: int, target: Array, to: int) -> None:
+    """Copies `LANES` values in reverse order."""
+    for lane in range(LANES):
+        target[np.uint64(to + lane)] = source[np.uint64(at + LANES - 1 - lane)]
+
+
+@intrinsic
+def avx2_reverse(typing: Any, source: Any, at: Any, target: Any, to: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        lanes = ir.VectorType(ir.IntType(source.dtype.bitwidth), LANES)
+        values = _load(builder, _at(context, builder, source, *args[:2]), lanes)
+        _store(builder, _shuffle(builder, values, values, range(LANES)[::-1]), _at(context, builder, target, *args[2:]))
+
+    return _signature(source, 1, target, 1), generate
+
+
+@helper
 def portable_transpose(source: Array, at: int, stride: int, target: Array, to: int, target_stride: int) -> None:
     """Transposes one tile."""
     columns = TILE_BYTES // source.itemsize
@@ -105,7 +136,7 @@ def avx2_weigh_floats(
             row = _load(builder, read(loop.index), lanes)
             name = f"llvm.fmuladd.v{LANES}f32"
             builder.store(_call(builder, name, lanes, row, weight, builder.load(total)), total)
-        _store(builder, builder.load(total), _rows(context, builder, target, *args[5:], _I64(0))(_I64(0)))
+        _store(builder, builder.load(total), _at(context, builder, target, *args[5:]))
 
     return _signature(source, 2, weights, 1, target, 1), generate
 
@@ -146,7 +177,7 @@ def avx2_weigh_bytes(parts: int) -> Any:
             read = _rows(context, builder, source, *args[:3])
             pair_at = _rows(context, builder, weights, args[3], _I64(0), _I64(2))
             levels = _weighted_bytes(builder, read, pair_at, args[4], builder.trunc(args[5], _I32), parts)
-            _store(builder, levels, _rows(context, builder, target, *args[6:], _I64(0))(_I64(0)))
+            _store(builder, levels, _at(context, builder, target, *args[6:]))
 
         return _signature(source, 2, weights, 2, target, 1), generate
 
@@ -206,6 +237,10 @@ def _rows(context: Any, builder: Any, array_type: Any, array: Any, at: Any, stri
     return lambda row: builder.gep(data, [builder.add(at, builder.mul(row, stride))])
 
 
+def _at(context: Any, builder: Any, array_type: Any, array: Any, at: Any) -> Any:
+    return builder.gep(context.make_array(array_type)(context, builder, array).data, [at])
+
+
 def _load(builder: Any, address: Any, value_type: Any) -> Any:
     return builder.load(builder.bitcast(address, value_type.as_pointer()), align=1)
 
@@ -245,5 +280,7 @@ def _interleave(builder: Any, a: Any, b: Any) -> list[Any]:
 
 if has_avx2() and not numba.config.BOUNDSCHECK:
     transpose, weigh_floats, weigh_bytes = avx2_transpose, avx2_weigh_floats, avx2_weigh_bytes
+    load_pair, reverse = avx2_load_pair, avx2_reverse
 else:
     transpose, weigh_floats, weigh_bytes = portable_transpose, portable_weigh_floats, portable_weigh_bytes
+    load_pair, reverse = portable_load_pair, portable_reverse

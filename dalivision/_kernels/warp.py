@@ -9,10 +9,10 @@ import numpy as np
 from .jit import helper
 from .levels import rounder
 from .memory import TEMP_A, TEMP_B, Array, Body, Frame, Pixel, Work, kernel, plane, view, scratch
-from .vector import multiply_add
+from .vector import load_pair, multiply_add
 
 f32, i32, u32 = np.float32, np.int32, np.uint32
-_BORDER = 2
+_BORDER, _EAST = 2, np.uint64(32)
 # The arguments: eight coefficients, two flags, and a fill for each channel.
 _PERSPECTIVE, _FILLED, _FILLS = 8, 9, 10
 
@@ -86,11 +86,11 @@ def warp(pixel: Pixel, bilinear: bool) -> Body:
         for i in range(size):
             words[i] = 0
         reals = view(lines_at, (3, width), f32)
-        lines = view(lines_at + 4 * 3 * width, (5, width), u32)
-        xs, ys, cover = reals[0], reals[1], reals[2]
-        places, north_west, north_east, south_west, south_east = lines[0], lines[1], lines[2], lines[3], lines[4]
+        xs, ys, cover, places = reals[0], reals[1], reals[2], view(lines_at + 4 * 3 * width, width, u32)
+        # A word and its eastern neighbour are fetched as one.
+        pairs = view(lines_at + 4 * 4 * width, (2, width), np.uint64)
+        north, south = pairs[0], pairs[1]
         right, bottom, is_filled = f32(source.width), f32(source.height), args[_FILLED] != 0
-        east, south, south_and_east = words[1:], words[pitch:], words[pitch + 1 :]
 
         for first in range(0, source.channels, per_word):
             count = min(per_word, source.channels - first)
@@ -108,19 +108,18 @@ def warp(pixel: Pixel, bilinear: bool) -> Body:
                         cover[x] = _inside(column, right) * _inside(row, bottom)
                     places[x] = (i32(row) + _BORDER) * i32(pitch) + i32(column) + _BORDER
                 for x in range(width):
-                    place = places[x]
-                    north_west[x] = words[place]
+                    north[x] = load_pair(words, places[x])
                     if bilinear:
-                        north_east[x], south_west[x], south_east[x] = east[place], south[place], south_and_east[place]
+                        south[x] = load_pair(words, places[x] + pitch)
                 for channel in range(count):
                     out, shift = plane(target, first + channel, pixel)[y], u32(8 * channel & 31)
                     fill = f32(args[_FILLS + first + channel])
                     for x in range(width):
-                        value = unpack(north_west[x], shift)
+                        value = unpack(north[x], shift)
                         if bilinear:
-                            north = _between(value, unpack(north_east[x], shift), xs[x])
-                            below = _between(unpack(south_west[x], shift), unpack(south_east[x], shift), xs[x])
-                            value = _between(north, below, ys[x])
+                            above = _between(value, unpack(north[x] >> _EAST, shift), xs[x])
+                            below = _between(unpack(south[x], shift), unpack(south[x] >> _EAST, shift), xs[x])
+                            value = _between(above, below, ys[x])
                             if is_filled:
                                 value = (value - fill) * cover[x] + fill
                         else:

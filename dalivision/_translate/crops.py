@@ -155,8 +155,9 @@ def _five_or_ten_crops(t: Any, sample: Sample) -> None:
     for index, whole in zip(sample.targets, sample.compute(pictures), strict=True):
         sides = [sample.picture(whole)]
         if hasattr(t, "vertical_flip"):
-            sides.append(sample.picture(whole))
-            sample.add(sides[1], _VERTICAL if t.vertical_flip else _HORIZONTAL)
+            flipped = sample.picture(whole)
+            sample.add(flipped, _VERTICAL if t.vertical_flip else _HORIZONTAL)
+            sides.append(sample.picture(sample.compute([flipped])[0]))
         leaves[index] = tuple(part for side in sides for part in _five_crops(side, *t.size, sample))
     sample.reopen(sample.assemble(leaves))
 

@@ -1,5 +1,6 @@
 """AutoAugment and its kin. They have no `make_params`, so their draws are made here, in their order."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -30,6 +31,12 @@ _WITHOUT_MAGNITUDE: dict[str, Twin] = {
 }
 
 
+@functools.lru_cache(maxsize=256)
+def _tabulate(magnitudes: Any, bins: int, height: int, width: int, dtype: torch.dtype) -> list[float] | None:
+    table = magnitudes(bins, height, width)
+    return None if table is None else table.tolist()
+
+
 class _Space:
     """A policy's operations and their magnitudes, which v1 and v2 tabulate and draw differently."""
 
@@ -49,11 +56,13 @@ class _Space:
 
     def magnitude(self, name: str, level: Callable[[], int], is_negated: Callable[[], bool] | None = None) -> float:
         magnitudes, is_signed = self.table[name]
-        if not self.is_v1:
-            magnitudes = magnitudes(self.bins, *self.size)
-        if magnitudes is None or magnitudes.ndim == 0:
+        if self.is_v1:
+            magnitudes = magnitudes.tolist() if magnitudes.ndim else None
+        else:
+            magnitudes = _tabulate(magnitudes, self.bins, *self.size, torch.get_default_dtype())
+        if magnitudes is None:
             return 0.0
-        magnitude = float(magnitudes.tolist()[level()])
+        magnitude = float(magnitudes[level()])
         return -magnitude if is_signed and (is_negated or self._is_negated)() else magnitude
 
     def _is_negated(self) -> bool:

@@ -64,11 +64,16 @@ def translates(*classes: type, needs_picture: bool = True) -> Callable[[Translat
 
 def trace(transforms: Iterable[Any], sample: Sample) -> None:
     """Makes each transform's draws in turn, and gathers its steps in the sample's pictures."""
+    memo = sample.memo
     for transform in transforms:
-        rule = RULES.get(type(transform))
-        if rule is None or _is_altered(transform):
-            _run_untranslated(transform, sample)
-            continue
+        rule = memo and memo.get(id(transform))
+        if not rule:
+            rule = RULES.get(type(transform))
+            if rule is None or _is_altered(transform):
+                _run_untranslated(transform, sample)
+                continue
+            if memo is not None:
+                memo[id(transform)] = rule
         translate, dialect, needs_picture = rule
         sample.enter(transform, dialect)
         if sample.only is not None and sample.structure is BARE:
