@@ -36,7 +36,9 @@ def albumentations(name, batch, threads):
     compose = a.Compose([*recipe, a.Normalize(MEAN, STD), a.ToTensorV2()], seed=0)
     if name == "jpeg":
         files = [file.numpy() for file in batch]
-        return lambda: torch.stack([compose(image=cv2.imdecode(f, cv2.IMREAD_COLOR_RGB))["image"] for f in files])
+        return lambda: torch.stack(
+            [compose(image=cv2.imdecode(f, cv2.IMREAD_COLOR_RGB))["image"] for f in files]
+        )
     images = [np.ascontiguousarray(image.permute(1, 2, 0).numpy()) for image in batch]
     return lambda: torch.stack([compose(image=image)["image"] for image in images])
 

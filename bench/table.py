@@ -76,7 +76,9 @@ def measure(name, args):
     repeats = 1 if workload.call != "shared" or name == "one-4k" else 100 if images == 1 else 8
     seconds = race(contenders, args.rounds, repeats)
     return {
-        group: (max if group in ("ours", "two threads") else min)(s for k, s in seconds.items() if k[0] == group)
+        group: (max if group in ("ours", "two threads") else min)(
+            s for k, s in seconds.items() if k[0] == group
+        )
         * 1e6
         / images
         for group in {key[0] for key in seconds}
@@ -94,7 +96,9 @@ def main():
     restart_keeping_memory()
     torch.set_num_threads(1)
 
-    print(f"{machine(args.device)}. Times are microseconds per image at one thread; ratios are their time over ours.\n")
+    print(
+        f"{machine(args.device)}. Times are microseconds per image at one thread; ratios are their time over ours.\n"
+    )
     headings = ("torchvision", "dalivision", "Speed-up (target)", "albumentations (target)", "kornia")
     print_row("Workload", *headings, "DALI's own operators", "Our second thread", is_heading=True)
     results = {}

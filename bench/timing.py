@@ -40,7 +40,9 @@ def _synchronize():
 
 def machine(device="cpu"):
     with open("/proc/cpuinfo") as info:
-        name = next((line.split(":")[1].strip() for line in info if line.startswith("model name")), platform.machine())
+        name = next(
+            (line.split(":")[1].strip() for line in info if line.startswith("model name")), platform.machine()
+        )
     gpu = f", {torch.cuda.get_device_name(device)}" if device != "cpu" else ""
     return f"{name} ({torch.backends.cpu.get_cpu_capability()}), {os.cpu_count()} cores{gpu}"
 

@@ -13,7 +13,10 @@ from tests.inputs import photos
 from .timing import machine, print_row, race, restart_keeping_memory
 from .workloads import MEAN, STD
 
-ALLOWANCE, FAST = 0.3e-3, 5  # none may lose by more than these seconds, and the heavy ones must win by this factor
+ALLOWANCE, FAST = (
+    0.3e-3,
+    5,
+)  # none may lose by more than these seconds, and the heavy ones must win by this factor
 HEAVY = {
     "ColorJitter": v2.ColorJitter(0.4, 0.4, 0.4, 0.1),
     "GaussianBlur(23)": v2.GaussianBlur(23),
@@ -71,7 +74,9 @@ OTHERS = {
 
 def input_for(name, batch):
     if name == "RandomIoUCrop":
-        return batch, tv_tensors.BoundingBoxes([[20, 20, 200, 200]], format="XYXY", canvas_size=batch.shape[-2:])
+        return batch, tv_tensors.BoundingBoxes(
+            [[20, 20, 200, 200]], format="XYXY", canvas_size=batch.shape[-2:]
+        )
     return batch / 255 if name == "Normalize" else batch[:, :1].contiguous() if name == "RGB" else batch
 
 
@@ -84,7 +89,16 @@ def main():
     torch.set_num_threads(1)
     batches = [photos(32, 224, 224), photos(32, 375, 500)]
     print(f"{machine()}. Milliseconds for 32 contiguous images.\n")
-    print_row("Transform", "224x224: torchvision", "ours", "Speed-up", "500x375: torchvision", "ours", "Speed-up", is_heading=True)
+    print_row(
+        "Transform",
+        "224x224: torchvision",
+        "ours",
+        "Speed-up",
+        "500x375: torchvision",
+        "ours",
+        "Speed-up",
+        is_heading=True,
+    )
     for name, transform in (HEAVY | OTHERS).items():
         if args.words and not any(word in name for word in args.words):
             continue
@@ -92,9 +106,15 @@ def main():
         for batch in batches:
             calls = {"theirs": v2.Compose([transform]), "ours": dalivision.Compose([transform], strict=True)}
             value = input_for(name, batch)
-            theirs, ours = race({k: functools.partial(call, value) for k, call in calls.items()}, args.rounds).values()
+            theirs, ours = race(
+                {k: functools.partial(call, value) for k, call in calls.items()}, args.rounds
+            ).values()
             is_short = theirs < FAST * ours if name in HEAVY else ours > theirs + ALLOWANCE
-            cells += [f"{theirs * 1e3:.2f}", f"{ours * 1e3:.2f}", f"{theirs / ours:.1f}x" + " (short)" * is_short]
+            cells += [
+                f"{theirs * 1e3:.2f}",
+                f"{ours * 1e3:.2f}",
+                f"{theirs / ours:.1f}x" + " (short)" * is_short,
+            ]
         print_row(name, *cells)
 
 

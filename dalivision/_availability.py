@@ -18,4 +18,6 @@ OBSTACLE = _find_obstacle()
 
 @functools.cache
 def warn_once() -> None:
-    warnings.warn(f"{OBSTACLE}, so dalivision runs all transforms in torchvision", RuntimeWarning, stacklevel=4)
+    warnings.warn(
+        f"{OBSTACLE}, so dalivision runs all transforms in torchvision", RuntimeWarning, stacklevel=4
+    )

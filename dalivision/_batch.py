@@ -55,7 +55,9 @@ def draw(
 def _samples_of(values: Iterable[Any], settings: Settings) -> Iterable[Any]:
     if isinstance(values, torch.Tensor):
         if values.ndim < 4:
-            raise ValueError(f"a batch as one tensor has the shape (N, ..., C, H, W), not {tuple(values.shape)}")
+            raise ValueError(
+                f"a batch as one tensor has the shape (N, ..., C, H, W), not {tuple(values.shape)}"
+            )
         return _rows(values, settings)
     if isinstance(values, dict | PIL_IMAGE) or is_encoded(values) or not isinstance(values, Iterable):
         raise TypeError(f"batch() takes a sequence of samples, not a single {type(values).__name__}")
@@ -82,13 +84,17 @@ def compute_each(samples: Sequence[Sample], settings: Settings) -> list[Any]:
     return [sample.close([next(results) for _ in own]) for sample, own in zip(samples, pictures, strict=True)]
 
 
-def compute_collated(samples: Sequence[Sample], settings: Settings, images: torch.Tensor | None = None) -> Any:
+def compute_collated(
+    samples: Sequence[Sample], settings: Settings, images: torch.Tensor | None = None
+) -> Any:
     """`images` is the batch of the samples' only targets, if that has been computed already."""
     if not samples:
         raise IndexError("an empty batch cannot be collated; collate=False gives an empty list")
 
     def stack(column: list[Any], *, collate_fn_map: object) -> Any:
-        if images is not None and all(item is sample.only for item, sample in zip(column, samples, strict=True)):
+        if images is not None and all(
+            item is sample.only for item, sample in zip(column, samples, strict=True)
+        ):
             return images
         if all(type(item) is Picture and item.kind is not PIL_IMAGE and not item.obstacle for item in column):
             if len({(picture.lead, picture.form) for picture in column}) > 1:
@@ -125,17 +131,28 @@ class _Overlap:
     def run(self) -> Any:
         images = self._compute_images()
         self.samples.extend(self.drawn)
-        return compute_collated(self.samples, self.settings, images if len(self.samples) == self.count else None)
+        return compute_collated(
+            self.samples, self.settings, images if len(self.samples) == self.count else None
+        )
 
     def _compute_images(self) -> torch.Tensor | None:
         """None unless the samples turn out to be worth it, and to hold one image each, all alike."""
         self.samples.extend(itertools.islice(self.drawn, max(self.count // (2 * _PARTS), 1)))
         first = self.samples[0].only if self.samples else None
-        if first is None or first.builtin or first.form.values * first.frame_count * self.count < _MIN_VALUES_TO_OVERLAP:
+        if (
+            first is None
+            or first.builtin
+            or first.form.values * first.frame_count * self.count < _MIN_VALUES_TO_OVERLAP
+        ):
             return None
         images, done = allocate_batch(self.count, first), 0
         while part := [sample.only for sample in self.samples[done:]]:
-            if not all(p and p.kind is not PIL_IMAGE and (p.lead, p.form, p.builtin) == (first.lead, first.form, False) for p in part):
+            if not all(
+                p
+                and p.kind is not PIL_IMAGE
+                and (p.lead, p.form, p.builtin) == (first.lead, first.form, False)
+                for p in part
+            ):
                 return None
             self.wanted = min(len(self.samples) + self.count // _PARTS + 1, self.count)
             render_into(images[done : done + len(part)], part, self.settings, self._draw_ahead)  # type: ignore[arg-type]

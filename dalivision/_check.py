@@ -71,7 +71,11 @@ def recipes(pictures: Sequence[PIL.Image.Image], files: Sequence[bytes], device:
 
     norm = [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
     crop = [v2.RandomResizedCrop(224), v2.RandomHorizontalFlip()]
-    jitter = [v2.ColorJitter(0.4, 0.4, 0.4, 0.1), v2.RandomGrayscale(0.2), v2.RandomApply([v2.GaussianBlur(23)])]
+    jitter = [
+        v2.ColorJitter(0.4, 0.4, 0.4, 0.1),
+        v2.RandomGrayscale(0.2),
+        v2.RandomApply([v2.GaussianBlur(23)]),
+    ]
     tensors = [as_tensor(picture).to(device) for picture in pictures]
     clip = v2.functional.resize(tensors[0], [375, 500])
     clip = torch.stack([clip.roll(4 * frame, -1) for frame in range(_FRAMES)])
@@ -81,7 +85,12 @@ def recipes(pictures: Sequence[PIL.Image.Image], files: Sequence[bytes], device:
     classic = [v1.RandomResizedCrop(224), v1.RandomHorizontalFlip(), v1.ToTensor(), v1.Normalize(MEAN, STD)]
     yield Recipe("pil", classic, as_batch(pictures), False)
     yield Recipe("simclr", [*crop, *jitter, *norm], as_batch(tensors), True)
-    yield Recipe("randaugment", [*crop, v2.RandAugment(interpolation=v1.InterpolationMode.BILINEAR), *norm], as_batch(tensors), True)
+    yield Recipe(
+        "randaugment",
+        [*crop, v2.RandAugment(interpolation=v1.InterpolationMode.BILINEAR), *norm],
+        as_batch(tensors),
+        True,
+    )
     yield Recipe("decode", [Decode(), *crop, *norm], as_batch(files), True)
 
 
@@ -89,14 +98,21 @@ def run(recipe: Recipe, device: str) -> Result:
     ours, theirs = Compose(recipe.transforms, device=device), v2.Compose(recipe.transforms)
 
     def run_ours() -> torch.Tensor:
-        return ours.batch(recipe.inputs) if recipe.is_batched else default_collate([ours(x) for x in recipe.inputs])
+        return (
+            ours.batch(recipe.inputs)
+            if recipe.is_batched
+            else default_collate([ours(x) for x in recipe.inputs])
+        )
 
     def run_theirs() -> torch.Tensor:
         return default_collate([theirs(x) for x in recipe.inputs]).to(device)
 
     verdicts, ratios = [], []
     for seed in range(_ROUNDS):
-        (mine, my_time, my_state), (other, other_time, other_state) = _timed(run_ours, seed), _timed(run_theirs, seed)
+        (mine, my_time, my_state), (other, other_time, other_state) = (
+            _timed(run_ours, seed),
+            _timed(run_theirs, seed),
+        )
         verdict = compare(mine, other, is_builtin=device != "cpu")
         verdicts.append(verdict._replace(passes=verdict.passes and torch.equal(my_state, other_state)))
         ratios.append(other_time / my_time)

@@ -22,7 +22,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="dalivision", description="torchvision's Compose on NVIDIA DALI.")
     parser.add_argument("--version", action="version", version=version("dalivision"))
     summary = "compare results and speed with torchvision's, on each device of this machine"
-    check = parser.add_subparsers(dest="command", required=True).add_parser("check", help=summary, description=summary)
+    check = parser.add_subparsers(dest="command", required=True).add_parser(
+        "check", help=summary, description=summary
+    )
     check.add_argument(
         "paths",
         nargs="*",
@@ -37,12 +39,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (OSError, PIL.Image.DecompressionBombError) as error:
         check.exit(2, f"dalivision check: {error}\n")
     if _availability.OBSTACLE is not None:
-        check.exit(1, f"dalivision check: {_availability.OBSTACLE}, so all transforms would run in torchvision\n")
+        check.exit(
+            1, f"dalivision check: {_availability.OBSTACLE}, so all transforms would run in torchvision\n"
+        )
     return _report(pictures, [data for data, _ in files])
 
 
 def _find_pictures(paths: Sequence[Path]) -> list[Path]:
-    suffixes = {suffix for suffix, kind in PIL.Image.registered_extensions().items() if kind in PIL.Image.SAVE}
+    suffixes = {
+        suffix for suffix, kind in PIL.Image.registered_extensions().items() if kind in PIL.Image.SAVE
+    }
     suffixes -= {".pdf", ".h5", ".hdf", ".eps", ".ps"}
     found = []
     for path in paths:
@@ -50,7 +56,11 @@ def _find_pictures(paths: Sequence[Path]) -> list[Path]:
         if path.is_dir() and not inside:
             raise FileNotFoundError(f"there are no pictures in '{path}'")
         found += inside or [path]
-    return [found[index * len(found) // _MAX_PICTURES] for index in range(_MAX_PICTURES)] if len(found) > _MAX_PICTURES else found
+    return (
+        [found[index * len(found) // _MAX_PICTURES] for index in range(_MAX_PICTURES)]
+        if len(found) > _MAX_PICTURES
+        else found
+    )
 
 
 def _generated_file() -> tuple[bytes, str]:
@@ -81,7 +91,9 @@ class _Progress(logging.Handler):
 def _report(pictures: list[PIL.Image.Image], files: list[bytes]) -> int:
     devices = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
     versions = ", ".join(f"{name} {version(name)}" for name in ("dalivision", "torchvision"))
-    print(f"{versions}; {len(pictures)} picture(s), {torch.get_num_threads()} thread(s), {', '.join(devices)}")
+    print(
+        f"{versions}; {len(pictures)} picture(s), {torch.get_num_threads()} thread(s), {', '.join(devices)}"
+    )
     progress, log = _Progress(), logging.getLogger("dalivision")
     log.addHandler(progress)
     log.setLevel(logging.INFO)
@@ -99,7 +111,10 @@ def _report(pictures: list[PIL.Image.Image], files: list[bytes]) -> int:
     finally:
         log.removeHandler(progress)
         progress.show("")
-        print("\n" + _ROW.format("recipe", "device", "max error", "mean error", "within 1", "speed-up", "parity"))
+        print(
+            "\n"
+            + _ROW.format("recipe", "device", "max error", "mean error", "within 1", "speed-up", "parity")
+        )
         print("\n".join(rows))
     print("\nErrors are in uint8 levels, against torchvision under the same seed.")
     print(f"Parity FAILED for {failures} recipe(s)." if failures else "Parity holds.")

@@ -8,9 +8,9 @@ import torch
 
 from . import _batch
 from ._explain import Plan, explain
-from ._preview import preview
 from ._options import changed_options, resolve, set_options
 from ._pipeline import check_transforms, run_sample
+from ._preview import preview
 from ._sample import Sample
 from ._translate import trace
 from ._translate.registry import translates

@@ -50,4 +50,6 @@ def find_encoded(leaves: list[Any]) -> int:
         if is_encoded(leaf):
             return index
     found = ", ".join(getattr(leaf, "kind", type(leaf)).__name__ for leaf in leaves) or "nothing"
-    raise TypeError(f"Decode needs a path, bytes, or a 1-D uint8 tensor or array, but the sample holds: {found}")
+    raise TypeError(
+        f"Decode needs a path, bytes, or a 1-D uint8 tensor or array, but the sample holds: {found}"
+    )

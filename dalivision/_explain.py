@@ -71,10 +71,14 @@ class Plan:
 
     def _repr_html_(self) -> str:
         def table_row(tag: str, *cells: object) -> str:
-            return "<tr>" + "".join(f'<{tag} style="text-align:left">{html.escape(str(c))}</{tag}>' for c in cells)
+            return "<tr>" + "".join(
+                f'<{tag} style="text-align:left">{html.escape(str(c))}</{tag}>' for c in cells
+            )
 
         rows = [table_row("th", "", "Runs in", "Transform", "Note")]
-        rows += [table_row("td", n, row.runs_in, row.transform, row.note) for n, row in enumerate(self.rows, 1)]
+        rows += [
+            table_row("td", n, row.runs_in, row.transform, row.note) for n, row in enumerate(self.rows, 1)
+        ]
         heading = f"<p>Plan for {html.escape(self.subject)}, with every random branch taken:</p>"
         summary = "<br>".join(html.escape(line) for line in self._summary())
         return f"{heading}<table>{'</tr>'.join(rows)}</tr></table><p>{summary}</p>"
@@ -99,14 +103,19 @@ class _Explained(Sample):
         place = "(container)" if is_container else "DALI ops" if is_builtin else "DALI kernels"
         self.rows.append(_Row(type(transform).__name__ if is_container else describe(transform), place))
 
-    def hand_over(self, transform: Any, reason: str, by_design: bool = False, is_foreign: bool = False) -> None:
+    def hand_over(
+        self, transform: Any, reason: str, by_design: bool = False, is_foreign: bool = False
+    ) -> None:
         if is_foreign or type(transform) not in RULES:
             self.rows.append(_Row(describe(transform)))
         super().hand_over(transform, reason, by_design, is_foreign)
 
     def concede(self, reason: str, by_design: bool = False) -> None:
         remedy = "That is by design." if by_design else next(way for word, way in _REMEDIES if word in reason)
-        self.rows[-1].runs_in, self.rows[-1].note = "torchvision", f"{reason[:1].upper()}{reason[1:]}. {remedy}"
+        self.rows[-1].runs_in, self.rows[-1].note = (
+            "torchvision",
+            f"{reason[:1].upper()}{reason[1:]}. {remedy}",
+        )
 
     def flip_coin(self, heads: bool) -> bool:
         return True
@@ -134,7 +143,11 @@ def explain(transforms: Sequence[Any], value: Any, is_spread: bool, settings: Se
         trace(transforms, sample)
     for picture in sample.pictures():
         sample.runs += _describe_runs(picture, settings)
-    barriers = [n for n, row in enumerate(sample.rows, 1) if row.runs_in == "torchvision" and n >= sample.last_fallback]
+    barriers = [
+        n
+        for n, row in enumerate(sample.rows, 1)
+        if row.runs_in == "torchvision" and n >= sample.last_fallback
+    ]
     batching = "batch() computes all samples together."
     if sample.last_fallback:
         last = barriers[0] if barriers else sample.last_fallback
@@ -156,17 +169,25 @@ def random_state_kept() -> Iterator[None]:
 
 def _describe_runs(picture: Picture, settings: Settings) -> list[str]:
     earlier = _describe_runs(picture.source, settings) if type(picture.source) is Picture else []
-    names = [_describe_step(step) for step in fuse(picture.steps, picture.start, into_resize=not picture.builtin)]
+    names = [
+        _describe_step(step) for step in fuse(picture.steps, picture.start, into_resize=not picture.builtin)
+    ]
     if type(picture.source) is Encoded:
         names[: names[:1] == ["crop"]] = ["decode+crop" if names[:1] == ["crop"] else "decode"]
     if not names:
         return earlier
     place = f"DALI's operators on {picture.device}" if picture.builtin else "fused on the CPU"
     if picture.frame_count > 1:
-        threads = 1 if picture.device.type == "cuda" else min(settings.threads, settings.batch_size or settings.threads)
+        threads = (
+            1
+            if picture.device.type == "cuda"
+            else min(settings.threads, settings.batch_size or settings.threads)
+        )
         chunks = min(threads, picture.frame_count)
         lengths = sorted(len(range(first, picture.frame_count, chunks)) for first in range(chunks))
-        place += f", {picture.frame_count} frames in up to {chunks} chunk(s) of {' + '.join(map(str, lengths))}"
+        place += (
+            f", {picture.frame_count} frames in up to {chunks} chunk(s) of {' + '.join(map(str, lengths))}"
+        )
     return [*earlier, f"{place}: {' > '.join(names)}"]
 
 

@@ -36,10 +36,14 @@ class DataLoader(data.DataLoader):
 
     __module__ = "dalivision"
 
-    def __init__(self, dataset: Any, *args: Any, transform: Callable[..., Any] | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, dataset: Any, *args: Any, transform: Callable[..., Any] | None = None, **kwargs: Any
+    ) -> None:
         super().__init__(dataset, *args, **kwargs)
         if transform is not None and not callable(transform):
-            raise TypeError(f"transform must be a Compose or another callable, not {type(transform).__name__}")
+            raise TypeError(
+                f"transform must be a Compose or another callable, not {type(transform).__name__}"
+            )
         self.transform = transform
         self._fetcher: data.DataLoader | None = None
 
@@ -108,7 +112,11 @@ class _Batches(Iterator[Any]):
         if not self._collates:  # the user's collate_fn may draw, so it runs on the caller's thread
             batch = self._loader.collate_fn(batch if self._loader.batch_sampler is not None else batch[0])
         is_on_host = getattr(self._loader.transform, "device", None) in (None, torch.device("cpu"))
-        return pin_memory(batch) if self._loader.pin_memory and is_on_host and torch.cuda.is_available() else batch
+        return (
+            pin_memory(batch)
+            if self._loader.pin_memory and is_on_host and torch.cuda.is_available()
+            else batch
+        )
 
 
 def _uses_cuda(samples: Sequence[Sample]) -> bool:
@@ -117,6 +125,10 @@ def _uses_cuda(samples: Sequence[Sample]) -> bool:
 
 def _holds_v1(transform: Any) -> bool:
     rule = RULES.get(type(transform))
-    children = transform if isinstance(transform, torch.nn.Sequential) else getattr(transform, "transforms", ())
+    children = (
+        transform if isinstance(transform, torch.nn.Sequential) else getattr(transform, "transforms", ())
+    )
     is_container = rule is not None and isinstance(children, Sequence | torch.nn.Module)
-    return rule is not None and (rule.dialect is Dialect.V1 or (is_container and any(map(_holds_v1, children))))
+    return rule is not None and (
+        rule.dialect is Dialect.V1 or (is_container and any(map(_holds_v1, children)))
+    )

@@ -48,7 +48,9 @@ def set_options(
 
 
 def changed_options(holder: Options) -> dict[str, Any]:
-    return {name: getattr(holder, name) for name, default in DEFAULTS.items() if getattr(holder, name) != default}
+    return {
+        name: getattr(holder, name) for name, default in DEFAULTS.items() if getattr(holder, name) != default
+    }
 
 
 def resolve(options: Options) -> Settings:
@@ -93,5 +95,7 @@ def _present(device: torch.device) -> torch.device:
         )
     count = torch.cuda.device_count()
     if (device.index or 0) >= count:
-        raise RuntimeError(f"device='{device}' was asked for, but torch finds {count or 'no'} CUDA device(s) here")
+        raise RuntimeError(
+            f"device='{device}' was asked for, but torch finds {count or 'no'} CUDA device(s) here"
+        )
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)

@@ -109,9 +109,19 @@ class Picture:
 
     def clone(self) -> "Picture":
         twin = Picture.__new__(Picture)
-        twin.original, twin.source, twin.selection, twin.steps = self.original, self.source, self.selection, self.steps[:]
+        twin.original, twin.source, twin.selection, twin.steps = (
+            self.original,
+            self.source,
+            self.selection,
+            self.steps[:],
+        )
         twin.kind, twin.lead, twin.start, twin.form = self.kind, self.lead, self.start, self.form
-        twin.info, twin.device, twin.builtin, twin.obstacle = self.info, self.device, self.builtin, self.obstacle
+        twin.info, twin.device, twin.builtin, twin.obstacle = (
+            self.info,
+            self.device,
+            self.builtin,
+            self.obstacle,
+        )
         return twin
 
     def start_stage(self) -> None:
@@ -123,7 +133,9 @@ class Picture:
         size = self.frame_count * self.form.channels * height * width * self.form.dtype.itemsize
         if size > _MEMORY:
             error = MemoryError if self.kind is PIL_IMAGE else RuntimeError
-            raise error(f"an output of {height}x{width} needs {size / 2**30:,.0f} GiB, more than this machine has")
+            raise error(
+                f"an output of {height}x{width} needs {size / 2**30:,.0f} GiB, more than this machine has"
+            )
 
 
 def _memory_obstacle(tensor: torch.Tensor) -> str | None:

@@ -9,6 +9,7 @@ from . import _availability
 from ._options import Options, resolve, set_options
 from ._sample import Sample
 from ._translate import trace
+from ._translate.registry import RULES
 
 
 def check_transforms(transforms: Any) -> None:
@@ -17,6 +18,8 @@ def check_transforms(transforms: Any) -> None:
     for index, transform in enumerate(transforms):
         if not callable(transform):
             raise TypeError(f"transforms[{index}] is not callable: {transform!r}")
+        if isinstance(transform, type) and transform in RULES:
+            raise TypeError(f"transforms[{index}] is a class; did you mean {transform.__name__}()?")
     if _availability.OBSTACLE is not None:
         _availability.warn_once()
 
@@ -70,8 +73,12 @@ class PipelineCHW:
             torch.Size([3, 4, 4])
         """
         if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"PipelineCHW takes a tensor, not {type(tensor).__name__}; Compose takes anything")
+            raise TypeError(
+                f"PipelineCHW takes a tensor, not {type(tensor).__name__}; Compose takes anything"
+            )
         result = run_sample(self.transforms, self, tensor)
         if not isinstance(result, torch.Tensor):
-            raise TypeError(f"PipelineCHW returns a tensor, but these transforms give a {type(result).__name__}")
+            raise TypeError(
+                f"PipelineCHW returns a tensor, but these transforms give a {type(result).__name__}"
+            )
         return result

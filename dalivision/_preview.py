@@ -16,8 +16,8 @@ from torchvision.transforms import _presets, v2
 from torchvision.transforms.v2 import functional
 
 from ._decode import Decode
-from ._frames import copied
 from ._explain import random_state_kept
+from ._frames import copied
 from ._options import Settings
 from ._sample import Sample
 from ._translate import trace
@@ -46,7 +46,9 @@ class _Previewed(Sample):
         self.seen.append(transform)
 
 
-def preview(transforms: Sequence[Any], value: Any, is_spread: bool, settings: Settings, n: int) -> PIL.Image.Image:
+def preview(
+    transforms: Sequence[Any], value: Any, is_spread: bool, settings: Settings, n: int
+) -> PIL.Image.Image:
     if isinstance(n, bool) or not isinstance(n, int) or n < 1:
         raise ValueError(f"n must be a whole number of draws, at least 1, not {n!r}")
     # A last ToPureTensor would only hide which tensors are boxes and masks.
@@ -70,7 +72,9 @@ def _tile(value: Any, seen: list[Any]) -> PIL.Image.Image:
     side = _TILE if len(frames) == 1 else _STRIP_TILE
     chosen = np.linspace(0, len(frames) - 1, min(len(frames), _MAX_FRAMES)).round().astype(int)
     pictures = [_annotated(frames[index], leaves, side) for index in chosen]
-    strip = PIL.Image.new("RGB", (sum(p.width + 1 for p in pictures) - 1, max(p.height for p in pictures)), "white")
+    strip = PIL.Image.new(
+        "RGB", (sum(p.width + 1 for p in pictures) - 1, max(p.height for p in pictures)), "white"
+    )
     left = 0
     for picture in pictures:
         strip.paste(picture, (left, 0))
@@ -79,7 +83,9 @@ def _tile(value: Any, seen: list[Any]) -> PIL.Image.Image:
 
 
 def _images(leaves: list[Any]) -> list[Any]:
-    typed = [leaf for leaf in leaves if isinstance(leaf, PIL.Image.Image | tv_tensors.Image | tv_tensors.Video)]
+    typed = [
+        leaf for leaf in leaves if isinstance(leaf, PIL.Image.Image | tv_tensors.Image | tv_tensors.Video)
+    ]
     plain = [leaf for leaf in leaves if type(leaf) in (torch.Tensor, np.ndarray) and leaf.ndim > 2]
     return typed or plain
 
@@ -132,7 +138,9 @@ def _corners(boxes: tv_tensors.BoundingBoxes) -> list[list[float]]:
     plain = boxes.as_subclass(torch.Tensor).float()
     if tv_tensors.is_rotated_bounding_format(boxes.format):
         return functional.convert_bounding_box_format(plain, boxes.format, "XYXYXYXY").tolist()
-    return functional.convert_bounding_box_format(plain, boxes.format, "XYXY")[:, [0, 1, 2, 1, 2, 3, 0, 3]].tolist()
+    return functional.convert_bounding_box_format(plain, boxes.format, "XYXY")[
+        :, [0, 1, 2, 1, 2, 3, 0, 3]
+    ].tolist()
 
 
 def _sheet(tiles: list[tuple[str, PIL.Image.Image]]) -> PIL.Image.Image:

@@ -48,11 +48,16 @@ def allocate_batch(count: int, picture: Picture) -> torch.Tensor:
 
 
 def render_into(
-    rows: torch.Tensor, pictures: Sequence[Picture], settings: Settings, meanwhile: Callable[[], None] = lambda: None
+    rows: torch.Tensor,
+    pictures: Sequence[Picture],
+    settings: Settings,
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> None:
     """Has the kernels write pictures to the rows of a batch, and calls `meanwhile` if they keep other threads busy."""
     addresses = range(rows.data_ptr(), rows.data_ptr() + rows.nbytes, rows.nbytes // len(pictures))
-    _with_sources(functools.partial(kernels.run, outputs=addresses, owner=rows, meanwhile=meanwhile), pictures, settings)
+    _with_sources(
+        functools.partial(kernels.run, outputs=addresses, owner=rows, meanwhile=meanwhile), pictures, settings
+    )
 
 
 def _without_computing(picture: Picture) -> Any:
@@ -78,9 +83,7 @@ def _as_kind(picture: Picture, tensor: torch.Tensor) -> Any:
     return tensor if picture.kind is torch.Tensor else tensor.as_subclass(picture.kind)
 
 
-def _with_sources(
-    compute: Callable[..., Result], pictures: Sequence[Picture], settings: Settings
-) -> Result:
+def _with_sources(compute: Callable[..., Result], pictures: Sequence[Picture], settings: Settings) -> Result:
     """Calls `compute` once earlier stages are done, and has PIL decode what DALI refuses to."""
     if staged := [picture for picture in pictures if type(picture.source) is Picture]:
         sources = _with_sources(_compute_each, [picture.source for picture in staged], settings)
@@ -104,5 +107,8 @@ def _compute_each(pictures: Sequence[Picture], settings: Settings) -> list[torch
         kernels.run(fused, [output.data_ptr() for output in outputs], outputs, settings)
     if len(fused) == len(pictures):
         return outputs
-    ours, theirs = iter(outputs), iter(builtin.run([picture for picture in pictures if picture.builtin], settings))
+    ours, theirs = (
+        iter(outputs),
+        iter(builtin.run([picture for picture in pictures if picture.builtin], settings)),
+    )
     return [next(theirs if picture.builtin else ours) for picture in pictures]

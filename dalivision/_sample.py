@@ -99,7 +99,9 @@ class Sample:
         self.only = first if type(first) is Picture and first.obstacle is None else None
 
     def picture(self, value: Any) -> Picture:
-        return value if type(value) is Picture else Picture(value, self.settings.device, self.settings.builtin)
+        return (
+            value if type(value) is Picture else Picture(value, self.settings.device, self.settings.builtin)
+        )
 
     def pictures(self) -> list[Picture]:
         return [leaf for leaf in self.leaves if type(leaf) is Picture]
@@ -141,7 +143,9 @@ class Sample:
                 f"{describe(self.transform)} would run in torchvision: {reason}. strict=False allows that."
             )
 
-    def hand_over(self, transform: Any, reason: str, by_design: bool = False, is_foreign: bool = False) -> None:
+    def hand_over(
+        self, transform: Any, reason: str, by_design: bool = False, is_foreign: bool = False
+    ) -> None:
         """Has the transform itself do all its work."""
         self.transform = transform
         if is_foreign:
@@ -176,7 +180,15 @@ class Sample:
         if picture is None or memo is None:
             self.apply(twin, **arguments)
             return
-        key = (id(self.transform), twin, picture.form, picture.kind, picture.lead, picture.builtin, type(picture.original))
+        key = (
+            id(self.transform),
+            twin,
+            picture.form,
+            picture.kind,
+            picture.lead,
+            picture.builtin,
+            type(picture.original),
+        )
         if known := memo.get(key):
             steps, picture.form, picture.kind = known
             picture.steps += steps
@@ -216,7 +228,9 @@ class Sample:
             picture.become(torch.Tensor)
         picture.extend(steps)
 
-    def fall_back(self, index: int, function: Callable[[Any], Any], reason: str, by_design: bool = False) -> None:
+    def fall_back(
+        self, index: int, function: Callable[[Any], Any], reason: str, by_design: bool = False
+    ) -> None:
         """Has torchvision's `function` transform one leaf."""
         leaf = self.leaves[index]
         self.leaves[index] = function(self.compute([leaf])[0] if type(leaf) is Picture else leaf)

@@ -26,7 +26,9 @@ class Case(NamedTuple):
 
 def _each(kind, name, *args, only=(v1, v2), scale_by=1, **kwargs):
     with warnings.catch_warnings(action="ignore"):  # v2.ToTensor is deprecated
-        return [Case(getattr(api, name)(*args, **kwargs), kind, scale_by) for api in only if hasattr(api, name)]
+        return [
+            Case(getattr(api, name)(*args, **kwargs), kind, scale_by) for api in only if hasattr(api, name)
+        ]
 
 
 def _containers():
@@ -38,15 +40,17 @@ def _containers():
         yield Case(torch.nn.Sequential(*members), "exact")
 
 
+RESIZE_KINDS = {
+    Mode.NEAREST: "nearest resize",
+    Mode.NEAREST_EXACT: "nearest resize",
+    Mode.BILINEAR: "bilinear resize",
+    Mode.BICUBIC: "cubic resize",
+    Mode.LANCZOS: "cubic resize",
+}
+
+
 def _resizes():
-    kinds = {
-        Mode.NEAREST: "nearest resize",
-        Mode.NEAREST_EXACT: "nearest resize",
-        Mode.BILINEAR: "bilinear resize",
-        Mode.BICUBIC: "cubic resize",
-        Mode.LANCZOS: "cubic resize",
-    }
-    for mode, kind in kinds.items():
+    for mode, kind in RESIZE_KINDS.items():
         for antialias in (True, False) if mode in (Mode.BILINEAR, Mode.BICUBIC) else (True,):
             options = {"interpolation": mode, "antialias": antialias}
             yield from _each(kind, "Resize", (64, 70), **options)
@@ -67,7 +71,9 @@ def _warps():
         yield from _each(kind, "RandomRotation", 180, interpolation=mode)
         yield from _each(kind, "RandomRotation", 60, interpolation=mode, expand=True, fill=1)
         yield from _each(kind, "RandomRotation", 60, interpolation=mode, center=(20, 45), fill=[1, 0, 0.5])
-        yield from _each(kind, "RandomAffine", 30, (0.1, 0.3), (0.6, 1.5), (-9, 9, -20, 20), interpolation=mode)
+        yield from _each(
+            kind, "RandomAffine", 30, (0.1, 0.3), (0.6, 1.5), (-9, 9, -20, 20), interpolation=mode
+        )
         yield from _each(kind, "RandomAffine", 10, interpolation=mode, fill=None, center=(3, 50))
         yield from _each(kind, "RandomPerspective", 0.6, p=0.9, interpolation=mode, fill=1)
     for angle in (0, 90, 180, -90):
@@ -105,7 +111,10 @@ CASES = [
     *[
         case
         for dtype in (torch.uint8, torch.float32, torch.float16, torch.bfloat16, torch.float64)
-        for case in (*_each("exact", "ConvertImageDtype", dtype), *_each("exact", "ToDtype", dtype, scale=True))
+        for case in (
+            *_each("exact", "ConvertImageDtype", dtype),
+            *_each("exact", "ToDtype", dtype, scale=True),
+        )
     ],
     *_each("exact", "ToDtype", torch.float32),
     *_each("exact", "Normalize", MEAN, STD, scale_by=1 / min(STD)),

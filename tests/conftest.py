@@ -24,3 +24,25 @@ def pytest_configure(config):
 def one_torch_thread():
     """torch's idle threads spin, which starves the other test processes."""
     torch.set_num_threads(1)
+
+
+@pytest.fixture
+def always_pipeline(monkeypatch):
+    """Sends even the smallest call through DALI's threads, and cuts lone frames into bands."""
+    monkeypatch.setattr("dalivision._kernels.run.MIN_PIPELINE_VALUES", 0)
+    monkeypatch.setattr("dalivision._batch._MIN_VALUES_TO_OVERLAP", 0)
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """The graph and the inputs of each DALI run."""
+    from dalivision import _executor
+
+    seen, run = [], _executor.run
+
+    def record(graph, inputs, *args, **kwargs):
+        seen.append((graph, inputs))
+        return run(graph, inputs, *args, **kwargs)
+
+    monkeypatch.setattr(_executor, "run", record)
+    return seen

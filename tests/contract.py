@@ -5,7 +5,18 @@ import PIL.Image
 import torch
 from torchvision.transforms import v2
 
-from .oracle import BUILTIN, IDENTICAL, ONE_LEVEL, Bound, attempt, both, error_of, image_pairs, limit_of, moved
+from .oracle import (
+    BUILTIN,
+    IDENTICAL,
+    ONE_LEVEL,
+    Bound,
+    attempt,
+    both,
+    error_of,
+    image_pairs,
+    limit_of,
+    moved,
+)
 
 
 def check(case, value, lowering, seed, is_photo=True, **options):
@@ -32,8 +43,14 @@ def _check_kernels(case, value, other, error, levels, seed):
     if case.kind == "chain":
         return _check_chain(levels, 0.995)
     bound = ONE_LEVEL
-    if case.kind in ("exact", "nearest resize") or ("resize" in case.kind and case.name[:2] == "v2" and not is_pil):
-        bound = ONE_LEVEL if other.dtype.kind == "f" and case.kind not in ("exact", "nearest resize") else IDENTICAL
+    if case.kind in ("exact", "nearest resize") or (
+        "resize" in case.kind and case.name[:2] == "v2" and not is_pil
+    ):
+        bound = (
+            ONE_LEVEL
+            if other.dtype.kind == "f" and case.kind not in ("exact", "nearest resize")
+            else IDENTICAL
+        )
     elif case.kind == "preset":  # a level of the resized uint8 image, as a float
         bound = Bound(1, 1 / 255 + 1e-6)
     assert error.max() <= limit_of(bound, other, case.scale)
@@ -75,7 +92,12 @@ def _check_ties(case, value, error, lowering, seed):
     assert not (error.reshape(-1, *differs.shape).any(axis=0) & ~differs).any()
     is_inside = (mine >= 2).all(axis=0) & (other >= 2).all(axis=0)
     assert np.abs(mine - other)[:, is_inside].max(initial=0) <= 1
-    assert _distance_from_tie(case, ramp, mine, other, lowering, seed)[(mine != other) & is_inside].max(initial=0) < 2e-3
+    assert (
+        _distance_from_tie(case, ramp, mine, other, lowering, seed)[(mine != other) & is_inside].max(
+            initial=0
+        )
+        < 2e-3
+    )
 
 
 def _distance_from_tie(case, ramp, mine, other, lowering, seed):
@@ -95,6 +117,9 @@ def _resize_tie_distance(case, ramp, size, seed):
     if hasattr(case.transform, "get_params"):
         t = case.transform
         source = attempt(t.get_params, [ramp, t.scale, t.ratio], seed).value[2:]
-    is_exact = isinstance(ramp, PIL.Image.Image) or case.transform.interpolation is v2.InterpolationMode.NEAREST_EXACT
+    is_exact = (
+        isinstance(ramp, PIL.Image.Image)
+        or case.transform.interpolation is v2.InterpolationMode.NEAREST_EXACT
+    )
     places = [(np.arange(new) + 0.5 * is_exact) * old / new for old, new in zip(source, size, strict=True)]
     return np.stack(np.meshgrid(*[np.abs(place - place.round()) for place in places], indexing="ij"))

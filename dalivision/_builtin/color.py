@@ -53,10 +53,14 @@ def _build_saturation(frames: DataNode, dtype: torch.dtype, is_pil: bool, factor
 
 
 def saturation(step: steps.Saturation, form: Form) -> Operator:
-    return Operator(_build_saturation, (form.dtype, step.dialect is Dialect.PIL), {"factor": floats(step.factor)})
+    return Operator(
+        _build_saturation, (form.dtype, step.dialect is Dialect.PIL), {"factor": floats(step.factor)}
+    )
 
 
-def _build_contrast(frames: DataNode, dtype: torch.dtype, is_pil: bool, is_rgb: bool, factor: DataNode) -> DataNode:
+def _build_contrast(
+    frames: DataNode, dtype: torch.dtype, is_pil: bool, is_rgb: bool, factor: DataNode
+) -> DataNode:
     grays = _luma(frames, dtype, is_pil) if is_rgb else frames
     mean = fn.reductions.mean(grays, axes=[1, 2, 3], keep_dims=True, dtype=DALIDataType.FLOAT)
     mean = math.floor(mean + 0.5) if is_pil else mean
@@ -97,7 +101,9 @@ def _build_sharpness(frames: DataNode, dtype: torch.dtype, blur: DataNode, size:
     box = fn.gaussian_blur(frames, window_size=3, sigma=1e6, dtype=DALIDataType.FLOAT)  # as flat as a box
     dull = (box * 9.0 + frames * 4.0) / 13.0
     change = (math.floor(dull + 0.5) if dtype is torch.uint8 else dull) - frames
-    return clamped(frames + build_window(change[:, :, 1:-1, 1:-1], "pad", (0.0,), [-1, -1], size) * blur, dtype)
+    return clamped(
+        frames + build_window(change[:, :, 1:-1, 1:-1], "pad", (0.0,), [-1, -1], size) * blur, dtype
+    )
 
 
 def sharpness(step: steps.Sharpness, form: Form) -> Operator:
@@ -119,7 +125,9 @@ def _build_invert(frames: DataNode, top: DataNode) -> DataNode:
 
 
 def invert(step: steps.Invert, form: Form) -> Operator:
-    return Operator(_build_invert, (), {"top": np.array(255, np.uint8) if form.dtype is torch.uint8 else floats(1)})
+    return Operator(
+        _build_invert, (), {"top": np.array(255, np.uint8) if form.dtype is torch.uint8 else floats(1)}
+    )
 
 
 def _build_mask_bits(frames: DataNode, mask: DataNode) -> DataNode:

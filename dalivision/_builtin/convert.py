@@ -22,7 +22,11 @@ def finish(step: Convert, form: Form, crop: Crop | None, mirror: bool) -> Operat
     """Crops frames of `form`, mirrors them and converts them."""
     mean, std = step.normalize or ((0.0,), (1.0,))
     unit = step.divisor / step.factor
-    drawn = {"mean": floats([m * unit for m in mean]), "std": floats([s * unit for s in std]), "mirror": ints(mirror)}
+    drawn = {
+        "mean": floats([m * unit for m in mean]),
+        "std": floats([s * unit for s in std]),
+        "mirror": ints(mirror),
+    }
     if crop is not None:
         drawn["crop"] = floats(crop.height, crop.width)
         drawn["crop_pos_y"] = floats(crop.top / max(form.height - crop.height, 1))
@@ -37,7 +41,9 @@ def _build_bytes(frames: DataNode, factor: DataNode) -> DataNode:
     return fn.cast(fn.cast(whole, dtype=DALIDataType.INT32) & 255, dtype=DALIDataType.UINT8)
 
 
-def _build_cast(frames: DataNode, dtype: torch.dtype, unit: DataNode, mean: DataNode, std: DataNode) -> DataNode:
+def _build_cast(
+    frames: DataNode, dtype: torch.dtype, unit: DataNode, mean: DataNode, std: DataNode
+) -> DataNode:
     wide = fn.cast(frames, dtype=DALIDataType.FLOAT64)
     return fn.cast((wide / unit - mean) / std, dtype=DTYPES[dtype])
 

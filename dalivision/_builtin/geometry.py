@@ -17,8 +17,12 @@ _FILTERS = {
 }
 
 
-def build_window(frames: DataNode, policy: str, fill: tuple[float, ...], start: DataNode, shape: DataNode) -> DataNode:
-    return fn.slice(frames, start=start, shape=shape, axes=[2, 3], out_of_bounds_policy=policy, fill_values=list(fill))
+def build_window(
+    frames: DataNode, policy: str, fill: tuple[float, ...], start: DataNode, shape: DataNode
+) -> DataNode:
+    return fn.slice(
+        frames, start=start, shape=shape, axes=[2, 3], out_of_bounds_policy=policy, fill_values=list(fill)
+    )
 
 
 def window(step: Crop | Pad, form: Form) -> Operator:
@@ -26,7 +30,9 @@ def window(step: Crop | Pad, form: Form) -> Operator:
     if type(step) is Pad:
         levels = tuple(float(int(level) if form.dtype is torch.uint8 else level) for level in step.fill)
         fixed = (_POLICIES[step.mode], levels[:1] if len(set(levels)) == 1 else levels)
-    return Operator(build_window, fixed, {"start": ints(step.top, step.left), "shape": ints(step.height, step.width)})
+    return Operator(
+        build_window, fixed, {"start": ints(step.top, step.left), "shape": ints(step.height, step.width)}
+    )
 
 
 def build_flip(frames: DataNode, horizontal: DataNode, vertical: DataNode) -> DataNode:
@@ -53,7 +59,12 @@ def resize(step: Resize, form: Form) -> Operator:
 
 
 def _build_warp(
-    frames: DataNode, dtype: torch.dtype, bilinear: bool, matrix: DataNode, size: DataNode, fill: DataNode = None
+    frames: DataNode,
+    dtype: torch.dtype,
+    bilinear: bool,
+    matrix: DataNode,
+    size: DataNode,
+    fill: DataNode = None,
 ) -> DataNode:
     def sample(planes: DataNode) -> DataNode:
         interpolation = DALIInterpType.INTERP_LINEAR if bilinear else DALIInterpType.INTERP_NN
@@ -76,6 +87,8 @@ def warp(step: Warp, form: Form) -> Operator:
     drawn = {"matrix": floats(matrix), "size": floats(step.height, step.width)}
     if step.fill is not None and (step.bilinear or any(step.fill)):
         drawn["fill"] = per_channel(step.fill)
+        if form.dtype is torch.uint8 and not step.bilinear:
+            drawn["fill"] = drawn["fill"].round()  # torch rounds a half to even, and DALI up
     return Operator(_build_warp, (form.dtype, step.bilinear), drawn)
 
 

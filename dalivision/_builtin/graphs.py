@@ -60,7 +60,9 @@ def define(structure: Structure) -> DataNode:
     owners = fn.external_source(name="owners")
     for position, (build, fixed, names) in enumerate(structure.chain):
         inputs = {name: fn.external_source(name=input_name(position, name)) for name in names}
-        frames = build(frames, *fixed, **{name: share_random_value(node, owners) for name, node in inputs.items()})
+        frames = build(
+            frames, *fixed, **{name: share_random_value(node, owners) for name, node in inputs.items()}
+        )
     return frames
 
 

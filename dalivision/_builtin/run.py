@@ -47,7 +47,11 @@ def run(pictures: Sequence[Picture], settings: Settings) -> list[torch.Tensor]:
 
 def run_stacked(pictures: Sequence[Picture], settings: Settings) -> torch.Tensor:
     tasks = _complete([_start(picture) for picture in pictures], settings)
-    batch: Any = tasks[0].batch if _is_whole_batch(tasks) and tasks[0].frames.is_contiguous() else torch.cat([task.frames for task in tasks])
+    batch: Any = (
+        tasks[0].batch
+        if _is_whole_batch(tasks) and tasks[0].frames.is_contiguous()
+        else torch.cat([task.frames for task in tasks])
+    )
     return batch.contiguous().view(len(pictures), *pictures[0].shape)
 
 
@@ -64,11 +68,15 @@ def _start(picture: Picture) -> _Task:
     cropped = form._replace(height=window.height, width=window.width)
     if type(source) is Encoded:
         stages = lower(rest, cropped)
-        return _Task(source, picture.device, stages if stages and is_chained(stages[0]) else [[], *stages], window)
+        return _Task(
+            source, picture.device, stages if stages and is_chained(stages[0]) else [[], *stages], window
+        )
     frames = as_tensor(source).detach()
     if frames.device != picture.device or not frames.is_contiguous():
         # It has to be copied or uploaded, so take only what is needed.
-        frames = frames[..., window.top : window.top + window.height, window.left : window.left + window.width]
+        frames = frames[
+            ..., window.top : window.top + window.height, window.left : window.left + window.width
+        ]
         steps, form = rest, cropped
     frames = frames.reshape(-1, *form[:3])
     if picture.selection is not None:
@@ -112,8 +120,13 @@ def _run_stage(structure: graphs.Structure, tasks: list[_Task], settings: Settin
         # On a GPU each task is one sample. On the CPU there should be a chunk for each thread.
         threads = min(settings.threads, settings.batch_size or settings.threads)
         parts = 1 if structure.device == "gpu" else max(threads // len(tasks), 1)
-        chunks = [(n, t.frames[a:b]) for n, t in enumerate(tasks) for a, b in split_evenly(len(t.frames), parts)]
-        inputs, owners = {"frames": [_as_input(chunk, structure.layout) for _, chunk in chunks]}, [owner for owner, _ in chunks]
+        chunks = [
+            (n, t.frames[a:b]) for n, t in enumerate(tasks) for a, b in split_evenly(len(t.frames), parts)
+        ]
+        inputs, owners = (
+            {"frames": [_as_input(chunk, structure.layout) for _, chunk in chunks]},
+            [owner for owner, _ in chunks],
+        )
     stages: list[Any] = [task.stages.pop(0) for task in tasks]
     for position, operator in enumerate(stages[0]):
         for name in operator.drawn:
@@ -156,7 +169,9 @@ def _as_input(frames: torch.Tensor, layout: str = "FCHW") -> Any:
     return frames if frames.is_cuda else frames.numpy()
 
 
-def _execute(define: Any, structure: Any, inputs: dict[str, Any], device: torch.device, settings: Settings) -> Any:
+def _execute(
+    define: Any, structure: Any, inputs: dict[str, Any], device: torch.device, settings: Settings
+) -> Any:
     capacity = _SMALLEST_CAPACITY
     while capacity < len(next(iter(inputs.values()))):
         capacity *= 4
@@ -170,7 +185,9 @@ def _read(output: Any) -> tuple[torch.Tensor, list[tuple[int, ...]]]:
     return torch.from_dlpack(output.as_reshaped_tensor([sum(map(math.prod, shapes))])), shapes
 
 
-def _collect(output: tuple[torch.Tensor, list[tuple[int, ...]]], owners: list[int], tasks: list[_Task]) -> None:
+def _collect(
+    output: tuple[torch.Tensor, list[tuple[int, ...]]], owners: list[int], tasks: list[_Task]
+) -> None:
     """Gives each task the chunks that it owns."""
     batch, chunk_shapes = output
     shapes: dict[int, list[int]] = {}

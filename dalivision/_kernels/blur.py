@@ -6,7 +6,21 @@ import numpy as np
 
 from .jit import helper, view_helper
 from .levels import rounder
-from .memory import TEMP_A, TEMP_B, TEMP_C, Array, Body, Frame, Pixel, Work, kernel, plane, view, scratch, scratch_array
+from .memory import (
+    TEMP_A,
+    TEMP_B,
+    TEMP_C,
+    Array,
+    Body,
+    Frame,
+    Pixel,
+    Work,
+    kernel,
+    plane,
+    scratch,
+    scratch_array,
+    view,
+)
 from .vector import LANES, weigh_floats, whole_lanes
 
 # Outer taps whose weights add up to less than this move a byte by under a thousandth of a level.
@@ -41,7 +55,10 @@ def blur(pixel: Pixel) -> Body:
     def run(source: Frame, target: Frame, args: Array, work: Work) -> None:
         height, width, y_size, x_size = source.height, source.width, int(args[0]), int(args[1])
         weights = scratch_array(work, TEMP_A, y_size + x_size, np.float32)
-        ys, xs = _gaussian(weights[:y_size], args[2], negligible), _gaussian(weights[y_size:], args[2], negligible)
+        ys, xs = (
+            _gaussian(weights[:y_size], args[2], negligible),
+            _gaussian(weights[y_size:], args[2], negligible),
+        )
         y_radius, x_radius = len(ys) // 2, len(xs) // 2
         pitch = whole_lanes(width)
         # Rows are staged a batch at a time: a vector load stalls on stores that are still in flight.

@@ -11,7 +11,9 @@ f32, f64, i32 = np.float32, np.float64, np.int32
 
 
 @helper
-def _hue_terms(red: float, green: float, blue: float, most: float, spread: float) -> tuple[float, float, float]:
+def _hue_terms(
+    red: float, green: float, blue: float, most: float, spread: float
+) -> tuple[float, float, float]:
     """The hue in sixths of a turn is the first term, plus the second, less the third."""
     base = f32(0) if most == red else f32(2) if most == green else f32(4)
     plus = blue if most == red else red if most == green else green

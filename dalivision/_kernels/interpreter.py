@@ -25,9 +25,9 @@ from .memory import (
     copy_values,
     exchange,
     free,
-    view,
     record,
     reserve,
+    view,
 )
 
 # The header. GATHER is the kernel that makes the source planar if it is not as READS demands.
@@ -40,7 +40,14 @@ PLANES, LINES, ROWS, ANYTHING = range(4)
 
 # One frame's work. The source's fields are a FRAME, whose address is relative to the chunk's base.
 JOB = record(
-    *FRAME.names or (), "program", "length", "output_channel_stride", "output_size", "output", "frame_index", "taken"
+    *FRAME.names or (),
+    "program",
+    "length",
+    "output_channel_stride",
+    "output_size",
+    "output",
+    "frame_index",
+    "taken",
 )
 # A thread's share of a table of jobs. It starts at `first`, and goes round taking what no other has.
 CHUNK = record("jobs", "count", "first")

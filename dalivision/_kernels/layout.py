@@ -3,7 +3,7 @@
 import numpy as np
 
 from .jit import helper
-from .memory import Array, Body, Frame, Pixel, Work, copy_values, flat, kernel, line, plane, view, rgb
+from .memory import Array, Body, Frame, Pixel, Work, copy_values, flat, kernel, line, plane, rgb, view
 from .vector import LANES, reverse
 
 PADDING_MODES = ("constant", "edge", "reflect", "symmetric")

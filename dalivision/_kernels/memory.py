@@ -58,15 +58,21 @@ def view(typing: Any, address: Any, shape: Any, dtype: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         sizes = [args[1]] if is_flat else cgutils.unpack_tuple(builder, args[1])
-        strides = [context.get_constant(types.intp, context.get_abi_sizeof(context.get_data_type(dtype.dtype)))]
+        strides = [
+            context.get_constant(types.intp, context.get_abi_sizeof(context.get_data_type(dtype.dtype)))
+        ]
         for size in sizes[:0:-1]:
             strides.insert(0, builder.mul(strides[0], size))
         array = context.make_array(array_type)(context, builder)
         data = builder.inttoptr(args[0], array.data.type)
-        context.populate_array(array, data=data, shape=sizes, strides=strides, itemsize=strides[-1], meminfo=None)
+        context.populate_array(
+            array, data=data, shape=sizes, strides=strides, itemsize=strides[-1], meminfo=None
+        )
         return array._getvalue()
 
-    return array_type(types.int64, types.int64 if is_flat else types.UniTuple(types.int64, len(shape)), dtype), generate
+    return array_type(
+        types.int64, types.int64 if is_flat else types.UniTuple(types.int64, len(shape)), dtype
+    ), generate
 
 
 @intrinsic
@@ -86,7 +92,9 @@ def exchange(typing: Any, address: Any, value: Any) -> Any:
     """Stores an int64 and returns the one that was there, atomically."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.atomic_rmw("xchg", builder.inttoptr(args[0], args[1].type.as_pointer()), args[1], "acq_rel")
+        return builder.atomic_rmw(
+            "xchg", builder.inttoptr(args[0], args[1].type.as_pointer()), args[1], "acq_rel"
+        )
 
     return types.int64(types.int64, types.int64), generate
 
@@ -149,7 +157,9 @@ def aligned_parts(values: Array, out: Array) -> tuple[tuple[Array, Array], ...]:
 @intrinsic
 def _memcpy(typing: Any, source: Any, target: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        start, end = (context.make_array(t)(context, builder, a) for t, a in zip(signature.args, args, strict=True))
+        start, end = (
+            context.make_array(t)(context, builder, a) for t, a in zip(signature.args, args, strict=True)
+        )
         cgutils.raw_memcpy(builder, end.data, start.data, end.nitems, end.itemsize)
 
     return (types.void(source, target), generate) if source.dtype == target.dtype else None

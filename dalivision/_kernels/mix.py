@@ -2,7 +2,20 @@
 
 import numpy as np
 
-from .memory import MIX_ORIGINAL, MIX_SUM, Array, Body, Frame, Pixel, Work, copy_values, flat, kernel, view, scratch
+from .memory import (
+    MIX_ORIGINAL,
+    MIX_SUM,
+    Array,
+    Body,
+    Frame,
+    Pixel,
+    Work,
+    copy_values,
+    flat,
+    kernel,
+    scratch,
+    view,
+)
 
 
 @kernel

@@ -19,7 +19,7 @@ from nvidia.dali.types import DALIDataType
 from .._decoder import DECODER_CAPACITY, decoded_window
 from .._executor import Graph, share_random_value
 from .interpreter import interpreter
-from .jit import compiled, helper, view_helper
+from .jit import compiled, view_helper
 from .memory import Array, call, view
 
 _ADDRESS, _COUNT = types.uint64, types.int32
@@ -44,7 +44,14 @@ def operator_setup() -> Callable[..., None]:
 @compiled(types.void(_ADDRESS, _ADDRESS, _ADDRESS, _COUNT, _ADDRESS, _ADDRESS, _ADDRESS, _COUNT))
 def operator_run() -> Callable[..., None]:
     def run(
-        out_data: int, out_shapes: int, out_ndims: int, outs: int, in_data: int, in_shapes: int, in_ndims: int, ins: int
+        out_data: int,
+        out_shapes: int,
+        out_ndims: int,
+        outs: int,
+        in_data: int,
+        in_shapes: int,
+        in_ndims: int,
+        ins: int,
     ) -> None:
         """The inputs are programs, a chunk and perhaps decoded pixels. The output counts finished jobs."""
         inputs = _words(in_data, ins)
@@ -74,7 +81,9 @@ class _Structure(NamedTuple):
 def graph(threads: int) -> Graph:
     """The caller is one of the `threads`: a helper if there are others, and else the executor."""
     helpers = max(threads - 1, 1)
-    return Graph(define, _Structure(False, threads > 1, helpers == 1), helpers, helpers, is_blocking=threads == 1)
+    return Graph(
+        define, _Structure(False, threads > 1, helpers == 1), helpers, helpers, is_blocking=threads == 1
+    )
 
 
 def decoding_graph(threads: int) -> Graph:
@@ -92,7 +101,12 @@ def define(structure: _Structure) -> DataNode:
     # Run as a whole batch, one chunk stays on the executor's thread, which spares waking another.
     # DALI then passes the callback one more argument, which under C's convention it may ignore.
     operator = _Operator(
-        None, [DALIDataType.INT64], in_types[: len(inputs)], [1], in_dims[: len(inputs)], batch_processing=structure.has_one_chunk
+        None,
+        [DALIDataType.INT64],
+        in_types[: len(inputs)],
+        [1],
+        in_dims[: len(inputs)],
+        batch_processing=structure.has_one_chunk,
     )
     return operator(*inputs)
 

@@ -61,7 +61,13 @@ def _lower_all(fused: Sequence[Step], form: Form) -> list[Instruction]:
         if lower := _SEVERAL.get(type(step)):
             instructions += lower(step, form, result)
         else:
-            instructions.append(Instruction(*_SINGLE[type(step)](step, _PIXELS[form.dtype]), result, LINES if type(step) in (steps.Flip, steps.Pad) else PLANES))
+            instructions.append(
+                Instruction(
+                    *_SINGLE[type(step)](step, _PIXELS[form.dtype]),
+                    result,
+                    LINES if type(step) in (steps.Flip, steps.Pad) else PLANES,
+                )
+            )
         form = result
     return instructions
 

@@ -6,7 +6,17 @@ first, which also makes interleaved channels a mere matter of addressing.
 
 import numpy as np
 
-from .filters import BITS, EXTENT, FIRST, Axis, Table, fill_fixed_table, fill_float_table, table_at, table_size
+from .filters import (
+    BITS,
+    EXTENT,
+    FIRST,
+    Axis,
+    Table,
+    fill_fixed_table,
+    fill_float_table,
+    table_at,
+    table_size,
+)
 from .jit import helper
 from .memory import (
     TABLES,
@@ -21,11 +31,20 @@ from .memory import (
     flat,
     kernel,
     plane,
-    view,
     scratch,
     scratch_array,
+    view,
 )
-from .vector import LANES, TILE_BYTES, multiply_add, prefetch, transpose, weigh_bytes, weigh_floats, whole_lanes
+from .vector import (
+    LANES,
+    TILE_BYTES,
+    multiply_add,
+    prefetch,
+    transpose,
+    weigh_bytes,
+    weigh_floats,
+    whole_lanes,
+)
 
 NEAREST_RULES = ("nearest", "nearest-exact", "pil")
 _NEAREST, _NEAREST_EXACT, _PIL = range(3)
@@ -45,7 +64,9 @@ def _axes(source: Frame, target: Frame, args: Array) -> tuple[Axis, Axis]:
 
 
 @helper
-def _transpose_block(source: Array, stride: int, rows: int, columns: int, target: Array, target_stride: int) -> None:
+def _transpose_block(
+    source: Array, stride: int, rows: int, columns: int, target: Array, target_stride: int
+) -> None:
     tile_columns = TILE_BYTES // source.itemsize
     tile_rows = 2 * tile_columns
     if rows < tile_rows or columns < tile_columns:
@@ -58,7 +79,9 @@ def _transpose_block(source: Array, stride: int, rows: int, columns: int, target
         row = min(top, rows - tile_rows)
         for left in range(0, columns, tile_columns):
             column = min(left, columns - tile_columns)
-            transpose(source, row * stride + column, stride, target, column * target_stride + row, target_stride)
+            transpose(
+                source, row * stride + column, stride, target, column * target_stride + row, target_stride
+            )
 
 
 @kernel
@@ -69,7 +92,9 @@ def resample(pixel: Pixel, parts: int) -> Body:
     fill_table, weigh_fixed = fill_float_table if is_float else fill_fixed_table, weigh_bytes(parts)
 
     @helper
-    def weigh_rows(rows: Array, stride: int, table: Table, out: Array, width: int, taps: int, upcoming: Block) -> None:
+    def weigh_rows(
+        rows: Array, stride: int, table: Table, out: Array, width: int, taps: int, upcoming: Block
+    ) -> None:
         bits, last = table.summary[BITS], width - LANES
         ahead, ahead_stride, ahead_bytes = upcoming
         lines = LANES * (ahead_bytes // _LINE + 2) if ahead_bytes else 0
@@ -91,7 +116,9 @@ def resample(pixel: Pixel, parts: int) -> Body:
                 x = min(x + LANES, last)
 
     @helper
-    def resample_rows(rows: Array, stride: int, table: Table, out: Array, width: int, upcoming: Block) -> None:
+    def resample_rows(
+        rows: Array, stride: int, table: Table, out: Array, width: int, upcoming: Block
+    ) -> None:
         """Writes a weighted sum of `rows` for each entry of the table. `width` is at least `LANES`."""
         taps = table.taps[0]
         # With a constant count, the loop over taps unrolls and its addresses are computed once.
@@ -120,7 +147,9 @@ def resample(pixel: Pixel, parts: int) -> Body:
         columns, narrowed = spare[: span * LANES], spare[span * LANES :]
         rows = view(scratch(work, TEMP_B, group * height * pitch * itemsize), (group, height * pitch), pixel)
 
-        corner = source.address + ys.summary[FIRST] * source.row_stride + xs.summary[FIRST] * source.pixel_stride
+        corner = (
+            source.address + ys.summary[FIRST] * source.row_stride + xs.summary[FIRST] * source.pixel_stride
+        )
         count, lanes, share = min(height, LANES), np.int64(LANES), span * itemsize // group
         for first in range(0, source.channels, group):
             values = view(corner + first * source.channel_stride, (height - 1) * stride + span, pixel)
@@ -129,7 +158,9 @@ def resample(pixel: Pixel, parts: int) -> Body:
                 _transpose_block(values[y * stride :], stride, count, span, columns, lanes)
                 # The next strip is fetched during this one's sums. The processor's own prefetcher
                 # does not follow so many rows at once.
-                following = y + LANES if top + LANES < height else group * source.channel_stride // source.row_stride
+                following = (
+                    y + LANES if top + LANES < height else group * source.channel_stride // source.row_stride
+                )
                 ahead = np.int64(values.ctypes.data) + following * source.row_stride
                 for channel in range(group):
                     upcoming = (ahead + channel * share, source.row_stride, share)
@@ -137,7 +168,9 @@ def resample(pixel: Pixel, parts: int) -> Body:
                     _transpose_block(narrowed, lanes, pitch, count, rows[channel][y * pitch :], pitch)
             for channel in range(group):
                 out = flat(target, first + channel, pixel)
-                resample_rows(rows[channel], pitch, ys, out if width >= LANES else spare, max(width, LANES), _NOTHING)
+                resample_rows(
+                    rows[channel], pitch, ys, out if width >= LANES else spare, max(width, LANES), _NOTHING
+                )
                 for y in range(target.height if width < LANES else 0):
                     copy_values(spare[y * LANES :], out[y * width : (y + 1) * width])
 

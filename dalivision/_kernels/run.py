@@ -41,7 +41,9 @@ class _Jobs:
     def __len__(self) -> int:
         return len(self.table) // len(JOB)
 
-    def add(self, steps: Sequence[Step], start: Form, memory: Memory, output: int, result: Form, rows: int) -> None:
+    def add(
+        self, steps: Sequence[Step], start: Form, memory: Memory, output: int, result: Form, rows: int
+    ) -> None:
         """Adds a job for each frame. The steps yield `rows` rows of a contiguous result, from `output` on."""
         program = program_for(steps, start)
         offset = self.offsets.get(program)
@@ -49,7 +51,10 @@ class _Jobs:
             offset = self.offsets[program] = len(self.programs)
             self.programs.frombytes(program)
         source_channels, source_height, source_width, source_dtype = start
-        (channels, height, width, dtype), (frames, (channel_stride, row_stride, pixel_stride), owner) = result, memory
+        (channels, height, width, dtype), (frames, (channel_stride, row_stride, pixel_stride), owner) = (
+            result,
+            memory,
+        )
         plane_size, size = height * width * dtype.itemsize, channels * rows * width * dtype.itemsize
         for index, address in enumerate(frames):
             job = _pack_job(
@@ -59,13 +64,17 @@ class _Jobs:
             )  # fmt: skip
             self.table.frombytes(job)
         self.borrowed.append(owner)
-        self.values += len(frames) * (source_channels * source_height * source_width + size // 2) * rows // height
+        self.values += (
+            len(frames) * (source_channels * source_height * source_width + size // 2) * rows // height
+        )
 
     def run_here(self) -> None:
         chunk = _pack_chunk(self.table.buffer_info()[0], len(self), 0)
         self.finished += operator.direct_entry()(self.programs.buffer_info()[0], chunk, 0, 0)
 
-    def run_in(self, graph: Graph, chunks: list[tuple[int, int, int]], inputs: dict[str, Any], helps: bool) -> None:
+    def run_in(
+        self, graph: Graph, chunks: list[tuple[int, int, int]], inputs: dict[str, Any], helps: bool
+    ) -> None:
         programs = np.frombuffer(self.programs)
         inputs["chunks"] = np.array(chunks, np.int64)
         # All inputs of a run have one batch size, so the draws are followed by empty samples.
@@ -83,10 +92,18 @@ class _Jobs:
 
     def check(self) -> None:
         if self.finished != len(self):
-            raise RuntimeError("a dalivision kernel failed, most likely for lack of memory; no result was returned")
+            raise RuntimeError(
+                "a dalivision kernel failed, most likely for lack of memory; no result was returned"
+            )
 
 
-def run(pictures: Sequence[Picture], outputs: Sequence[int], owner: object, settings: Settings, meanwhile: Callable[[], None] = lambda: None) -> None:
+def run(
+    pictures: Sequence[Picture],
+    outputs: Sequence[int],
+    owner: object,
+    settings: Settings,
+    meanwhile: Callable[[], None] = lambda: None,
+) -> None:
     """Writes each picture to its address in `outputs`, which `owner` keeps valid.
 
     `meanwhile` is called whenever DALI's threads have been set going.
@@ -112,13 +129,22 @@ def _run_decoded(pairs: Pairs, jobs: _Jobs, settings: Settings) -> None:
         if len(pairs) < threads and _is_worth_dividing(picture, threads):
             for top, bottom in split_evenly(result.height, 2 * threads):
                 band = (*picture.steps, Crop(top, 0, bottom - top, result.width))
-                jobs.add(band, picture.start, memory, output + top * result.width * result.dtype.itemsize, result, bottom - top)
+                jobs.add(
+                    band,
+                    picture.start,
+                    memory,
+                    output + top * result.width * result.dtype.itemsize,
+                    result,
+                    bottom - top,
+                )
         else:
             jobs.add(picture.steps, picture.start, memory, output, result, result.height)
     if jobs.values < MIN_PIPELINE_VALUES:
         jobs.run_here()
     else:
-        chunks = [(jobs.table.buffer_info()[0], len(jobs), first) for first, _ in split_evenly(len(jobs), threads)]
+        chunks = [
+            (jobs.table.buffer_info()[0], len(jobs), first) for first, _ in split_evenly(len(jobs), threads)
+        ]
         # Of several chunks the caller takes one. Were it to sleep, its core would often be left idle.
         helps = len(chunks) > 1
         jobs.run_in(operator.graph(threads), chunks[helps:], {}, helps)
@@ -128,8 +154,13 @@ def _run_decoded(pairs: Pairs, jobs: _Jobs, settings: Settings) -> None:
 def _run_encoded(pairs: Pairs, jobs: _Jobs, settings: Settings) -> None:
     windows = []
     for picture, output in pairs:
-        window, steps = split_leading_crop(fuse(picture.steps, picture.start, into_resize=False), picture.start)
-        start, memory = Form(3, window.height, window.width, picture.start.dtype), Memory([0], (1, 3 * window.width, 3), None)
+        window, steps = split_leading_crop(
+            fuse(picture.steps, picture.start, into_resize=False), picture.start
+        )
+        start, memory = (
+            Form(3, window.height, window.width, picture.start.dtype),
+            Memory([0], (1, 3 * window.width, 3), None),
+        )
         jobs.add(steps, start, memory, output, picture.form, picture.form.height)
         windows.append(window)
     # A job's pixels are its own sample's, so here no chunk may take from another.
@@ -142,4 +173,8 @@ def _run_encoded(pairs: Pairs, jobs: _Jobs, settings: Settings) -> None:
 def _is_worth_dividing(picture: Picture, threads: int) -> bool:
     """Whether to cut each frame into bands of rows, so that a few large ones use all threads."""
     is_large = picture.start.values + picture.form.values >= 2 * MIN_PIPELINE_VALUES
-    return is_large and picture.frame_count < threads and is_divisible(fuse(picture.steps, picture.start, into_resize=True))
+    return (
+        is_large
+        and picture.frame_count < threads
+        and is_divisible(fuse(picture.steps, picture.start, into_resize=True))
+    )

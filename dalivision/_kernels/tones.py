@@ -5,7 +5,20 @@ import numpy as np
 from .._steps import Dialect
 from .jit import helper, view_helper
 from .levels import clamp, clamper
-from .memory import TEMP_A, Array, Body, Frame, Pixel, Work, aligned_parts, copy_values, flat, kernel, view, scratch
+from .memory import (
+    TEMP_A,
+    Array,
+    Body,
+    Frame,
+    Pixel,
+    Work,
+    aligned_parts,
+    copy_values,
+    flat,
+    kernel,
+    scratch,
+    view,
+)
 
 f32 = np.float32
 

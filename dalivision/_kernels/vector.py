@@ -76,18 +76,26 @@ def avx2_reverse(typing: Any, source: Any, at: Any, target: Any, to: Any) -> Any
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         lanes = ir.VectorType(ir.IntType(source.dtype.bitwidth), LANES)
         values = _load(builder, _at(context, builder, source, *args[:2]), lanes)
-        _store(builder, _shuffle(builder, values, values, range(LANES)[::-1]), _at(context, builder, target, *args[2:]))
+        _store(
+            builder,
+            _shuffle(builder, values, values, range(LANES)[::-1]),
+            _at(context, builder, target, *args[2:]),
+        )
 
     return _signature(source, 1, target, 1), generate
 
 
 @helper
-def portable_transpose(source: Array, at: int, stride: int, target: Array, to: int, target_stride: int) -> None:
+def portable_transpose(
+    source: Array, at: int, stride: int, target: Array, to: int, target_stride: int
+) -> None:
     """Transposes one tile."""
     columns = TILE_BYTES // source.itemsize
     for column in range(columns):
         for row in range(2 * columns):
-            target[np.uint64(to + column * target_stride + row)] = source[np.uint64(at + row * stride + column)]
+            target[np.uint64(to + column * target_stride + row)] = source[
+                np.uint64(at + row * stride + column)
+            ]
 
 
 @intrinsic
@@ -171,7 +179,15 @@ def portable_weigh_bytes(parts: int) -> Any:
 def avx2_weigh_bytes(parts: int) -> Any:
     @intrinsic
     def weigh(
-        typing: Any, source: Any, at: Any, stride: Any, weights: Any, taps: Any, bits: Any, target: Any, to: Any
+        typing: Any,
+        source: Any,
+        at: Any,
+        stride: Any,
+        weights: Any,
+        taps: Any,
+        bits: Any,
+        target: Any,
+        to: Any,
     ) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
             read = _rows(context, builder, source, *args[:3])
@@ -232,7 +248,9 @@ def _signature(*arrays_and_counts: Any) -> Any:
     return types.void(*[t for a, n in zip(arrays, counts, strict=True) for t in (a, *[types.int64] * n)])
 
 
-def _rows(context: Any, builder: Any, array_type: Any, array: Any, at: Any, stride: Any) -> Callable[[Any], Any]:
+def _rows(
+    context: Any, builder: Any, array_type: Any, array: Any, at: Any, stride: Any
+) -> Callable[[Any], Any]:
     data = context.make_array(array_type)(context, builder, array).data
     return lambda row: builder.gep(data, [builder.add(at, builder.mul(row, stride))])
 
@@ -272,7 +290,12 @@ def _interleave(builder: Any, a: Any, b: Any) -> list[Any]:
             builder,
             a,
             b,
-            [half + start + i + side for half in (0, count // 2) for i in range(quarter) for side in (0, count)],
+            [
+                half + start + i + side
+                for half in (0, count // 2)
+                for i in range(quarter)
+                for side in (0, count)
+            ],
         )
         for start in (0, quarter)
     ]

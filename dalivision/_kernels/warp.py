@@ -8,7 +8,7 @@ import numpy as np
 
 from .jit import helper
 from .levels import rounder
-from .memory import TEMP_A, TEMP_B, Array, Body, Frame, Pixel, Work, kernel, plane, view, scratch
+from .memory import TEMP_A, TEMP_B, Array, Body, Frame, Pixel, Work, kernel, plane, scratch, view
 from .vector import load_pair, multiply_add
 
 f32, i32, u32 = np.float32, np.int32, np.uint32

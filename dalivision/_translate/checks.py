@@ -46,7 +46,9 @@ def fill_levels(fill: Any, picture: Picture) -> tuple[float, ...]:
     require(len(values) in (1, channels), "the fill does not match the channels")
     low, high = (0, 255) if dtype is torch.uint8 else (-1e38, 1e38)
     for value in values:
-        require(isinstance(value, int | float) and low <= value <= high, "the fill is not a value of the dtype")
+        require(
+            isinstance(value, int | float) and low <= value <= high, "the fill is not a value of the dtype"
+        )
     return tuple(values) * (channels // len(values))
 
 

@@ -57,7 +57,9 @@ def adjust_hue(picture: Picture, dialect: Dialect, hue_factor: float) -> Sequenc
     dialect = _gray_or_rgb(picture, dialect)
     if picture.form.channels == 1:
         return ()
-    require(not (picture.builtin and dialect is Dialect.PIL), "DALI has no match for PIL's hue, which is in bytes")
+    require(
+        not (picture.builtin and dialect is Dialect.PIL), "DALI has no match for PIL's hue, which is in bytes"
+    )
     return (steps.Hue(hue_factor, dialect),)
 
 
@@ -165,7 +167,11 @@ def _color_jitter(t: Any, sample: Sample) -> None:
 @translates(v2.RandomPhotometricDistort)
 def _photometric_distort(t: Any, sample: Sample) -> None:
     drawn = make_params(t, sample)
-    _jitter(sample, (0, 1, 2, 3) if drawn["contrast_before"] else (0, 2, 3, 1), [drawn[name] for _, name in _JITTERS])
+    _jitter(
+        sample,
+        (0, 1, 2, 3) if drawn["contrast_before"] else (0, 2, 3, 1),
+        [drawn[name] for _, name in _JITTERS],
+    )
     if drawn["channel_permutation"] is not None:
         sample.apply(permute_channels, permutation=drawn["channel_permutation"])
 

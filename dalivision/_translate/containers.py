@@ -74,7 +74,9 @@ def _module_identity(t: Any, sample: Sample) -> None:
 def _annotation_utility(t: Any, sample: Sample) -> None:
     """Runs the transform with stand-ins in place of the pictures, whose steps can then wait."""
     reason = ANNOTATION_UTILITIES[type(t)]
-    pictures = {index: leaf for index, leaf in enumerate(sample.leaves) if type(leaf) is Picture and not leaf.obstacle}
+    pictures = {
+        index: leaf for index, leaf in enumerate(sample.leaves) if type(leaf) is Picture and not leaf.obstacle
+    }
     if callable(getattr(t, "labels_getter", None)) or len(pictures) < len(sample.pictures()):
         sample.hand_over(t, reason, by_design=True)  # the user's function might look at the pixels
         return

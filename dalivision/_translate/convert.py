@@ -42,7 +42,9 @@ def convert_image_dtype(picture: Picture, dialect: Dialect, dtype: torch.dtype) 
     return to_dtype(picture, dialect, dtype, scale=True)
 
 
-def normalize(picture: Picture, dialect: Dialect, mean: Any, std: Any, inplace: bool = False) -> Sequence[Step]:
+def normalize(
+    picture: Picture, dialect: Dialect, mean: Any, std: Any, inplace: bool = False
+) -> Sequence[Step]:
     channels, _, _, dtype = picture.form
     require(dtype in _FLOATS, "Normalize takes floats")
     _require_dali_dtypes(picture, dtype)
@@ -98,12 +100,16 @@ def _to_dtype(t: Any, sample: Sample) -> None:
             if isinstance(dtype, dict):
                 dtype = dtype.get(exact_type(leaf), dtype.get("others"))
             if dtype is None:
-                sample.fall_back(index, lambda value: t.transform(value, {}), "no dtype is given", by_design=True)
+                sample.fall_back(
+                    index, lambda value: t.transform(value, {}), "no dtype is given", by_design=True
+                )
             else:
                 sample.apply_to(index, to_dtype, {"dtype": dtype, "scale": scale})
 
 
-def _change_kinds(t: Any, sample: Sample, kinds: tuple[type, ...], change: Callable[[Picture, type], None]) -> None:
+def _change_kinds(
+    t: Any, sample: Sample, kinds: tuple[type, ...], change: Callable[[Picture, type], None]
+) -> None:
     """Calls `change` with each target and NumPy array that is of one of the transform's `kinds`, and that kind."""
     is_v1 = sample.dialect is Dialect.V1
     taken = [
@@ -136,7 +142,9 @@ def _kind_of(leaf: Any) -> type | None:
 
 def _from_array(array: np.ndarray, sample: Sample) -> Any:
     is_image = type(array) is np.ndarray and array.ndim in (2, 3) and array.dtype in (np.uint8, np.float32)
-    require(is_image and min(array.strides) >= 0, "the array is not HWC uint8 or float32 with positive strides")
+    require(
+        is_image and min(array.strides) >= 0, "the array is not HWC uint8 or float32 with positive strides"
+    )
     return sample.picture(torch.from_numpy(np.atleast_3d(array)).permute(2, 0, 1))
 
 
@@ -170,7 +178,9 @@ def _to_pil_image(t: Any, sample: Sample) -> None:
     def change(picture: Picture, kind: type) -> None:
         channels, _, _, dtype = picture.form
         require(not picture.lead and dtype in PIXEL_DTYPES, "the input is not one uint8 or float32 image")
-        require((channels, t.mode) in ((1, None), (1, "L"), (3, None), (3, "RGB")), "the mode is not RGB or L")
+        require(
+            (channels, t.mode) in ((1, None), (1, "L"), (3, None), (3, "RGB")), "the mode is not RGB or L"
+        )
         picture.become(PIL_IMAGE)
         picture.extend(_COPY if dtype is torch.uint8 else (Convert(torch.uint8, 255),))
 

@@ -63,7 +63,9 @@ def pad(picture: Picture, dialect: Dialect, padding: Any, fill: Any, padding_mod
         require_one_leading_dim(picture, dialect)
         require(min(left, right, top, bottom) >= 0, "only constant padding is translated with negative sides")
         reach = max(left - form.width, right - form.width, top - form.height, bottom - form.height)
-        require(padding_mode == "edge" or reach < (padding_mode == "symmetric"), "the padding exceeds the image")
+        require(
+            padding_mode == "edge" or reach < (padding_mode == "symmetric"), "the padding exceeds the image"
+        )
     elif min(left, right, top, bottom) < 0:
         rows, columns = form.height + min(top, 0) + min(bottom, 0), form.width + min(left, 0) + min(right, 0)
         require(rows > 0 and columns > 0, "negative padding leaves nothing of the image")
@@ -166,13 +168,21 @@ def _holds_crops(picture: Any, size: Any) -> bool:
     if type(picture) is not Picture or picture.obstacle or picture.form.dtype not in PIXEL_DTYPES:
         return False
     is_pair = isinstance(size, list | tuple) and len(size) == 2
-    return is_pair and all(type(n) is int and 0 < n <= side for n, side in zip(size, picture.form[1:3], strict=True))
+    return is_pair and all(
+        type(n) is int and 0 < n <= side for n, side in zip(size, picture.form[1:3], strict=True)
+    )
 
 
 def _five_crops(picture: Picture, height: int, width: int, sample: Sample) -> list[Picture]:
     bottom, right = picture.form.height - height, picture.form.width - width
     parts = []
-    for top, left in ((0, 0), (0, right), (bottom, 0), (bottom, right), (round(bottom / 2), round(right / 2))):
+    for top, left in (
+        (0, 0),
+        (0, right),
+        (bottom, 0),
+        (bottom, right),
+        (round(bottom / 2), round(right / 2)),
+    ):
         parts.append(picture.clone())
         sample.add(parts[-1], (Crop(top, left, height, width),))
     return parts
@@ -185,7 +195,9 @@ def _temporal_subsample(t: Any, sample: Sample) -> None:
         if type(clip) is not Picture or issubclass(clip.kind, (PIL_IMAGE, tv_tensors.Image)):
             continue
         if clip.obstacle or not clip.lead or type(t.num_samples) is not int or t.num_samples < 1:
-            sample.fall_back(index, lambda value: t.transform(value, {}), clip.obstacle or "there are no frames")
+            sample.fall_back(
+                index, lambda value: t.transform(value, {}), clip.obstacle or "there are no frames"
+            )
             continue
         if any(type(step) is Mix for step in clip.steps):
             clip.start_stage()  # its weights go by the old numbers of the frames

@@ -41,7 +41,9 @@ def erase(
 def jpeg(picture: Picture, dialect: Dialect, quality: int) -> Sequence[Step]:
     channels, height, width, dtype = picture.form
     require(dtype is torch.uint8 and channels in (1, 3), "JPEG takes uint8 images of one channel or three")
-    require(max(height, width) <= _MAX_JPEG_SIDE and 1 <= quality <= 100, "JPEG takes no such size or quality")
+    require(
+        max(height, width) <= _MAX_JPEG_SIDE and 1 <= quality <= 100, "JPEG takes no such size or quality"
+    )
     # DALI's operator wants colour, and grey comes through it as it would on its own.
     steps = (Jpeg(quality),) if channels == 3 else (Channels((0, 0, 0)), Jpeg(quality), Channels((0,)))
     if picture.builtin:
@@ -83,7 +85,9 @@ def _random_erasing_v1(t: Any, sample: Sample) -> None:
         sample.hand_over(t, "v1 erases tensors, with one value or one for each channel")
     elif not sample.leave_if_in_place(t) and fires(sample, t.p):
         image = stand_in(picture)
-        i, j, h, w, v = t.get_params(image, t.scale, t.ratio, None if is_random else [float(x) for x in value])
+        i, j, h, w, v = t.get_params(
+            image, t.scale, t.ratio, None if is_random else [float(x) for x in value]
+        )
         if v is image:  # no window was found
             sample.add(picture, (Copy(),))
         else:

@@ -43,7 +43,9 @@ class _Space:
     def __init__(self, t: Any, sample: Sample, picture: Picture, bins: int) -> None:
         self.is_v1, self.bins, self.size = sample.dialect is Dialect.V1, bins, picture.form[1:3]
         if not self.is_v1:
-            self.table = t._AUGMENTATION_SPACE if getattr(t, "all_ops", True) else t._PARTIAL_AUGMENTATION_SPACE
+            self.table = (
+                t._AUGMENTATION_SPACE if getattr(t, "all_ops", True) else t._PARTIAL_AUGMENTATION_SPACE
+            )
         elif type(t) is v1.TrivialAugmentWide:
             self.table = t._augmentation_space(bins)
         else:
@@ -54,7 +56,9 @@ class _Space:
         name = list(self.table)[below(len(self.table))]
         return name, self.magnitude(name, level, self._is_negated)
 
-    def magnitude(self, name: str, level: Callable[[], int], is_negated: Callable[[], bool] | None = None) -> float:
+    def magnitude(
+        self, name: str, level: Callable[[], int], is_negated: Callable[[], bool] | None = None
+    ) -> float:
         magnitudes, is_signed = self.table[name]
         if self.is_v1:
             magnitudes = magnitudes.tolist() if magnitudes.ndim else None
@@ -78,7 +82,9 @@ def _operate(t: Any, sample: Sample, name: str, magnitude: float) -> None:
     elif name == "Posterize":
         sample.apply(color.posterize, bits=int(magnitude))
     elif name == "Solarize":
-        is_fraction = sample.dialect is Dialect.V2 and sample.leaves[sample.targets[0]].form.dtype is torch.uint8
+        is_fraction = (
+            sample.dialect is Dialect.V2 and sample.leaves[sample.targets[0]].form.dtype is torch.uint8
+        )
         sample.apply(color.solarize, threshold=255 * magnitude if is_fraction else magnitude)
     elif name == "Rotate":
         sample.apply(warps.rotate, fill=t.fill, angle=magnitude, interpolation=t.interpolation)
@@ -89,7 +95,9 @@ def _operate(t: Any, sample: Sample, name: str, magnitude: float) -> None:
         else:
             translate[name.endswith("Y")] = int(magnitude)
         geometry = {"translate": translate, "shear": shear, "center": [0, 0] if is_shear else None}
-        sample.apply(warps.affine, fill=t.fill, angle=0.0, scale=1.0, interpolation=t.interpolation, **geometry)
+        sample.apply(
+            warps.affine, fill=t.fill, angle=0.0, scale=1.0, interpolation=t.interpolation, **geometry
+        )
     elif name != "Identity":
         raise ValueError(f"{type(t).__name__} has no operation named {name!r}")
 
@@ -150,7 +158,9 @@ class _Branch(Sample):
         super().__init__(self.chain, sample.settings)
         self.enter(sample.transform, sample.dialect)
 
-    def fall_back(self, index: int, function: Callable[[Any], Any], reason: str, by_design: bool = False) -> None:
+    def fall_back(
+        self, index: int, function: Callable[[Any], Any], reason: str, by_design: bool = False
+    ) -> None:
         raise Declined(reason)
 
 

@@ -92,7 +92,13 @@ def _is_altered(transform: Any) -> bool:
     """Whether calling it would run a hook, or a method that was replaced on the instance."""
     attributes = transform.__dict__
     has_hooks = attributes.get("_forward_hooks") or attributes.get("_forward_pre_hooks")
-    return bool(has_hooks) or "forward" in attributes or "transform" in attributes or "make_params" in attributes or "get_params" in attributes
+    return (
+        bool(has_hooks)
+        or "forward" in attributes
+        or "transform" in attributes
+        or "make_params" in attributes
+        or "get_params" in attributes
+    )
 
 
 def _obstacle(sample: Sample) -> tuple[str, bool] | None:

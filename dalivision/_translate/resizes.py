@@ -46,7 +46,11 @@ def resized_crop(
     interpolation: Any,
     antialias: Any,
 ) -> Sequence[Step]:
-    new_size = size if type(size) is tuple and len(size) == 2 else _compute_resized_output_size((height, width), size)
+    new_size = (
+        size
+        if type(size) is tuple and len(size) == 2
+        else _compute_resized_output_size((height, width), size)
+    )
     return (
         *crop(picture, dialect, top, left, height, width),
         *_scale(picture, dialect, (height, width), new_size, interpolation, antialias),
@@ -84,7 +88,9 @@ def _has_fixed_point_bilinear() -> bool:
 
 @translates(v1.Resize, v2.Resize)
 def _resize(t: Any, sample: Sample) -> None:
-    sample.apply_fixed(resize, size=t.size, interpolation=t.interpolation, max_size=t.max_size, antialias=t.antialias)
+    sample.apply_fixed(
+        resize, size=t.size, interpolation=t.interpolation, max_size=t.max_size, antialias=t.antialias
+    )
 
 
 @translates(v2.RandomResize, v2.RandomShortestSize, v2.ScaleJitter)

@@ -91,11 +91,18 @@ def _inverse_matrix(
         require(isinstance(center, list | tuple), "the center is not a list or a tuple")
         pivot = [center[0] - picture.form.width * 0.5, center[1] - picture.form.height * 0.5]
     module = v1_functional if dialect is Dialect.V1 else _geometry
-    return module._get_inverse_affine_matrix(pivot, angle, [float(shift) for shift in translate], scale, shear)
+    return module._get_inverse_affine_matrix(
+        pivot, angle, [float(shift) for shift in translate], scale, shear
+    )
 
 
 def _warp(
-    picture: Picture, dialect: Dialect, matrix: Sequence[float], size: Sequence[int], interpolation: Any, fill: Any
+    picture: Picture,
+    dialect: Dialect,
+    matrix: Sequence[float],
+    size: Sequence[int],
+    interpolation: Any,
+    fill: Any,
 ) -> Sequence[Step]:
     require(arithmetic(picture, dialect) is not Dialect.PIL, "PIL warps by rules of its own")
     require_one_leading_dim(picture, dialect)
@@ -112,14 +119,24 @@ def _warp(
 @translates(v1.RandomRotation, v2.RandomRotation)
 def _random_rotation(t: Any, sample: Sample) -> None:
     angle = uniform(t.degrees[0], t.degrees[1])
-    sample.apply(rotate, fill=t.fill, angle=angle, interpolation=t.interpolation, expand=t.expand, center=t.center)
+    sample.apply(
+        rotate, fill=t.fill, angle=angle, interpolation=t.interpolation, expand=t.expand, center=t.center
+    )
 
 
 @translates(v1.RandomAffine, v2.RandomAffine)
 def _random_affine(t: Any, sample: Sample) -> None:
     height, width = size_of(sample)
     angle, translate, scale, shear = t.get_params(t.degrees, t.translate, t.scale, t.shear, [width, height])
-    sample.apply(affine, fill=t.fill, angle=angle, translate=translate, scale=scale, shear=shear, interpolation=t.interpolation, center=t.center
+    sample.apply(
+        affine,
+        fill=t.fill,
+        angle=angle,
+        translate=translate,
+        scale=scale,
+        shear=shear,
+        interpolation=t.interpolation,
+        center=t.center,
     )
 
 

@@ -1,0 +1,364 @@
+"""Checks that could hang or crash the interpreter. `run` gives each a process of its own and a time limit."""
+
+import ctypes
+import gc
+import mmap
+import multiprocessing
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+import warnings
+from pathlib import Path
+
+import torch
+from torch.utils import data
+from torchvision import transforms as v1
+from torchvision.transforms import v2
+
+import dalivision
+
+from .catalogue import CASES, MEAN, STD
+from .inputs import as_pil, noise, photo, photos
+from .oracle import BUILTIN, IDENTICAL, LOWERINGS, assert_close, assert_same, attempt, seed_all
+
+NORM = [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
+# Both lowerings give these torchvision's bits.
+EXACT = [v2.RandomCrop(48, 4), v2.RandomHorizontalFlip(), v2.RandomInvert()]
+
+
+def run(scenario, *args, timeout=400, prefix=(), **environment):
+    command = [*prefix, sys.executable, "-m", "tests.scenarios", scenario.__name__, *map(str, args)]
+    with subprocess.Popen(
+        command,
+        cwd=Path(__file__).parents[1],
+        env=os.environ | {name: str(value) for name, value in environment.items()},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        try:
+            output = process.communicate(timeout=timeout)[0]
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            raise
+    assert process.returncode == 0, output
+    return output
+
+
+def through_pipeline(transforms, lowering, **options):
+    """A Compose whose every call goes through DALI's threads, however small."""
+    dalivision._kernels.run.MIN_PIPELINE_VALUES = 0
+    return dalivision.Compose(transforms, **{"num_threads": 2, **LOWERINGS[lowering], **options})
+
+
+class Clips(data.Dataset):
+    """Clips large enough to take a pipeline, in a worker too."""
+
+    def __init__(self, transform):
+        self.transform = transform
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return self.transform(noise(3, 3, 400, 500, seed=index))
+
+
+def workers(lowering, start_method):
+    if start_method == "forkserver":
+        multiprocessing.set_forkserver_preload(["dalivision"])
+    ours = dalivision.Compose(EXACT, num_threads=2, **LOWERINGS[lowering])
+    Clips(ours)[0]
+    for persistent in (False, True):
+        epochs = []
+        for transform, context in ((ours, start_method), (v2.Compose(EXACT), "fork")):
+            seed_all(0)
+            options = {"num_workers": 2, "persistent_workers": persistent, "multiprocessing_context": context}
+            loader = data.DataLoader(Clips(transform), 2, shuffle=True, **options)
+            epochs.append([list(loader), list(loader)])
+        assert_same(*epochs)
+        assert not torch.equal(epochs[0][0][0], epochs[0][1][0])
+
+
+def loader_settings(lowering):
+    """An array gives the same bits before, in and after any kind of loader."""
+    array = noise(512, 960, 3).numpy()
+    compose = dalivision.Compose([v1.ToTensor(), v1.Normalize(MEAN, STD)], strict=True, **LOWERINGS[lowering])
+    before = compose(array)
+    warnings.filterwarnings("ignore", ".*pin_memory")
+    for num_workers, pin_memory in ((0, False), (0, True), (2, False), (2, True)):
+        loader = data.DataLoader(
+            [array] * 2, None, collate_fn=compose, num_workers=num_workers, pin_memory=pin_memory
+        )
+        assert_same([*loader, compose(array)], [before] * 3)
+
+
+def fork_during_a_call(lowering):
+    compose, clip = through_pipeline([v2.RandomInvert(1)], lowering), photos(6, 300, 400)
+    is_done, failures = threading.Event(), []
+
+    def keep_calling():
+        while not is_done.is_set():
+            failures.extend([] if torch.equal(compose(clip), 255 - clip) else ["wrong"])
+
+    threads = [threading.Thread(target=keep_calling) for _ in range(2)]
+    for thread in threads:
+        thread.start()
+    for number in range(25):
+        if (child := os.fork()) == 0:
+            gc.collect()
+            status = int(not torch.equal(compose(clip), 255 - clip))
+            (sys.exit if number < 3 else os._exit)(status)
+        failures.extend(filter(None, [os.waitpid(child, 0)[1]]))
+    is_done.set()
+    for thread in threads:
+        thread.join()
+    assert not failures
+
+
+def gpu_in_a_worker():
+    loader = data.DataLoader(
+        Clips(dalivision.Compose(EXACT, device="cuda")), num_workers=1, multiprocessing_context="fork"
+    )
+    error = attempt(list, [loader], 0).error
+    assert "dalivision.DataLoader" in str(error), error
+
+
+def exit_in_mid_epoch(lowering):
+    compose = through_pipeline(EXACT, lowering)
+    global batches  # still alive at exit
+    batches = iter(dalivision.DataLoader(list(photos(40)), 4, transform=compose, num_workers=1))
+    next(batches)
+    threading.Thread(target=lambda: [compose(photos(4)) for _ in iter(int, 1)], daemon=True).start()
+    threading.Event().wait(0.5)
+
+
+def first_use_in_workers():
+    """Prints a line for each kernel that a process compiles."""
+    import logging
+
+    logging.getLogger("dalivision").addHandler(logging.StreamHandler())
+    logging.getLogger("dalivision").setLevel(logging.INFO)
+    compose, images = dalivision.Compose([v2.RandomInvert(1)]), list(photos(4))
+    for image, result in zip(
+        images, data.DataLoader(images, None, collate_fn=compose, num_workers=2), strict=True
+    ):
+        assert torch.equal(result, 255 - image)
+
+
+def threads(lowering):
+    compose, wrong = through_pipeline([v2.RandomHorizontalFlip(1), v2.RandomInvert(1)], lowering), []
+
+    def work(number):
+        for call in range(500):
+            clip = noise(3, 3, 20 + number, 30, seed=number * 500 + call)
+            if not torch.equal(compose(clip).cpu(), 255 - clip.flip(-1)):
+                wrong.append((number, call))
+        finished.append(number)
+
+    finished, running = [], [threading.Thread(target=work, args=[number]) for number in range(4)]
+    for thread in running:
+        thread.start()
+    for thread in running:
+        thread.join()
+    assert (wrong, len(finished)) == ([], 4)
+
+
+def interruptions(lowering):
+    composes = [
+        through_pipeline([v2.Pad(1), v2.RandomInvert(1)], lowering, num_threads=count) for count in (1, 2, 3)
+    ]
+    clips = [noise(6, 3, 150, 200, seed=seed) for seed in range(7)]
+    expected = [255 - v2.Pad(1)(clip) for clip in clips]
+    for compose in composes:
+        compose(clips[0])
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    generator = random.Random(0)
+    for trial in range(200):
+        compose = composes[trial % 3]
+        try:
+            signal.setitimer(
+                signal.ITIMER_REAL, generator.uniform(1e-5, 4e-3), 0.2
+            )  # again, if it is swallowed
+            while True:
+                (compose.batch if trial % 2 else compose)(clips[(trial + 1) % 7])
+        except KeyboardInterrupt:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        assert torch.equal(compose(clips[trial % 7]).cpu(), expected[trial % 7])
+    if (child := os.fork()) == 0:  # no lock was left held, and no pipeline left behind
+        sys.exit(lowering != "cuda" and not torch.equal(composes[1](clips[0]), expected[0]))
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def _fenced(tensor, is_at_end):
+    """A copy whose first or last byte touches a page that cannot be read or written."""
+    pages = -(-tensor.nbytes // mmap.PAGESIZE)
+    memory = torch.frombuffer(mmap.mmap(-1, (pages + 2) * mmap.PAGESIZE), dtype=torch.uint8)
+    for page in (0, pages + 1):
+        address = ctypes.c_void_p(memory.data_ptr() + page * mmap.PAGESIZE)
+        assert ctypes.CDLL(None).mprotect(address, mmap.PAGESIZE, 0) == 0
+    start = (pages + 1) * mmap.PAGESIZE - tensor.nbytes if is_at_end else mmap.PAGESIZE
+    return memory[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+def guard_pages():
+    """Inputs and outputs lie against guard pages. Each result is also that of ordinary memory."""
+    from unittest import mock
+
+    empty, checked = torch.empty, 0
+    transforms = [case.transform for case in CASES if case.name.startswith("v2")]
+    transforms += [v2.Resize(size, "bicubic") for size in ((1, 1), (3, 33), (40, 5), (33, 32))]
+    for shape in ((1, 1), (2, 17), (33, 15), (32, 16), (71, 83)):
+        for dtype, channels, is_interleaved, is_at_end in (
+            (torch.uint8, 3, False, True), (torch.uint8, 3, True, True), (torch.uint8, 3, True, False),
+            (torch.uint8, 1, False, False), (torch.uint8, 4, True, True),
+            (torch.float32, 3, True, True), (torch.float32, 3, False, False), (torch.float32, 1, False, True),
+        ):  # fmt: skip
+            plain = noise(channels, *shape, dtype=dtype)
+            fenced = _fenced(plain.permute(1, 2, 0) if is_interleaved else plain, is_at_end)
+            fenced = fenced.permute(2, 0, 1) if is_interleaved else fenced
+
+            def fenced_empty(size, is_at_end=is_at_end, **options):
+                return _fenced(empty(size, **options), is_at_end)
+
+            for transform in transforms:
+                compose = dalivision.Compose([transform], strict=True)
+                expected = attempt(compose, [plain], 1)
+                if expected.error is None:
+                    with mock.patch(
+                        "dalivision._render.torch",
+                        mock.Mock(wraps=torch, empty=fenced_empty, Tensor=torch.Tensor),
+                    ):
+                        assert_same(attempt(compose, [fenced], 1).value, expected.value)
+                    checked += 1
+    assert checked > 2000
+
+
+def digest():
+    """Prints a checksum of results whose bits are the same on every processor."""
+    import hashlib
+
+    recipes = [
+        [v2.RandomResizedCrop((40, 70), interpolation=mode), v2.RandomHorizontalFlip()] for mode in (2, 3)
+    ]
+    seed_all(0)
+    results = [
+        dalivision.Compose(r)(x) for r in recipes for x in (photos(2), as_pil(photo()), noise(3, 200, 9))
+    ]
+    print(hashlib.sha256(b"".join(v2.functional.to_image(x).numpy().tobytes() for x in results)).hexdigest())
+
+
+def without_avx2():
+    from dalivision._kernels import vector
+
+    assert vector.transpose is vector.portable_transpose
+    for case in CASES:
+        if case.name.startswith("v2") and (case.kind in ("exact", "blend") or "resize" in case.kind):
+            for value in (
+                noise(3, 83, 71),
+                noise(2, 35, 1, 3).permute(0, 3, 1, 2),
+                as_pil(photo()),
+                photo() / 255,
+            ):
+                ours, theirs = (
+                    attempt(dalivision.Compose([case.transform]), [value], 1),
+                    attempt(case.transform, [value], 1),
+                )
+                assert type(ours.error) is type(theirs.error), (case, ours.error)
+                assert_close(
+                    ours.value, theirs.value, IDENTICAL if case.kind == "exact" else BUILTIN, case.scale
+                )
+    digest()
+
+
+def kernel_without_memory():
+    import resource
+
+    compose = dalivision.Compose(
+        [v2.Resize((20_000, 20_000), "nearest"), v2.GaussianBlur(3), v2.CenterCrop(4)]
+    )
+    dalivision.Compose([v2.Resize(20, "nearest"), v2.GaussianBlur(3), v2.CenterCrop(4)])(photo())
+    for room in (2**28, 2**31):  # too little for a frame, and then for a kernel's own scratch
+        resource.setrlimit(resource.RLIMIT_AS, (_status("VmSize") * 1024 + room, resource.RLIM_INFINITY))
+        error = attempt(compose, [photo()], 0).error
+        assert "kernel failed" in str(error), error
+        assert torch.equal(dalivision.Compose([v2.RandomInvert(1)])(photo()), 255 - photo())
+
+
+def _status(field):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field + ":"))
+
+
+def _usage():
+    gc.collect()
+    return _status("VmRSS") / 1024, _status("Threads")
+
+
+def growth(lowering):
+    def make():
+        return through_pipeline(
+            [v2.RandomResizedCrop(24), v2.RandomHorizontalFlip(), v2.Pad(1), *NORM], lowering
+        )
+
+    compose, source = make(), noise(2, 3, 200, 300)
+    sizes = [(20 + number % 40 * 4, 30 + number // 40 * 10) for number in range(1000)]
+    for height, width in sizes:
+        compose(source[..., :height, :width])
+    megabytes, thread_count = _usage()
+    for height, width in sizes * 20:
+        compose(source[..., :height, :width])
+    for _ in range(200):
+        make()(source)
+    after = _usage()
+    assert after[0] - megabytes < 50, (megabytes, after)
+    assert after[1] <= thread_count + 10, (thread_count, after)  # room for the graph of a rare draw
+
+
+def peak_memory():
+    compose = dalivision.Compose(
+        [v2.RandomResizedCrop(224), v2.ColorJitter(1, 1, 1), v2.GaussianBlur(5), *NORM], num_threads=2
+    )
+    compose(photos(8, 375, 500))
+    clip = photo(375, 500).repeat(1000, 1, 1, 1)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = _status("VmRSS") * 1024
+    result = compose(clip)
+    assert _status("VmHWM") * 1024 - before - result.nbytes < result.nbytes / 4 + 100e6
+
+
+def huge_tensors(lowering):
+    """More than 2^31 values, as many frames and as one."""
+    options = {"num_threads": 2, "strict": True, **LOWERINGS[lowering]}
+    for shape in ((2100, 1, 1024, 1024), (1, 46_400, 46_400)):
+        huge = torch.zeros(shape, dtype=torch.uint8)
+        huge.view(-1)[-huge.shape[-1] :] = torch.arange(huge.shape[-1]).byte()
+        result = dalivision.Compose([v2.RandomHorizontalFlip(1)], **options)(huge)
+        assert torch.equal(result.view(-1)[-shape[-1] :].cpu(), huge.view(-1)[-shape[-1] :].flip(0))
+        assert result.count_nonzero().item() == huge.count_nonzero().item()
+        del result
+        if lowering == "kernels":
+            huge[..., -600:, :] = 200
+            result = dalivision.Compose([v2.Resize((256, 256))], **options)(huge)
+            assert result[..., -1, :].unique().tolist() == [200]
+            assert not result[..., 0, :].any()
+
+
+def compiled_model(lowering):
+    model = torch.nn.Sequential(
+        dalivision.Compose([v2.Pad(1), *NORM], strict=True, **LOWERINGS[lowering]), torch.nn.ReLU()
+    )
+    compiled = torch.compile(model, backend="aot_eager")
+    for seed in range(3):
+        assert_same(
+            compiled(noise(2, 3, 20, 30 + seed, seed=seed)), model(noise(2, 3, 20, 30 + seed, seed=seed))
+        )
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    globals()[sys.argv[1]](*sys.argv[2:])

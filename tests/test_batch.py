@@ -1,0 +1,163 @@
+"""`t.batch(samples)` is `default_collate([t(s) for s in samples])`."""
+
+import random
+
+import pytest
+import torch
+from torch.utils.data import default_collate
+from torchvision import transforms as v1
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+
+import dalivision
+
+from .catalogue import MEAN, STD
+from .inputs import as_pil, detection_sample, noise, photo, photos
+from .oracle import EACH_LOWERING, LOWERINGS, assert_same, attempt, seed_all
+
+NORM = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
+CROP = [v2.RandomResizedCrop((32, 40)), v2.RandomHorizontalFlip()]
+
+
+def drawing(sample):
+    torch.rand(random.randrange(1, 4))
+    return sample
+
+
+RECIPES = {
+    "train": [*CROP, *NORM],
+    "branches": [
+        *CROP,
+        v2.RandAugment(),
+        v2.RandomApply([v2.ColorJitter(0.5, 0.5, 0.5, 0.2)]),
+        *NORM,
+        v2.RandomErasing(),
+    ],
+    "stages": [*CROP, v2.RandomApply([v2.JPEG((10, 90))]), v2.AugMix(), *NORM],
+    "foreign": [
+        v2.RandomCrop(60),
+        drawing,
+        *CROP,
+        v2.RandomApply([drawing]),
+        *NORM,
+        v2.RandomApply([drawing]),
+    ],
+    "views": [v2.ToImage(), v2.RandomCrop(20), v2.RandomInvert()],
+}
+SAMPLES = {
+    "tensor": lambda: photos(9),
+    "interleaved": lambda: photos(9).contiguous(memory_format=torch.channels_last),
+    "clips": lambda: photos(12, 70, 90).view(4, 3, 3, 70, 90),
+    "ragged": lambda: [photo(60 + 7 * n, 130 - 5 * n, n) for n in range(9)],
+    "pil": lambda: [as_pil(photo(60 + 7 * n, 130 - 5 * n, n)) for n in range(9)],
+    "labelled": lambda: [(photo(70 + n, 90, n), n) for n in range(9)],
+    "tensor labels": lambda: [(photo(70 + n, 90, n), torch.tensor([n, n])) for n in range(9)],
+    "dicts": lambda: [{"name": str(n), "image": tv_tensors.Image(photo(70, 90 + n, n))} for n in range(9)],
+}
+
+
+def assert_equals_the_loop(compose, samples, collate=True, seed=0):
+    gather = default_collate if collate else list
+    batched = attempt(lambda: compose.batch(samples, collate=collate), [], seed)
+    looped = attempt(lambda: gather([compose(sample) for sample in samples]), [], seed)
+    oracle = attempt(lambda: [v2.Compose(compose.transforms)(sample) for sample in samples], [], seed)
+    assert (batched.error, looped.error) == (None, None)
+    assert batched.state == looped.state
+    assert compose.device is not None or batched.state == oracle.state
+    assert_same(batched.value, looped.value)
+    return batched.value
+
+
+@pytest.mark.parametrize("lowering", EACH_LOWERING)
+@pytest.mark.parametrize("samples", SAMPLES)
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_batch_equals_the_loop(recipe, samples, lowering, always_pipeline):
+    for threads, batch_size, collate in ((1, None, True), (3, None, True), (2, 4, True), (2, None, False)):
+        compose = dalivision.Compose(
+            RECIPES[recipe], num_threads=threads, batch_size=batch_size, **LOWERINGS[lowering]
+        )
+        assert_equals_the_loop(compose, SAMPLES[samples](), collate, seed=threads)
+
+
+def test_frames_of_a_clip_share_a_draw_and_clips_differ():
+    seed_all(0)
+    clips = dalivision.Compose(CROP).batch(photo().expand(4, 5, -1, -1, -1))
+    assert (clips == clips[:, :1]).all()
+    assert len(clips[:, 0].unique(dim=0)) == 4
+
+
+@pytest.mark.parametrize("lowering", EACH_LOWERING)
+def test_a_batch_is_one_run_and_is_not_stacked(lowering, always_pipeline, runs, monkeypatch):
+    samples = SAMPLES["labelled"]()
+    monkeypatch.delattr(torch, "stack")
+    monkeypatch.delattr(torch, "cat")
+    compose = dalivision.Compose(RECIPES["train"], **LOWERINGS[lowering])
+    assert compose.batch(samples)[0].shape == (9, 3, 32, 40)
+    assert len(runs) == 1
+    monkeypatch.undo()
+
+
+@pytest.mark.parametrize("lowering", EACH_LOWERING)
+def test_batch_size_bounds_each_run(lowering, always_pipeline, runs):
+    dalivision.Compose(RECIPES["train"], batch_size=4, **LOWERINGS[lowering]).batch(photos(9))
+    assert len(runs) == 3
+
+
+@pytest.mark.parametrize("lowering", EACH_LOWERING)
+@pytest.mark.parametrize("threads", [1, 2])
+def test_unequal_sizes_need_collate_false(lowering, threads, always_pipeline):
+    recipe = [v2.RandomIoUCrop(), v2.SanitizeBoundingBoxes(), v2.RandomHorizontalFlip(), *NORM]
+    compose, samples = (
+        dalivision.Compose(recipe, num_threads=threads, **LOWERINGS[lowering]),
+        [detection_sample()] * 8,
+    )
+    assert len(assert_equals_the_loop(compose, samples, collate=False)) == 8
+    with pytest.raises(RuntimeError, match=r"unequal size.*collate=False"):
+        compose.batch(samples)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_late_bad_sample_raises_its_own_error(threads, always_pipeline):
+    compose = dalivision.Compose([v2.RandomCrop(50), v2.RandomInvert(1)], num_threads=threads)
+    with pytest.raises(ValueError, match="Required crop size"):
+        compose.batch([*photos(9), photo(8, 8)])
+    assert_equals_the_loop(compose, photos(9))
+
+
+def test_a_reused_buffer_does_not_leak_between_samples():
+    buffer = torch.empty(3, 8, 8, dtype=torch.uint8)
+    samples = list(noise(5, 3, 8, 8))
+    expected = 255 - torch.stack(samples)
+    assert_same(dalivision.Compose([buffer.copy_, v2.RandomInvert(1)]).batch(samples), expected)
+    assert_same(dalivision.Compose([v2.RandomInvert(1)]).batch(map(buffer.copy_, samples)), expected)
+
+
+def test_a_callable_may_edit_a_transform_in_mid_batch():
+    pad = v2.Pad(0)
+
+    def widen(image):
+        pad.padding += 1
+        return image
+
+    results = dalivision.Compose([pad, widen, pad]).batch(noise(3, 1, 4, 4), collate=False)
+    assert [result.shape[-1] for result in results] == [6, 10, 14]
+
+
+def test_mixed_dtypes_and_several_views_collate_as_in_torch():
+    assert_equals_the_loop(dalivision.Compose(CROP), [photo(), photo() / 255, photo().short()])
+    assert_equals_the_loop(dalivision.Compose([v1.Resize(40), v1.TenCrop(32)]), photos(3))
+
+
+def test_what_is_no_batch_is_refused():
+    compose = dalivision.Compose(CROP)
+    assert compose.batch([], collate=False) == []
+    for samples, error in (
+        ([], IndexError),
+        (photo(), ValueError),
+        (as_pil(photo()), TypeError),
+        ("a.jpg", TypeError),
+    ):
+        with pytest.raises(error):
+            compose.batch(samples)
+    with pytest.raises(TypeError, match="default_collate"):
+        compose.batch([as_pil(photo())])

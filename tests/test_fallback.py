@@ -1,0 +1,160 @@
+"""What runs in torchvision, and how `strict` and `explain` tell of it."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from torchvision import transforms as v1
+from torchvision import tv_tensors
+from torchvision.transforms import _presets, v2
+
+import dalivision
+
+from .catalogue import MEAN, STD
+from .inputs import as_pil, detection_sample, photo, photos
+from .oracle import EACH_LOWERING, assert_parity, random_state
+
+
+class Brighter(v2.RandomHorizontalFlip):
+    def transform(self, inpt, params):
+        return inpt // 2
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def hooked():
+    transform = v2.RandomHorizontalFlip(1)
+    transform.register_forward_hook(lambda module, inputs, output: output // 2)
+    return transform
+
+
+def patched():
+    transform = v2.RandomHorizontalFlip(1)
+    transform.transform = lambda inpt, params: inpt // 2
+    return transform
+
+
+FALLBACKS = {
+    "cannot see into": (lambda x: x + torch.randint(2, ()).byte(), photo()),
+    "see into": (v1.Lambda(lambda x: x // 2), photo()),
+    "into": (v2.Lambda(lambda x: x // 2), photo()),
+    "subclass of RandomHorizontalFlip": (Brighter(1), photo()),
+    "hook": (hooked(), photo()),
+    "replaced method": (patched(), photo()),
+    "dtype is torch.int16": (v2.RandomInvert(1), photo().short()),
+    "mode is RGBA": (v2.Resize(30), as_pil(photo()).convert("RGBA")),
+    "needs gradients": (v2.RandomInvert(1), (photo() / 255).requires_grad_()),
+    "subclass of Tensor": (v2.RandomInvert(1), photo().as_subclass(Tagged)),
+    "shape is": (v2.RandomInvert(1), photo()[0]),
+    "Hamming": (v2.Resize(30, "hamming"), as_pil(photo())),
+    "torch.int16 is not translated": (v2.ToDtype(torch.int16, scale=True), photo()),
+}
+
+
+@pytest.mark.parametrize("reason", FALLBACKS)
+def test_a_fallback_gives_torchvisions_result_and_is_reported(reason):
+    transform, value = FALLBACKS[reason]
+    assert assert_parity([v2.RandomCrop(60), transform, v2.RandomVerticalFlip()], value) is not None
+    with pytest.raises(dalivision.UnsupportedTransform, match=reason) as refusal:
+        dalivision.Compose([transform], strict=True)(value)
+    assert getattr(transform, "__name__", type(transform).__name__) in str(refusal.value)
+    assert reason.lower() in " ".join(str(dalivision.Compose([transform]).explain(value)).lower().split())
+
+
+@pytest.mark.parametrize("lowering", EACH_LOWERING)
+def test_steps_around_a_fallback_stay_native(lowering, always_pipeline, runs):
+    assert_parity(
+        [v2.Pad(1), v2.RandomVerticalFlip(1), torch.clone, v2.RandomInvert(1)], photo(), lowering=lowering
+    )
+    assert len(runs) == 2
+
+
+@pytest.mark.parametrize(
+    ("transform", "inputs"),
+    [
+        (v2.MixUp(num_classes=5), (photos(3) / 255, torch.arange(3))),
+        (v2.CutMix(num_classes=5), (photos(3), torch.arange(3))),
+        (v2.GaussianNoise(), (photo() / 255,)),
+        (v2.ElasticTransform(), (photo(),)),
+        (v1.ElasticTransform(), (photo(),)),
+        (v2.LinearTransformation(torch.eye(48), torch.ones(48)), (photo(4, 4) / 255,)),
+        (v1.LinearTransformation(torch.eye(48), torch.ones(48)), (photo(4, 4) / 255,)),
+        (_presets.OpticalFlow(), (tv_tensors.Image(photo()), tv_tensors.Image(photo(index=1)))),
+        (v2.SetClampingMode("hard"), detection_sample()),
+        (v2.SanitizeKeyPoints(), detection_sample()),
+        (v2.SanitizeBoundingBoxes(min_size=40, labels_getter=lambda s: s[1]["labels"]), detection_sample()),
+    ],
+)
+def test_strict_accepts_what_stays_in_torchvision_by_design(transform, inputs):
+    assert assert_parity([v2.RandomHorizontalFlip(1), transform], *inputs, strict=True) is not None
+
+
+def test_box_utilities_do_not_break_fusion(always_pipeline, runs):
+    recipe = [v2.Resize(64), v2.SanitizeBoundingBoxes(), v2.ToDtype(torch.float32, scale=True)]
+    dalivision.Compose(recipe)(*detection_sample())
+    assert len(runs) == 1
+
+
+def test_explain_pins_the_plan():
+    recipe = [v2.Resize(64), v2.CenterCrop(56), v2.RandomHorizontalFlip(0.01), torch.clone]
+    recipe += [v2.RandomApply([v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)], p=0.01)]
+    plan = dalivision.Compose(recipe, num_threads=3).explain(photos(7))
+    assert [row.runs_in for row in plan.rows] == [
+        *["DALI kernels"] * 3,
+        "torchvision",
+        "(container)",
+        *["DALI kernels"] * 2,
+    ]
+    assert plan.runs == [
+        "fused on the CPU, 7 frames in up to 3 chunk(s) of 2 + 2 + 3: resize+crop+flip",
+        "fused on the CPU, 7 frames in up to 3 chunk(s) of 2 + 2 + 3: convert+normalize",
+    ]
+    assert "sample by sample up to transform 4" in plan.batching
+
+
+def test_explain_shows_every_choice_and_does_not_mind_strict():
+    choice = v2.RandomChoice([v2.Pad(1), torch.clone, v2.RandomInvert()])
+    plan = dalivision.Compose([choice], strict=True).explain(photo())
+    assert sorted(row.runs_in for row in plan.rows) == [
+        "(container)",
+        "DALI kernels",
+        "DALI kernels",
+        "torchvision",
+    ]
+
+
+@pytest.mark.parametrize("method", ["explain", "preview"])
+def test_looking_leaves_the_input_and_the_generators_alone(method):
+    def noisy(image):
+        return image.add_(random.random() * np.random.rand() * torch.rand(()))
+
+    image = photo() / 255
+    before = random_state(), np.random.get_state()[2], image.clone()
+    getattr(dalivision.Compose([noisy, v2.RandomResizedCrop(8)]), method)(image)
+    assert (random_state(), np.random.get_state()[2]) == before[:2]
+    assert torch.equal(image, before[2])
+
+
+def test_explain_escapes_names_in_html():
+    class Sly:
+        def __call__(self, image):
+            return image
+
+        def __repr__(self):
+            return "<script>alert(1)</script>"
+
+    page = dalivision.Compose([Sly()]).explain(photo())._repr_html_()
+    assert "<script>" not in page
+    assert "&lt;script&gt;" in page
+
+
+def test_a_nested_compose_fuses_unless_it_has_options(always_pipeline, runs):
+    for options, count in (({}, 1), ({"operators": "builtin"}, 2)):
+        runs.clear()
+        dalivision.Compose([v2.Resize(20), dalivision.Compose([v2.RandomInvert(1)], **options)], strict=True)(
+            photo()
+        )
+        assert len(runs) == count

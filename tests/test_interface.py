@@ -1,0 +1,241 @@
+"""The public names, pickles, and the company that a Compose may be called in."""
+
+import copy
+import doctest
+import inspect
+import io
+import pickle
+import pickletools
+import subprocess
+import sys
+from pathlib import Path
+
+import PIL.Image
+import pytest
+import torch
+import torchvision.transforms
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+
+import dalivision
+from dalivision._frames import split_evenly
+
+from . import scenarios
+from .catalogue import MEAN, STD
+from .inputs import as_pil, detection_sample, noise, photo, photos
+from .oracle import EACH_LOWERING, LOWERINGS, ONE_LEVEL, assert_parity, assert_same, attempt
+
+NORM = [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
+RECIPE = [v2.RandomCrop(40, 4), v2.RandomHorizontalFlip(), *NORM]
+PUBLIC = [
+    *(getattr(dalivision, name) for name in dalivision.__all__),
+    dalivision.transforms.v2,
+    dalivision.PipelineCHW.run,
+    *(getattr(dalivision.Compose, name) for name in ("forward", "batch", "explain", "preview")),
+]
+
+
+def test_the_public_surface():
+    names = ["Compose", "DataLoader", "Decode", "PipelineCHW", "UnsupportedTransform", "transforms"]
+    assert (
+        sorted(name for name in vars(dalivision) if not name.startswith("_")) == dalivision.__all__ == names
+    )
+    assert (Path(dalivision.__file__).parent / "py.typed").exists()
+
+
+@pytest.mark.parametrize("thing", PUBLIC, ids=lambda thing: thing.__name__)
+def test_each_public_name_has_an_example_that_runs(thing):
+    names = {"dalivision": dalivision, "torch": torch, "v2": v2, "io": io, "PIL": PIL}
+    example = doctest.DocTestParser().get_doctest(inspect.getdoc(thing), names, thing.__name__, None, 0)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted
+    assert not failed
+
+
+def test_import_swaps():
+    import dalivision.transforms.functional
+    import dalivision.transforms.v2.functional
+
+    for ours, theirs in ((dalivision.transforms, torchvision.transforms), (dalivision.transforms.v2, v2)):
+        different = {
+            name
+            for name in dir(theirs)
+            if name[0] != "_" and getattr(ours, name) is not getattr(theirs, name)
+        }
+        assert different - {"v2"} == {"Compose"}
+        assert ours.Compose is dalivision.Compose
+
+
+def test_repr_is_torchvisions():
+    assert repr(dalivision.Compose(RECIPE)) == repr(v2.Compose(RECIPE))
+    assert "num_threads=2, strict=True" in repr(dalivision.Compose(RECIPE, num_threads=2, strict=True))
+
+
+def test_an_empty_compose_is_the_identity():
+    image = photo()
+    assert dalivision.Compose([])(image) is image
+
+
+@pytest.mark.parametrize("lowering", EACH_LOWERING)
+def test_pipeline_chw(lowering):
+    pipeline, clip = dalivision.PipelineCHW(RECIPE, **LOWERINGS[lowering]), photos(6).view(2, 3, 3, 97, 131)
+    assert_same(attempt(pipeline.run, [clip], 0).value, assert_parity(RECIPE, clip, lowering=lowering))
+    with pytest.raises(TypeError, match="takes a tensor"):
+        pipeline.run(as_pil(photo()))
+
+
+@pytest.mark.parametrize("frames", [7, 11, 13])
+@pytest.mark.parametrize("threads", [2, 4, 7])
+def test_frames_are_spread_over_every_thread_and_share_one_draw(frames, threads, always_pipeline, runs):
+    lengths = [stop - start for start, stop in split_evenly(frames, threads)]
+    assert (sum(lengths), len(lengths)) == (frames, threads)
+    assert max(lengths) - min(lengths) <= 1
+    for lowering in ("kernels", "builtin"):
+        assert_parity(RECIPE, photos(frames), lowering=lowering, scale=5, num_threads=threads)
+    (_, kernels), (_, builtin) = runs
+    assert len(kernels["chunks"]) == threads - 1  # the caller takes the first
+    assert [len(chunk) for chunk in builtin["frames"]] == lengths
+    assert not kernels["owners"].any()
+    assert not builtin["owners"].any()
+
+
+def test_one_large_image_is_cut_into_bands(runs):
+    recipe = [v2.RandomResizedCrop((500, 700), scale=(0.8, 1)), v2.RandomVerticalFlip(1), *NORM]
+    assert_parity(recipe, noise(3, 1200, 1600), num_threads=3, strict=True)
+    ((_, inputs),) = runs
+    assert inputs["chunks"][:, 1:].tolist() == [[6, 2], [6, 4]]
+
+
+def saved_by_torch(thing):
+    file = io.BytesIO()
+    torch.save(thing, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("lowering", EACH_LOWERING)
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, saved_by_torch, lambda thing: pickle.loads(pickle.dumps(thing))]
+)
+def test_copies_work_before_and_after_use(duplicate, lowering, always_pipeline):
+    compose = dalivision.Compose(RECIPE, num_threads=2, **LOWERINGS[lowering])
+    before, state = duplicate(compose), set(vars(compose))
+    expected = attempt(compose, [photos(3)], 0).value
+    assert set(vars(compose)) == state
+    for twin in (before, duplicate(compose)):
+        assert repr(twin) == repr(compose)
+        assert_same(attempt(twin, [photos(3)], 0).value, expected)
+
+
+def test_a_pickle_holds_only_public_names_transforms_and_options():
+    compose = dalivision.Compose([dalivision.Decode()])
+    words = [word for _, word, _ in pickletools.genops(pickle.dumps([compose, dalivision.PipelineCHW([])]))]
+    assert {word for word in words if "dalivision" in str(word)} == {"dalivision"}
+    own = set(vars(compose)) - set(vars(torch.nn.Module()))
+    assert own == {"transforms", "device", "num_threads", "batch_size", "operators", "strict"}
+
+
+def test_pickles_of_format_1_open():
+    """The file was written by the first release. It must never be regenerated."""
+    compose, pipeline, for_gpu = pickle.loads(Path(__file__).with_name("format_1.pickle").read_bytes())
+    assert (compose.num_threads, compose.batch_size, compose.operators, compose.strict) == (
+        2,
+        8,
+        "builtin",
+        True,
+    )
+    assert compose.transforms[0].apply_exif_orientation
+    file = io.BytesIO()
+    as_pil(photo()).save(file, "PNG")
+    assert torch.equal(compose(file.getvalue()), v2.CenterCrop(32)(photo()))
+    assert torch.equal(pipeline.run(photo()), v2.Pad(2)(photo()))
+    assert for_gpu.device == torch.device("cuda:1")
+
+
+@pytest.mark.parametrize("lowering", EACH_LOWERING)
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_autograd_and_autocast_contexts(context, lowering):
+    with context():
+        assert assert_parity(RECIPE, photos(2), lowering=lowering, scale=5, strict=True) is not None
+        for transform in (
+            v2.GaussianBlur(3),
+            v2.RandomRotation(9, "bilinear"),
+            v2.RandomAdjustSharpness(2, 1),
+        ):
+            assert assert_parity([transform], photo() / 255, bound=ONE_LEVEL, lowering=lowering) is not None
+
+
+@pytest.mark.parametrize("lowering", EACH_LOWERING)
+def test_inside_a_compiled_model(lowering):
+    scenarios.run(scenarios.compiled_model, lowering)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracing_and_vmap_see_torchvisions_operations():
+    compose, first, second = (
+        dalivision.Compose([v2.RandomInvert(1)]),
+        photos(2) / 255,
+        photos(2).flip(0) / 255,
+    )
+    assert torch.equal(torch.jit.trace(dalivision.Compose(NORM), first)(second), v2.Compose(NORM)(second))
+    assert torch.equal(torch.vmap(compose, randomness="same")(second), 1 - second)
+    assert torch.equal(torch.func.jvp(compose, (first,), (second,))[1], -second)
+    assert compose(first.to("meta")).is_meta
+
+
+def test_another_default_dtype():
+    torch.set_default_dtype(torch.float64)
+    try:
+        recipe = [
+            v2.RandomResizedCrop(40),
+            v2.RandomCrop(30),
+            v2.RandomErasing(),
+            torchvision.transforms.ToTensor(),
+        ]
+        for seed in range(5):
+            assert assert_parity(recipe, as_pil(photo()), seed=seed).dtype is torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_where_dali_is_not_installed():
+    program = """
+import sys, warnings
+sys.modules["nvidia.dali"] = None
+import io, torch, dalivision
+from torchvision.transforms import v2
+from tests.inputs import as_pil, photo, photos
+from tests.oracle import assert_parity
+
+with warnings.catch_warnings(record=True, action="always") as caught:
+    recipe = [v2.RandomResizedCrop(20), v2.RandomApply([v2.JPEG(50)]), v2.ToImage(), v2.ToDtype(torch.float32)]
+    file = io.BytesIO()
+    as_pil(photo()).save(file, "JPEG")
+    for value in (photos(2), as_pil(photo()), photo().permute(1, 2, 0).numpy()):
+        assert assert_parity([v2.ToImage(), *recipe], value) is not None
+    compose = dalivision.Compose([dalivision.Decode(), *recipe], num_threads=2)
+    assert next(iter(dalivision.DataLoader([file.getvalue()] * 3, 3, transform=compose))).shape == (3, 3, 20, 20)
+    assert compose.batch([file.getvalue()] * 3).shape == (3, 3, 20, 20)
+    assert "not available" in str(compose.explain(file.getvalue()))
+assert ["DALI is not available" in str(warning.message) for warning in caught] == [True]
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=300, cwd=Path(__file__).parents[1])
+
+
+def test_preview_undoes_normalize():
+    image = photo(224, 224)
+    sheet = v2.functional.pil_to_tensor(dalivision.Compose(NORM).preview(image, n=2))
+    tiles = [sheet[:, 18:242, left : left + 224] for left in (6, 236, 466)]
+    assert all(torch.equal(tile, image) for tile in tiles)
+
+
+def test_preview_draws_annotations_and_strips():
+    compose, (image, target) = (
+        dalivision.Compose([v2.RandomHorizontalFlip(), v2.ToPureTensor()]),
+        detection_sample(),
+    )
+    bare = compose.preview(image, n=1).tobytes()
+    for name in ("boxes", "masks", "points"):
+        assert compose.preview(image, target[name], n=1).tobytes() != bare
+    assert compose.preview(tv_tensors.Video(photos(5)), n=1).width == 5 * 129 - 1 + 2 * 6
+    with pytest.raises(ValueError, match="at least 1"):
+        compose.preview(image, n=0)

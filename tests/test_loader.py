@@ -1,0 +1,186 @@
+"""dalivision.DataLoader."""
+
+import gc
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils import data
+from torchvision import transforms as v1
+from torchvision.transforms import v2
+
+import dalivision
+
+from .inputs import as_pil, photo
+from .oracle import EACH_LOWERING, LOWERINGS, assert_same, seed_all
+
+CROP = [v2.RandomResizedCrop(16), v2.RandomHorizontalFlip()]
+# Each image is flat, at the level of its label.
+FLATS = [(torch.full((3, 20 + label, 30), label, dtype=torch.uint8), label) for label in range(23)]
+PHOTOS = [(photo(40, 50, label), label) for label in range(10)]
+
+
+class Stream(data.IterableDataset):
+    def __iter__(self):
+        worker = data.get_worker_info()
+        return iter(FLATS[worker.id :: worker.num_workers] if worker else FLATS)
+
+
+def loader(dataset, transforms=CROP, lowering="kernels", **options):
+    return dalivision.DataLoader(
+        dataset, transform=dalivision.Compose(transforms, **LOWERINGS[lowering]), **options
+    )
+
+
+@pytest.mark.parametrize("lowering", EACH_LOWERING)
+@pytest.mark.parametrize(
+    ("dataset", "options", "labels"),
+    [
+        (FLATS, {"shuffle": True}, range(23)),
+        (
+            FLATS,
+            {"shuffle": True, "num_workers": 2, "persistent_workers": True, "pin_memory": True},
+            range(23),
+        ),
+        (FLATS, {"drop_last": True}, range(20)),
+        (FLATS, {"sampler": data.SubsetRandomSampler([3, 5, 8])}, [3, 5, 8]),
+        (FLATS, {"batch_size": 1, "batch_sampler": [[1, 2], [7]]}, [1, 2, 7]),
+        (Stream(), {}, range(23)),
+        (Stream(), {"num_workers": 2}, range(23)),
+    ],
+)
+def test_each_sample_arrives_once_with_its_label(dataset, options, labels, lowering):
+    batches = loader(dataset, lowering=lowering, **{"batch_size": 5, **options})
+    for _ in range(2):
+        kept = list(iter(batches))
+        assert sorted(torch.cat([targets for _, targets in kept]).tolist()) == list(labels)
+        assert all((images.cpu() == targets.view(-1, 1, 1, 1)).all() for images, targets in kept)
+        assert isinstance(dataset, Stream) or len(kept) == len(batches) == len(iter(batches))
+
+
+@pytest.mark.parametrize("lowering", EACH_LOWERING)
+def test_a_seed_fixes_the_batches_even_if_the_step_draws(lowering):
+    threads = set()
+
+    def foreign(sample):
+        threads.add(threading.current_thread())
+        return sample[0] + torch.randint(2, (), dtype=torch.uint8), sample[1]
+
+    def epoch(pause):
+        seed_all(0)
+        seen = []
+        for batch in loader(PHOTOS, [foreign, *CROP], lowering, batch_size=3, shuffle=True):
+            time.sleep(pause)
+            seen.append((batch, torch.rand(3)))
+        return seen
+
+    assert_same(epoch(0), epoch(0.05))
+    assert threads == {threading.current_thread()}
+
+
+def test_batches_are_those_of_batch():
+    seed_all(0)
+    batches = list(loader(PHOTOS, batch_size=4, generator=torch.Generator()))
+    seed_all(0)
+    assert_same(batches, [dalivision.Compose(CROP).batch(PHOTOS[start : start + 4]) for start in (0, 4, 8)])
+
+
+def test_the_next_batch_is_computed_while_the_model_works(monkeypatch):
+    computed, compute = threading.Semaphore(0), dalivision._batch.compute_collated
+    monkeypatch.setattr(
+        dalivision._batch, "compute_collated", lambda *args: (compute(*args), computed.release())[0]
+    )
+    batches = iter(loader(PHOTOS, batch_size=2))
+    next(batches)
+    assert computed.acquire(timeout=60)
+    assert computed.acquire(timeout=60)
+
+
+def test_breaking_out_leaks_nothing():
+    def break_out():
+        for _ in loader(PHOTOS, batch_size=2, num_workers=1):
+            break
+
+    gc.collect()
+    gc.disable()  # reference counting alone has to end them
+    try:
+        for _ in range(5):
+            break_out()
+        helpers = [thread for thread in threading.enumerate() if thread.name.startswith("dalivision")]
+        for thread in helpers:
+            thread.join(30)
+        assert not any(thread.is_alive() for thread in helpers)
+        assert not multiprocessing.active_children()
+    finally:
+        gc.enable()
+
+
+def test_an_error_comes_at_its_own_batch_and_the_epoch_goes_on():
+    batches = iter(loader([*PHOTOS[:2], (photo(4, 4), 2), *PHOTOS[3:5]], [v2.RandomCrop(16)], batch_size=2))
+    assert next(batches)[1].tolist() == [0, 1]
+    with pytest.raises(ValueError, match="Required crop size"):
+        next(batches)
+    assert [labels.tolist() for _, labels in batches] == [[4]]
+
+
+def test_collate_fn_gets_transformed_samples():
+    batches = list(
+        loader(
+            FLATS[:3], [v2.Pad(1)], batch_size=3, collate_fn=lambda samples: [x.shape[1] for x, _ in samples]
+        )
+    )
+    assert batches == [[22, 23, 24]]
+    assert [image.shape for image, _ in loader(FLATS[:2], batch_size=None)] == [(3, 16, 16)] * 2
+
+
+def test_v1_transforms_get_the_first_item():
+    dataset = [(as_pil(image), label) for image, label in PHOTOS]
+    recipe = [v1.Resize((8, 8)), lambda image: image.convert("L"), v1.ToTensor()]
+    for transform in (dalivision.Compose(recipe), v1.Compose(recipe)):
+        (batch,) = dalivision.DataLoader(dataset, 10, transform=transform)
+        assert_same(
+            batch, data.default_collate([(v1.Compose(recipe)(image), label) for image, label in dataset])
+        )
+
+
+def test_without_a_transform_it_is_torchs_loader():
+    assert_same(list(dalivision.DataLoader(PHOTOS, 4)), list(data.DataLoader(PHOTOS, 4)))
+    with pytest.raises(TypeError, match="transform must be"):
+        dalivision.DataLoader(PHOTOS, transform=CROP)
+
+
+def test_the_distributed_example(tmp_path):
+    for number in range(12):
+        (tmp_path / "photos" / f"{number:02}").mkdir(
+            parents=True
+        )  # a class each, so a label names its sample
+        as_pil(photo(60, 80, number)).save(tmp_path / "photos" / f"{number:02}" / "photo.jpg")
+    example = Path(__file__).parents[1] / "docs" / "train_ddp.py"
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--nnodes=1"]
+    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [
+        *launcher,
+        Path(__file__).with_name("record_batches.py"),
+        tmp_path,
+        example,
+        tmp_path / "photos",
+    ]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run([*command, "--epochs=2", "--batch-size=4"], check=True, timeout=400, env=environment)
+
+    first, second = (
+        [json.loads(line) for line in (tmp_path / f"{rank}.jsonl").read_text().splitlines()] for rank in "01"
+    )
+    for one, other in zip(first, second, strict=True):
+        assert len(one) == len(other) == 6
+        assert sorted(label for label, _ in one + other) == list(range(12))
+    epochs = [dict(one + other) for one, other in zip(first, second, strict=True)]
+    assert len(epochs) == 2
+    assert all(epochs[0][label] != epochs[1][label] for label in range(12))

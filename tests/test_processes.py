@@ -1,0 +1,95 @@
+"""Workers, forks, threads, interruptions and the kernel cache."""
+
+import os
+import shutil
+
+import pytest
+import torch
+from torchvision.transforms import v2
+
+import dalivision
+from dalivision import _executor
+
+from . import scenarios
+from .inputs import photos
+from .oracle import EACH_LOWERING, LOWERINGS
+from .scenarios import run
+
+CPU_LOWERINGS = pytest.mark.parametrize("lowering", ["kernels", "builtin"])
+
+
+@CPU_LOWERINGS
+@pytest.mark.parametrize("start_method", ["fork", "forkserver", "spawn"])
+def test_worker_batches_are_torchvisions(lowering, start_method):
+    run(scenarios.workers, lowering, start_method)
+
+
+@CPU_LOWERINGS
+@pytest.mark.parametrize(
+    "scenario", [scenarios.loader_settings, scenarios.fork_during_a_call, scenarios.exit_in_mid_epoch]
+)
+def test_forks_and_exits(scenario, lowering):
+    run(scenario, lowering)
+
+
+def test_a_gpu_transform_in_a_forked_worker_points_to_our_loader():
+    run(scenarios.gpu_in_a_worker)
+
+
+@pytest.mark.parametrize("lowering", EACH_LOWERING)
+@pytest.mark.parametrize("scenario", [scenarios.threads, scenarios.interruptions])
+def test_no_result_is_swapped_or_stale(scenario, lowering):
+    run(scenario, lowering)
+
+
+@pytest.mark.parametrize("lowering", EACH_LOWERING)
+def test_the_call_after_a_failure_inside_dali_is_right(lowering, always_pipeline, monkeypatch):
+    compose = dalivision.Compose([v2.RandomInvert(1), v2.Pad(1)], num_threads=2, **LOWERINGS[lowering])
+    first, second, real_run = photos(4), photos(4).flip(0), _executor.run
+    compose(first)
+    with monkeypatch.context() as patch:
+        # The last input has the wrong dtype, so those before it have been fed when DALI fails.
+        patch.setattr(
+            _executor,
+            "run",
+            lambda graph, inputs, *a, **k: real_run(
+                graph, {**inputs, "owners": inputs["owners"] + 0.5}, *a, **k
+            ),
+        )
+        with pytest.raises((RuntimeError, TypeError, ValueError)):
+            compose(first)
+    assert torch.equal(compose(second).cpu(), v2.Pad(1)(255 - second))
+
+
+def test_the_kernel_cache_survives_races_damage_and_age(tmp_path):
+    def compilations():
+        return run(scenarios.first_use_in_workers, DALIVISION_CACHE_DIR=tmp_path).count("compiling")
+
+    assert compilations() >= 3  # two workers at once, on an empty cache
+    assert compilations() == 0
+    first, second, third = sorted(path for path in tmp_path.rglob("*") if path.is_file())
+    first.write_bytes(first.read_bytes()[:1000])
+    second.write_bytes(third.read_bytes())  # sound, but another kernel's
+    third.write_bytes(third.read_bytes()[:-2000] + bytes(2000))
+    assert compilations() >= 3
+    assert compilations() == 0
+
+
+def test_an_edited_kernel_is_not_taken_from_the_cache(tmp_path, monkeypatch):
+    from dalivision._kernels import jit
+
+    copy = shutil.copytree(os.path.dirname(jit.__file__), tmp_path / "kernels")
+    monkeypatch.setattr(jit, "__file__", str(copy / "jit.py"))
+    assert jit._fingerprint.__wrapped__() == jit._fingerprint()
+    with open(copy / "levels.py", "a") as callee:
+        callee.write("# edited\n")
+    assert jit._fingerprint.__wrapped__() != jit._fingerprint()
+
+
+def test_it_works_where_nothing_can_be_written():
+    """Not even root can write under /proc. The install itself is never written to."""
+    nowhere = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "DALIVISION_CACHE_DIR"), "/proc/nowhere")
+    package = os.path.dirname(dalivision.__file__)
+    before = sorted(os.walk(package))
+    assert "compiling" in run(scenarios.first_use_in_workers, PYTHONDONTWRITEBYTECODE=1, **nowhere)
+    assert sorted(os.walk(package)) == before
