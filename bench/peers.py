@@ -13,6 +13,8 @@ from .workloads import MEAN, STD
 
 
 def albumentations(name, batch, threads):
+    if name not in ("eval", "train", "jpeg", "simclr", "cifar"):
+        return None
     os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
     import albumentations as a
     import cv2
@@ -30,9 +32,7 @@ def albumentations(name, batch, threads):
             a.GaussianBlur((23, 23), (0.1, 2.0), p=0.5),
         ],
         "cifar": [a.Pad(4), a.RandomCrop(32, 32), a.HorizontalFlip()],
-    }.get(name)
-    if recipe is None:
-        return None
+    }[name]
     compose = a.Compose([*recipe, a.Normalize(MEAN, STD), a.ToTensorV2()], seed=0)
     if name == "jpeg":
         files = [file.numpy() for file in batch]

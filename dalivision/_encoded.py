@@ -13,6 +13,8 @@ import torch
 
 _ORIENTATION = 0x0112
 _END_OF_JPEG, _END_OF_PNG = b"\xff\xd9", b"IEND\xaeB`\x82"
+# What may follow an 0xFF byte: stuffing and restart markers; Huffman tables and scan headers.
+_WITHIN_A_SCAN, _BETWEEN_SCANS = bytes([0, *range(0xD0, 0xD8)]), b"\xc4\xda"
 
 
 class Encoded(NamedTuple):
@@ -57,11 +59,19 @@ def decode_with_pil(data: bytes, name: str, apply_exif_orientation: bool = False
 def _suits_dali(image: Any, data: bytes) -> bool:
     # Decoding a window would not notice that a file is cut short below it, so look for its end.
     if image.format == "JPEG":
-        return image.mode in ("RGB", "L") and data.endswith(_END_OF_JPEG)
+        return image.mode in ("RGB", "L") and _has_sound_scans(image, data)
     if image.format == "PNG":
         is_plain = image.tile[0].args in ("RGB", "L") and "transparency" not in image.info
         return is_plain and not image.is_animated and data.endswith(_END_OF_PNG)
     return False
+
+
+def _has_sound_scans(image: Any, data: bytes) -> bool:
+    """Whether no stray marker comes before the end. At one, DALI paints the rest grey, and PIL raises."""
+    scans = np.frombuffer(data, np.uint8, offset=image.fp.tell())
+    codes = scans[1:][scans[:-1] == 0xFF].tobytes()
+    expected = _WITHIN_A_SCAN + (_BETWEEN_SCANS if "progressive" in image.info else b"")
+    return data.endswith(_END_OF_JPEG) and codes.translate(None, expected) == _END_OF_JPEG[1:]
 
 
 def _is_turned(image: PIL.Image.Image) -> bool:

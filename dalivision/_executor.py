@@ -7,6 +7,7 @@ threads ever share one, and one that was interrupted cannot hand out its stale r
 import ctypes
 import os
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -36,6 +37,7 @@ class Graph(NamedTuple):
 
 _idle: list[tuple[Graph, Pipeline]] = []  # the least recently used comes first
 _idle_lock = threading.Lock()
+_all_pipelines: "weakref.WeakSet[Pipeline]" = weakref.WeakSet()
 
 
 def share_random_value(value: DataNode, owners: DataNode) -> DataNode:
@@ -55,6 +57,7 @@ def construct(graph: Graph) -> Pipeline:
         exec_async=not graph.is_blocking,
         exec_pipelined=not graph.is_blocking,
     )
+    _all_pipelines.add(pipeline)
     with pipeline:
         pipeline.set_outputs(graph.define(graph.structure))
     return pipeline
@@ -131,7 +134,7 @@ def _put_back(graph: Graph, pipeline: Pipeline) -> None:
 
 def _abandon_inherited_pipelines() -> None:
     """Their threads stayed in the parent, so running or even destroying one would hang."""
-    for _, pipeline in _idle:
+    for pipeline in _all_pipelines:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(pipeline._pipe))
         pipeline._pipe = None
     _idle.clear()

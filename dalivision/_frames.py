@@ -47,9 +47,11 @@ def split_evenly(count: int, parts: int) -> list[tuple[int, int]]:
 
 
 def locate(source: torch.Tensor | PIL.Image.Image, selection: Sequence[int] | None = None) -> Memory:
-    """Where the frames of `source` lie, or just those that `selection` lists."""
+    """Where on the host the frames of `source` lie, or just those that `selection` lists."""
     if not isinstance(source, torch.Tensor):
         return _borrow_pixels(source) or locate(as_tensor(source))
+    if not source.is_cpu:
+        source = source.cpu()
     size, strides, frames = source.itemsize, source.stride(), [source.data_ptr()]
     if len(strides) > 3:
         for count, stride in zip(source.shape[:-3], strides, strict=False):

@@ -24,7 +24,7 @@ from ._steps import Convert, Copy, Dialect, Erase, Step
 # A twin stands for the torchvision functional of its name, and returns that functional's steps.
 Twin = Callable[..., Sequence[Step]]
 # What a twin may raise on arguments that torchvision, given the chance, will explain or accept.
-_DECLINED = (Declined, TypeError, ValueError, LookupError, ArithmeticError)
+DECLINED = (Declined, TypeError, ValueError, LookupError, ArithmeticError)
 _IMAGE_KINDS = (PIL_IMAGE, tv_tensors.Image, tv_tensors.Video)
 _LONE_IMAGES = frozenset({Picture, torch.Tensor, *_IMAGE_KINDS})
 _PLAIN_LEAVES = _LONE_IMAGES | frozenset({int, float, str, bytes, type(Path())})
@@ -160,6 +160,7 @@ class Sample:
         is_in_place = transform.inplace and any(picture.is_view for picture in self.pictures())
         if is_in_place:
             self.hand_over(transform, "it changes its input in place", by_design=True)
+            self.distrust_foreign_code()
         return is_in_place
 
     def distrust_foreign_code(self) -> None:
@@ -210,7 +211,7 @@ class Sample:
             if leaf.obstacle is not None:
                 raise Declined(leaf.obstacle)
             steps = twin(leaf, self.dialect, **arguments)
-        except _DECLINED as refusal:
+        except DECLINED as refusal:
             reason = str(refusal)
         else:
             if steps:

@@ -307,16 +307,26 @@ def growth(lowering):
 
     compose, source = make(), noise(2, 3, 200, 300)
     sizes = [(20 + number % 40 * 4, 30 + number // 40 * 10) for number in range(1000)]
-    for height, width in sizes:
-        compose(source[..., :height, :width])
+
+    def call_on_each_size():
+        seed_all(0)  # the same draws each time, so that no graph is new after the first
+        for height, width in sizes:
+            compose(source[..., :height, :width])
+
+    def make_and_drop(count):
+        for number in range(count):
+            seed_all(number % 10)
+            make()(source)
+
+    call_on_each_size()
+    make_and_drop(10)
     megabytes, thread_count = _usage()
-    for height, width in sizes * 20:
-        compose(source[..., :height, :width])
-    for _ in range(200):
-        make()(source)
+    for _ in range(20):
+        call_on_each_size()
+    make_and_drop(200)
     after = _usage()
     assert after[0] - megabytes < 50, (megabytes, after)
-    assert after[1] <= thread_count + 10, (thread_count, after)  # room for the graph of a rare draw
+    assert after[1] == thread_count, (thread_count, after)
 
 
 def peak_memory():

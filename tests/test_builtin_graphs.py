@@ -49,7 +49,8 @@ def test_every_gpu_graph_is_made_of_gpu_operators(runs):
             for tail in ([], NORM):
                 attempt(dalivision.Compose([case.transform, *tail], operators="builtin"), [INPUTS[name]()], 3)
     dalivision.Compose([dalivision.Decode(), *CROP, *NORM], operators="builtin")(jpeg())
-    assert len(distinct := {graph for graph, _ in runs}) > 80
+    distinct = {graph for graph, _ in runs}
+    assert len(distinct) > 80
     registered = {"gpu": ops.gpu_ops(), "mixed": ops.mixed_ops(), "cpu": ops.cpu_ops()}
     for graph in distinct:
         pipeline = for_gpu(graph)
@@ -138,3 +139,11 @@ def test_nvjpeg_is_close_to_pil():
     ours = dalivision.Compose([dalivision.Decode()], device="cuda").batch([jpeg()] * 3)
     assert ours.is_cuda
     assert (ours.cpu().float() - dalivision.Decode()(jpeg())).abs().mean() < 1
+
+
+@NEEDS_CUDA
+def test_results_live_where_they_are_asked_to():
+    recipe, image = [v2.Pad(1), v2.RandomInvert(1)], photo()
+    assert torch.equal(dalivision.Compose(recipe, device="cpu")(image.cuda()), v2.Compose(recipe)(image))
+    assert dalivision.Compose([*recipe, v2.ToPILImage(), v2.PILToTensor()])(image.cuda()).is_cpu
+    assert dalivision.Compose([v2.ToPILImage(), *recipe, v2.PILToTensor()], device="cuda")(image).is_cuda

@@ -216,7 +216,7 @@ with warnings.catch_warnings(record=True, action="always") as caught:
     assert next(iter(dalivision.DataLoader([file.getvalue()] * 3, 3, transform=compose))).shape == (3, 3, 20, 20)
     assert compose.batch([file.getvalue()] * 3).shape == (3, 3, 20, 20)
     assert "not available" in str(compose.explain(file.getvalue()))
-assert ["DALI is not available" in str(warning.message) for warning in caught] == [True]
+assert ["DALI is not available" in str(warning.message) for warning in caught] == [True], list(map(str, caught))
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=300, cwd=Path(__file__).parents[1])
 

@@ -81,7 +81,7 @@ def _build_warp(
 
 
 def warp(step: Warp, form: Form) -> Operator:
-    matrix = np.array([*step.matrix, 0, 0][:8] + [1]).reshape(3, 3)
+    matrix = np.array([*(*step.matrix, 0, 0)[:8], 1]).reshape(3, 3)
     if len(step.matrix) == 6:
         matrix = _shift(form.width / 2, form.height / 2) @ matrix @ _shift(-step.width / 2, -step.height / 2)
     drawn = {"matrix": floats(matrix), "size": floats(step.height, step.width)}

@@ -75,7 +75,7 @@ def hue(pixel: Pixel, dialect: Dialect) -> Body:
             part = sixths - sector
             rising = one - saturation * (one - part) if is_v1 else saturation * part + (one - saturation)
             red, green, blue = _arrange(
-                sector if sector < f32(6) else f32(0),
+                sector if sector < f32(6) else f32(0) if sector == f32(6) else f32(4),  # 4 is torch's for NaN
                 most,
                 clamp((one - saturation) * most, one),
                 clamp((one - saturation * part) * most, one),

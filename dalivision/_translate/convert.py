@@ -13,7 +13,7 @@ from .. import _availability
 from .._decode import Decode, find_encoded
 from .._encoded import inspect, read
 from .._errors import Declined, require
-from .._picture import PIL_IMAGE, PIXEL_DTYPES, Picture
+from .._picture import CPU, PIL_IMAGE, PIXEL_DTYPES, Picture
 from .._sample import BARE, Sample, exact_type
 from .._steps import Channels, Convert, Copy, Dialect, Normalize, Step
 from .registry import translates
@@ -75,7 +75,7 @@ def _per_channel(values: Any, channels: int) -> tuple[float, ...]:
 
 @translates(v1.Normalize, v2.Normalize)
 def _normalize(t: Any, sample: Sample) -> None:
-    if sample.only is None and any(picture.kind is PIL_IMAGE for picture in sample.pictures()):
+    if sample.only.kind is PIL_IMAGE if sample.only else any(p.kind is PIL_IMAGE for p in sample.pictures()):
         sample.hand_over(t, "Normalize takes no PIL images")
     elif not sample.leave_if_in_place(t):
         sample.apply_fixed(normalize, mean=t.mean, std=t.std, inplace=t.inplace)
@@ -183,6 +183,9 @@ def _to_pil_image(t: Any, sample: Sample) -> None:
         )
         picture.become(PIL_IMAGE)
         picture.extend(_COPY if dtype is torch.uint8 else (Convert(torch.uint8, 255),))
+        if sample.settings.device is None and picture.device != CPU:  # what follows is on the host
+            picture.start_stage()
+            picture.device, picture.builtin = CPU, sample.settings.builtin
 
     _change_kinds(t, sample, (np.ndarray, torch.Tensor, tv_tensors.Image), change)
 

@@ -115,7 +115,7 @@ def _random_resized_crop(t: Any, sample: Sample) -> None:
 
 
 def _logarithms(low: float, high: float) -> list[float]:
-    return torch.tensor((low, high)).log_().tolist()
+    return torch.tensor((low, high)).log().tolist()
 
 
 def _draw_window(height: int, width: int, scale: Any, ratio: Any, log_ratio: list[float]) -> tuple[int, ...]:

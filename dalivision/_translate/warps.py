@@ -5,13 +5,15 @@ from typing import Any
 
 import torch
 from torchvision import transforms as v1
+from torchvision import tv_tensors
 from torchvision.transforms import _functional_tensor, v2
 from torchvision.transforms import functional as v1_functional
+from torchvision.transforms.v2._utils import _get_fill
 from torchvision.transforms.v2.functional import _geometry
 
 from .._errors import require
 from .._picture import Picture
-from .._sample import Sample
+from .._sample import DECLINED, Sample, Twin
 from .._steps import Copy, Dialect, Flip, Step, Warp
 from .checks import (
     arithmetic,
@@ -116,11 +118,35 @@ def _warp(
     return (Warp(size[0], size[1], tuple(map(finite, matrix)), name == "bilinear", levels),)
 
 
+def _apply(sample: Sample, twin: Twin, **arguments: Any) -> None:
+    for index in sample.targets:
+        try:
+            sample.leaves[index] = _warp_mask(sample.leaves[index], sample, twin, arguments)
+        except DECLINED:
+            sample.apply_to(index, twin, arguments)
+
+
+def _warp_mask(mask: Any, sample: Sample, twin: Twin, arguments: dict[str, Any]) -> tv_tensors.Mask:
+    """torchvision would take ten times as long over a mask as the kernels do over its image."""
+    require(type(mask) is tv_tensors.Mask, "it is no mask")
+    picture = sample.picture(mask.as_subclass(torch.Tensor)[None])
+    require(not picture.obstacle and not picture.builtin, "the kernels do not take it")
+    fill = _get_fill(sample.transform._fill, tv_tensors.Mask)
+    picture.extend(twin(picture, Dialect.V2, **{**arguments, "interpolation": "nearest", "fill": fill}))
+    return sample.compute([picture])[0][0].as_subclass(tv_tensors.Mask)
+
+
 @translates(v1.RandomRotation, v2.RandomRotation)
 def _random_rotation(t: Any, sample: Sample) -> None:
     angle = uniform(t.degrees[0], t.degrees[1])
-    sample.apply(
-        rotate, fill=t.fill, angle=angle, interpolation=t.interpolation, expand=t.expand, center=t.center
+    _apply(
+        sample,
+        rotate,
+        fill=t.fill,
+        angle=angle,
+        interpolation=t.interpolation,
+        expand=t.expand,
+        center=t.center,
     )
 
 
@@ -128,7 +154,8 @@ def _random_rotation(t: Any, sample: Sample) -> None:
 def _random_affine(t: Any, sample: Sample) -> None:
     height, width = size_of(sample)
     angle, translate, scale, shear = t.get_params(t.degrees, t.translate, t.scale, t.shear, [width, height])
-    sample.apply(
+    _apply(
+        sample,
         affine,
         fill=t.fill,
         angle=angle,
@@ -150,4 +177,4 @@ def _random_perspective(t: Any, sample: Sample) -> None:
         drawn = {"startpoints": start, "endpoints": end}
     else:
         drawn = {"startpoints": None, "endpoints": None, **make_params(t, sample)}
-    sample.apply(perspective, fill=t.fill, **drawn, interpolation=t.interpolation)
+    _apply(sample, perspective, fill=t.fill, **drawn, interpolation=t.interpolation)

@@ -1,0 +1,178 @@
+"""Each private name of DALI, Numba, torch or torchvision that the package uses still means what it did."""
+
+import ast
+import ctypes
+import inspect
+from pathlib import Path
+
+import numba
+import numpy as np
+import PIL.Image
+import pytest
+import torch
+from nvidia.dali import Pipeline, fn, tensors, types
+from nvidia.dali.plugin.numba import NumbaFunction
+from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils.data._utils import collate, pin_memory
+from torchvision import transforms as v1
+from torchvision import tv_tensors
+from torchvision.transforms import _functional_tensor, _presets, v2
+from torchvision.transforms.v2 import _utils, functional
+from torchvision.transforms.v2.functional import _geometry
+from torchvision.tv_tensors import _torch_function_helpers
+
+import dalivision
+from dalivision import _executor, _frames
+
+from .inputs import as_pil, photo
+
+BILINEAR, QUARTER_TURN = v1.InterpolationMode.BILINEAR, [0.0, 1.0, 0.0, -1.0, 0.0, 0.0]
+
+
+def echo():
+    pipeline = _executor.construct(_executor.Graph(lambda _: fn.external_source(name="x"), None, 1, 1))
+    pipeline.build()
+    return pipeline
+
+
+def native_run():
+    (output,) = _executor._run_on_cpu(echo(), {"x": [np.arange(3)]}, None)
+    return output.at(0).tolist() == [0, 1, 2]
+
+
+def shutdown():
+    pipeline = echo()
+    pipeline._shutdown()
+    return pipeline._pipe is None and "_shutdown()" in inspect.getsource(Pipeline.__del__)
+
+
+def callback_hooks():
+    source, operator = inspect.getsource(NumbaFunction.__init__), NumbaFunction.__new__(NumbaFunction)
+    address, count = numba.uint64, numba.int32
+    return (
+        "self.run_fn = self._get_run_fn_cpu(" in source
+        and "self.setup_fn = self._get_setup_fn_cpu(" in source
+        and operator._run_fn_sig().args == (address, address, address, count) * 2
+        and operator._run_fn_sig(batch_processing=True).args
+        == (*(address, address, address, count) * 2, count)
+        and operator._setup_fn_sig().args == (*(address, address, count) * 2, count)
+    )
+
+
+def hooks_are_recorded():
+    module = torch.nn.Identity()
+    module.register_forward_hook(print)
+    module.register_forward_pre_hook(print)
+    return len(vars(module)["_forward_hooks"]) == len(vars(module)["_forward_pre_hooks"]) == 1
+
+
+def dual_level():
+    with torch.autograd.forward_ad.dual_level():
+        inside = torch.autograd.forward_ad._current_level
+    return (inside, torch.autograd.forward_ad._current_level) == (0, -1)
+
+
+def return_type():
+    with tv_tensors.set_return_type("TVTensor"):
+        inside = _torch_function_helpers._must_return_subclass()
+    return inside and not _torch_function_helpers._must_return_subclass()
+
+
+CONTRACTS = {
+    "_pipe": native_run,
+    "_shutdown": shutdown,
+    "_get_run_fn_cpu _get_setup_fn_cpu": callback_hooks,
+    "_library": lambda: (
+        numba.cfunc("void()")(lambda: None)._library.serialize_using_object_code()[1] == "object"
+    ),
+    "_getvalue": lambda: callable(numba.core.cgutils._StructProxy._getvalue),
+    "_pytree": lambda: tree_unflatten(*tree_flatten({"a": (1, [2])})) == {"a": (1, [2])},
+    "_utils": lambda: torch.Tensor in collate.default_collate_fn_map and pin_memory.pin_memory([1]) == [1],
+    "_C _is_tracing": lambda: torch._C._is_tracing() is False,
+    "_functorch": lambda: torch.vmap(lambda x: x * torch._C._functorch.is_functorch_wrapped_tensor(x))(
+        torch.ones(1)
+    ),
+    "_current_level": dual_level,
+    "_is_in_bad_fork": lambda: torch.cuda._is_in_bad_fork() is False,
+    "_forward_hooks _forward_pre_hooks": hooks_are_recorded,
+    "_torch_function_helpers _must_return_subclass": return_type,
+    "_presets": lambda: _presets.ImageClassification(crop_size=8).crop_size == [8],
+    "_fill _get_fill": lambda: _utils._get_fill(v2.Pad(1, {int: 3, "others": 4})._fill, str) == 4,
+    "_call_kernel": lambda: (
+        v2.Identity()._call_kernel(functional.invert, "passed through") == "passed through"
+    ),
+    "_KERNEL_REGISTRY": lambda: (
+        PIL.Image.Image in functional._utils._KERNEL_REGISTRY[functional.rgb_to_grayscale]
+    ),
+    "_log_ratio": lambda: v2.RandomResizedCrop(8, ratio=(1.0, 1.0))._log_ratio.tolist() == [0, 0],
+    "_geometry _check_interpolation": lambda: (
+        {_geometry._check_interpolation(x) for x in (2, "bilinear")} == {BILINEAR}
+    ),
+    "_parse_pad_padding": lambda: _geometry._parse_pad_padding([1, 2, 3, 4]) == [1, 3, 2, 4],
+    "_center_crop_parse_output_size": lambda: _geometry._center_crop_parse_output_size([3]) == [3, 3],
+    "_compute_resized_output_size": lambda: _geometry._compute_resized_output_size((3, 5), 4, None) == [4, 6],
+    "_do_native_uint8_resize_on_cpu": lambda: (
+        _geometry._do_native_uint8_resize_on_cpu(BILINEAR) in (True, False)
+    ),
+    "_get_inverse_affine_matrix": lambda: all(
+        np.allclose(module._get_inverse_affine_matrix([0, 0], 90, [0, 0], 1, [0, 0]), QUARTER_TURN)
+        for module in (v1.functional, _geometry)
+    ),
+    "_functional_tensor _compute_affine_output_size": lambda: all(
+        module._compute_affine_output_size(QUARTER_TURN, 6, 4) == (4, 6)
+        for module in (_functional_tensor, _geometry)
+    ),
+    "_get_perspective_coeffs": lambda: np.allclose(
+        v1.functional._get_perspective_coeffs(*[[[0, 0], [4, 0], [4, 4], [0, 4]]] * 2),
+        np.eye(3).flat[:8],
+        atol=1e-6,
+    ),
+    "_AUGMENTATION_SPACE": lambda: (
+        v2.RandAugment._AUGMENTATION_SPACE["Rotate"][0](2, 8, 8).tolist() == [0, 30]
+    ),
+    "_PARTIAL_AUGMENTATION_SPACE": lambda: "Color" not in v2.AugMix._PARTIAL_AUGMENTATION_SPACE,
+    "_augmentation_space": lambda: (
+        v1.RandAugment()._augmentation_space(2, (8, 8))["Rotate"][0].tolist() == [0, 30]
+    ),
+    "_policies": lambda: v2.AutoAugment()._policies == v1.AutoAugment().policies,
+    "_PARAMETER_MAX": lambda: v1.AugMix()._PARAMETER_MAX == v2.AugMix()._PARAMETER_MAX == 10,
+    "_sample_dirichlet": lambda: v2.AugMix()._sample_dirichlet(torch.ones(1, 1)).item() == pytest.approx(1),
+}
+
+
+@pytest.mark.parametrize("names", CONTRACTS)
+def test_private_name(names):
+    assert CONTRACTS[names]()
+
+
+def test_no_private_name_is_used_without_a_contract():
+    used, own = set(), set()
+    for path in Path(dalivision.__file__).parent.rglob("*.py"):
+        own.update(path.with_suffix("").parts)
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and not node.level:
+                used.update([*node.module.split("."), *(alias.name for alias in node.names)])
+            elif isinstance(node, ast.Attribute) and getattr(node.value, "id", None) != "self":
+                used.add(node.attr)
+    private = {name for name in used - own if name.startswith("_") and not name.endswith("__")}
+    assert private - {"_replace", "_fetcher"} <= set(" ".join(CONTRACTS).split())
+
+
+def test_what_the_cuda_path_assumes_of_dali():
+    class Stream:
+        cuda_stream = 1234  # as on a torch.cuda.Stream
+
+    assert types._raw_cuda_stream_ptr(Stream()).value == 1234
+    assert "self.outputs(cuda_stream)" in inspect.getsource(Pipeline.run)
+    assert "cuda_stream" in inspect.signature(Pipeline.feed_input).parameters
+    assert {"as_reshaped_tensor", "shape"} <= set(dir(tensors.TensorListGPU))
+    assert {"__dlpack__", "__dlpack_device__"} <= set(dir(tensors.TensorGPU))
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_pillow_lends_its_pixels(channels):
+    image = as_pil(photo()[:channels]).copy()
+    memory = _frames.locate(image)
+    assert type(memory.owner).__name__ == "PyCapsule"
+    at = memory.frames[0] + 5 * memory.strides[1] + 7 * memory.strides[2]
+    assert list(ctypes.string_at(at, channels)) == photo()[:channels, 5, 7].tolist()
