@@ -96,9 +96,7 @@ def main():
     restart_keeping_memory()
     torch.set_num_threads(1)
 
-    print(
-        f"{machine(args.device)}. Times are microseconds per image at one thread; ratios are their time over ours.\n"
-    )
+    print(f"{machine(args.device)}. Microseconds per image at one thread, and their time over ours.\n")
     headings = ("torchvision", "dalivision", "Speed-up (target)", "albumentations (target)", "kornia")
     print_row("Workload", *headings, "DALI's own operators", "Our second thread", is_heading=True)
     results = {}

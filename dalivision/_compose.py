@@ -124,7 +124,7 @@ def _as_one_value(inputs: tuple[Any, ...]) -> tuple[Any, bool]:
 
 @translates(Compose, needs_picture=False)
 def _nested(t: Compose, sample: Sample) -> None:
-    if not changed_options(t) or resolve(t) == sample.settings:
+    if not changed_options(t) or sample.runs_as(resolve(t)):
         trace(t.transforms, sample)
     else:
         sample.hand_over(t, "it is a Compose with options of its own", by_design=True)

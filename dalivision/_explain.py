@@ -87,11 +87,21 @@ class Plan:
         return [*(f"Run {number}, {run}" for number, run in enumerate(self.runs, 1)), self.batching]
 
 
-class _Explained(Sample):
+class Rehearsal(Sample):
+    """A copy of a sample, traced only to be looked at. `strict` does not stop it."""
+
+    def __init__(self, value: Any, settings: Settings, is_spread: bool) -> None:
+        super().__init__(copied(value), settings._replace(strict=False), is_spread)
+
+    def runs_as(self, settings: Settings) -> bool:
+        return settings.strict or super().runs_as(settings)
+
+
+class _Explained(Rehearsal):
     """A sample that keeps notes."""
 
     def __init__(self, value: Any, settings: Settings, is_spread: bool) -> None:
-        super().__init__(value, settings._replace(strict=False), is_spread)
+        super().__init__(value, settings, is_spread)
         self.rows: list[_Row] = []
         self.runs: list[str] = []
         self.last_fallback = 0
@@ -122,7 +132,7 @@ class _Explained(Sample):
 
     def pass_over(self, transforms: Sequence[Any]) -> None:
         for transform in transforms:
-            leaves = [leaf.clone() if type(leaf) is Picture else copied(leaf) for leaf in self.leaves]
+            leaves = [leaf.clone() if type(leaf) is Picture else leaf for leaf in self.leaves]
             other = _Explained(self.assemble(leaves), self.settings, self.is_spread)
             with contextlib.suppress(Exception):  # its error is for the call that draws it
                 trace([transform], other)
@@ -136,7 +146,7 @@ class _Explained(Sample):
 
 
 def explain(transforms: Sequence[Any], value: Any, is_spread: bool, settings: Settings) -> Plan:
-    sample = _Explained(copied(value), settings, is_spread)
+    sample = _Explained(value, settings, is_spread)
     with random_state_kept():
         torch.default_generator.manual_seed(0)
         random.seed(0)
@@ -173,7 +183,7 @@ def _describe_runs(picture: Picture, settings: Settings) -> list[str]:
         _describe_step(step) for step in fuse(picture.steps, picture.start, into_resize=not picture.builtin)
     ]
     if type(picture.source) is Encoded:
-        names[: names[:1] == ["crop"]] = ["decode+crop" if names[:1] == ["crop"] else "decode"]
+        names = ["decode+crop", *names[1:]] if names[:1] == ["crop"] else ["decode", *names]
     if not names:
         return earlier
     place = f"DALI's operators on {picture.device}" if picture.builtin else "fused on the CPU"
@@ -185,9 +195,9 @@ def _describe_runs(picture: Picture, settings: Settings) -> list[str]:
         )
         chunks = min(threads, picture.frame_count)
         lengths = sorted(len(range(first, picture.frame_count, chunks)) for first in range(chunks))
-        place += (
-            f", {picture.frame_count} frames in up to {chunks} chunk(s) of {' + '.join(map(str, lengths))}"
-        )
+        place += f", {picture.frame_count} frames"
+        if chunks > 1:
+            place += f" in chunks of {' + '.join(map(str, lengths))}"
     return [*earlier, f"{place}: {' > '.join(names)}"]
 
 

@@ -1,5 +1,6 @@
 """Tensors and PIL images as runs of frames in memory, and back."""
 
+import copy
 import ctypes
 import itertools
 from collections.abc import Sequence
@@ -100,4 +101,6 @@ def copied(value: Any) -> Any:
 def _copied_leaf(leaf: Any) -> Any:
     if isinstance(leaf, torch.Tensor):
         return leaf.clone()
+    if isinstance(leaf, PIL.Image.Image) and not type(leaf).__module__.startswith("PIL."):
+        return copy.copy(leaf)  # its own copy() would lose the subclass
     return leaf.copy() if isinstance(leaf, np.ndarray | PIL.Image.Image) else leaf

@@ -11,9 +11,11 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from . import _batch
 from ._compose import Compose
+from ._frames import copied
 from ._options import Settings, resolve
+from ._packing import pack, unpack
 from ._sample import Sample
-from ._translate.registry import RULES, Dialect
+from ._translate.registry import is_v1, walk
 
 
 class DataLoader(data.DataLoader):
@@ -53,12 +55,8 @@ class DataLoader(data.DataLoader):
         if self._fetcher is None or not self.persistent_workers:
             # torch's own loader, with all of this one's settings but the last two steps.
             self._fetcher = data.DataLoader.__new__(data.DataLoader)
-            vars(self._fetcher).update(vars(self), collate_fn=_unchanged, pin_memory=False, _fetcher=None)
+            vars(self._fetcher).update(vars(self), collate_fn=pack, pin_memory=False, _fetcher=None)
         return _Batches(self, iter(self._fetcher))
-
-
-def _unchanged(fetched: Any) -> Any:
-    return fetched
 
 
 class _Batches(Iterator[Any]):
@@ -75,9 +73,9 @@ class _Batches(Iterator[Any]):
     def __next__(self) -> Any:
         current, self._ahead = self._ahead or self._prepare(), None
         try:
-            if current.exception() is None:
-                self._ahead = self._prepare()
-            return self._finish(current.result())
+            batch = self._finish(current.result())
+            self._ahead = self._prepare()
+            return batch
         except StopIteration:
             self._helper.shutdown()
             raise
@@ -89,9 +87,11 @@ class _Batches(Iterator[Any]):
         transform: Any = self._loader.transform
         compose = transform if type(transform) is Compose else Compose([transform])
         try:
-            fetched, settings = next(self._fetched), resolve(compose)
-            values = fetched if self._loader.batch_sampler is not None else [fetched]
-            samples = list(_batch.draw(compose.transforms, values, settings, first_item=_holds_v1(compose)))
+            fetched, settings = unpack(next(self._fetched)), resolve(compose)
+            # A lone sample may come out as a view, of a buffer that the next fetch refills.
+            values = fetched if self._loader.batch_sampler is not None else [copied(fetched)]
+            has_v1 = any(is_v1(type(each)) for each in walk(compose.transforms))
+            samples = list(_batch.draw(compose.transforms, values, settings, first_item=has_v1))
             stream = torch.cuda.current_stream(settings.device) if _uses_cuda(samples) else None
             return self._helper.submit(self._compute, samples, settings, self._collates, stream)
         except Exception as error:
@@ -106,7 +106,7 @@ class _Batches(Iterator[Any]):
     @staticmethod
     def _compute(samples: Sequence[Sample], settings: Settings, collates: bool, stream: Any) -> Any:
         with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream):
-            return (_batch.compute_collated if collates else _batch.compute_each)(samples, settings)
+            return (_batch.compute_collated if collates else _batch.compute_each)(samples, settings=settings)
 
     def _finish(self, batch: Any) -> Any:
         if not self._collates:  # the user's collate_fn may draw, so it runs on the caller's thread
@@ -121,14 +121,3 @@ class _Batches(Iterator[Any]):
 
 def _uses_cuda(samples: Sequence[Sample]) -> bool:
     return any(picture.device.type == "cuda" for sample in samples[:1] for picture in sample.pictures())
-
-
-def _holds_v1(transform: Any) -> bool:
-    rule = RULES.get(type(transform))
-    children = (
-        transform if isinstance(transform, torch.nn.Sequential) else getattr(transform, "transforms", ())
-    )
-    is_container = rule is not None and isinstance(children, Sequence | torch.nn.Module)
-    return rule is not None and (
-        rule.dialect is Dialect.V1 or (is_container and any(map(_holds_v1, children)))
-    )

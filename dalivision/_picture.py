@@ -11,7 +11,7 @@ from torchvision import tv_tensors
 
 from . import _availability
 from ._encoded import Encoded
-from ._steps import Crop, Form, Step, form_after
+from ._steps import Copy, Crop, Form, Step, form_after
 
 CPU = torch.device("cpu")
 PIL_IMAGE = PIL.Image.Image
@@ -50,7 +50,8 @@ class Picture:
         elif isinstance(value, PIL_IMAGE):
             self.obstacle = self._take_pil(value)
         else:
-            self.obstacle = self._take_encoded(value)
+            self.kind, self.original, self.obstacle = tv_tensors.Image, None, None
+            self.start = Form(3, value.height, value.width, torch.uint8)
         self.form = self.start
         self.builtin = builtin or self.device != CPU
 
@@ -80,10 +81,6 @@ class Picture:
             return f"the PIL image's mode is {image.mode}, not RGB or L"
         self.start = Form(_PIL_CHANNELS[image.mode], image.height, image.width, torch.uint8)
         return _availability.OBSTACLE if self.start.values else "the PIL image has no pixels"
-
-    def _take_encoded(self, encoded: Encoded) -> None:
-        self.kind, self.original = tv_tensors.Image, None
-        self.start = Form(3, encoded.height, encoded.width, torch.uint8)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -123,6 +120,26 @@ class Picture:
             self.obstacle,
         )
         return twin
+
+    def own_source(self) -> None:
+        """Copies the pixels that are yet to be read, where other code might change them first."""
+        if type(self.source) is Picture:
+            self.source.original = None
+            self.source.extend((Copy(),))  # a stage reads even a mere view later
+            self.source.own_source()
+        elif self.original is None and not self.is_view and type(self.source) is not Encoded:
+            self.source = self.source.copy() if isinstance(self.source, PIL_IMAGE) else self.source.clone()
+
+    def extend_as_builtin(self, steps: Sequence[Step]) -> None:
+        """Adds steps that only DALI has an operator for. On the CPU they are a stage of their own."""
+        if self.builtin:
+            self.extend(steps)
+            return
+        self.start_stage()
+        self.builtin = True
+        self.extend(steps)
+        self.start_stage()
+        self.builtin, self.original = False, None
 
     def start_stage(self) -> None:
         """Makes all that has been gathered so far the source of the steps to come."""

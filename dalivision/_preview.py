@@ -16,10 +16,8 @@ from torchvision.transforms import _presets, v2
 from torchvision.transforms.v2 import functional
 
 from ._decode import Decode
-from ._explain import random_state_kept
-from ._frames import copied
+from ._explain import Rehearsal, random_state_kept
 from ._options import Settings
-from ._sample import Sample
 from ._translate import trace
 
 _TILE, _STRIP_TILE, _MAX_FRAMES = 224, 128, 8
@@ -34,11 +32,11 @@ _NORMALIZERS = (
 )
 
 
-class _Previewed(Sample):
+class _Previewed(Rehearsal):
     """A sample that remembers which transforms it went through."""
 
     def __init__(self, value: Any, settings: Settings, is_spread: bool) -> None:
-        super().__init__(copied(value), settings._replace(strict=False), is_spread)
+        super().__init__(value, settings, is_spread)
         self.seen: list[Any] = []
 
     def enter(self, transform: Any, dialect: Any) -> None:
@@ -86,14 +84,18 @@ def _images(leaves: list[Any]) -> list[Any]:
     typed = [
         leaf for leaf in leaves if isinstance(leaf, PIL.Image.Image | tv_tensors.Image | tv_tensors.Video)
     ]
-    plain = [leaf for leaf in leaves if type(leaf) in (torch.Tensor, np.ndarray) and leaf.ndim > 2]
-    return typed or plain
+    plain = [leaf for leaf in leaves if type(leaf) in (torch.Tensor, np.ndarray)]
+    return (
+        typed or [leaf for leaf in plain if leaf.ndim > 2] or [leaf for leaf in plain if leaf.ndim == 2][:1]
+    )
 
 
 def _as_rgb_frames(image: Any, seen: list[Any]) -> Iterator[torch.Tensor]:
     if isinstance(image, PIL.Image.Image):
         image = image.convert("RGB")
     frames = functional.to_image(image).as_subclass(torch.Tensor).detach().cpu()
+    if frames.shape[-1] == 3 and frames.shape[-3] > 4:  # a callable has made it HWC
+        frames = frames.movedim(-1, -3)
     for transform in reversed(seen):
         if isinstance(transform, _presets.VideoClassification):
             frames = frames.transpose(-4, -3)
@@ -116,9 +118,9 @@ def _annotated(frame: torch.Tensor, leaves: list[Any], side: int) -> PIL.Image.I
             labels = [int(label) for label in layers.unique() if label]
             layers = layers == torch.tensor(labels).reshape(-1, 1, 1)
         else:
-            labels = list(range(len(layers)))
+            labels = list(range(1, len(layers) + 1))
         if labels:
-            colors = [_COLORS[label % len(_COLORS)] for label in labels]
+            colors = [_COLORS[(label - 1) % len(_COLORS)] for label in labels]
             frame = utils.draw_segmentation_masks(frame, layers.bool(), alpha=0.4, colors=colors)
     scale = side / max(size)
     shrunk = [max(round(length * scale), 1) for length in reversed(size)]

@@ -53,7 +53,7 @@ def render_into(
     settings: Settings,
     meanwhile: Callable[[], None] = lambda: None,
 ) -> None:
-    """Has the kernels write pictures to the rows of a batch, and calls `meanwhile` if they keep other threads busy."""
+    """Has the kernels write pictures to the rows of a batch. `meanwhile` runs beside DALI's threads."""
     addresses = range(rows.data_ptr(), rows.data_ptr() + rows.nbytes, rows.nbytes // len(pictures))
     _with_sources(
         functools.partial(kernels.run, outputs=addresses, owner=rows, meanwhile=meanwhile), pictures, settings

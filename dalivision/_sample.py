@@ -15,7 +15,6 @@ from torchvision.tv_tensors._torch_function_helpers import _must_return_subclass
 
 from ._encoded import is_encoded
 from ._errors import Declined, UnsupportedTransform
-from ._frames import copied
 from ._options import Settings
 from ._picture import PIL_IMAGE, Picture
 from ._render import render
@@ -39,8 +38,8 @@ class Sample:
     """
 
     __slots__ = (
-        "dialect", "index", "is_spread", "leaves", "memo", "only", "settings", "structure", "targets", "transform",
-        "value",
+        "dialect", "index", "is_spread", "leaves", "memo", "only", "settings", "structure", "targets",
+        "transform", "value", "was_handed_over",
     )  # fmt: skip
 
     def __init__(self, value: Any, settings: Settings, is_spread: bool = False) -> None:
@@ -48,7 +47,8 @@ class Sample:
         self.settings = settings
         self.is_spread = is_spread  # the value is the arguments of a call, not one argument
         self.index: int | None = None  # its place in a batch
-        self.memo: dict[Any, Any] | None = None  # shared by the samples of a batch
+        self.memo: dict[Any, Any] | None = None  # what a batch's samples have looked up and translated
+        self.was_handed_over = False
         self.leaves: list[Any] = []
         self.structure: Any = None
         self.targets: list[int] = []
@@ -81,7 +81,7 @@ class Sample:
         self.retarget()
 
     def retarget(self) -> None:
-        """Finds the targets by v2's rule: a plain tensor counts only as the first, and with no image in sight."""
+        """Finds the targets by v2's rule: only the first plain tensor counts, and only with no image."""
         leaves, targets, plain, has_image = self.leaves, [], None, False
         for index, leaf in enumerate(leaves):
             kind = leaf.kind if type(leaf) is Picture else type(leaf)
@@ -129,6 +129,10 @@ class Sample:
             self.leaves, self.structure, self.only = [], None, None
         return self.value
 
+    def runs_as(self, settings: Settings) -> bool:
+        """Whether a nested Compose of these settings can be traced as part of this call."""
+        return settings == self.settings
+
     def flip_coin(self, heads: bool) -> bool:
         """Whether to take a random branch. `explain` takes them all."""
         return heads
@@ -150,7 +154,9 @@ class Sample:
         self.transform = transform
         if is_foreign:
             self.concede(reason, by_design)
-        value = self.close()
+        value, self.was_handed_over = self.close(), True
+        if self.memo:
+            self.memo.clear()  # foreign code may edit a transform
         self.value = transform(*value) if self.is_spread else transform(value)
         if not is_foreign:
             self.concede(reason, by_design)  # afterwards, so that torchvision's own refusal comes first
@@ -160,18 +166,10 @@ class Sample:
         is_in_place = transform.inplace and any(picture.is_view for picture in self.pictures())
         if is_in_place:
             self.hand_over(transform, "it changes its input in place", by_design=True)
-            self.distrust_foreign_code()
         return is_in_place
 
-    def distrust_foreign_code(self) -> None:
-        """In a batch, it may have edited a transform, and its next call may overwrite what it returned."""
-        if self.memo is None:
-            return
-        self.memo.clear()
-        self.value = copied(self.value)
-
     def apply(self, twin: Twin, **arguments: Any) -> None:
-        """Applies a functional to every target. In v2, a `fill` gives way to the one for the target's type."""
+        """Applies a functional to every target. In v2, `fill` is looked up by the target's type."""
         for index in self.targets:
             self.apply_to(index, twin, arguments)
 

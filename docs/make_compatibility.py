@@ -30,9 +30,9 @@ photos and noise as images, batches and clips. The mean follows in brackets wher
 
 - The CPU columns are the fused kernels. The last column is the GPU's graph, **measured on the CPU** with
   `operators="builtin"`, on all three kinds of input.
-- "torchvision" means that the transform runs there. "\\*" means that some calls do; the reasons follow the table.
+- "torchvision" means that the transform runs there. "\\*" means that some calls do. Reasons follow.
 - "n/a" means that torchvision refuses that input.
-- Large errors in the last column are at the outermost ring of a resize, at the ties of a nearest resize or
+- Large errors are at the outermost ring of a resize, at the ties of a nearest resize or
   warp, on noise under a cubic filter, or where a threshold magnifies a level's difference.
 """
 
@@ -110,10 +110,8 @@ def main():
         "",
         *bullets(by_design),
     ]
-    lines += [
-        "- Boxes, key points and masks get torchvision's functionals, with our draws. Only the warps of uint8 and"
-    ]
-    lines += ["  float32 masks on the CPU are native."]
+    lines += ["- Boxes, key points and masks get torchvision's functionals, with our draws. Only the warps"]
+    lines += ["  of uint8 and float32 masks on the CPU are native."]
     Path(__file__).with_name("compatibility.md").write_text("\n".join(lines) + "\n")
 
 

@@ -209,3 +209,18 @@ def test_a_gpu_that_is_not_there_is_one_plain_error():
     ):
         with pytest.raises(RuntimeError, match=r"^device='cuda.*' was asked for, but torch finds"):
             dalivision.Compose([v2.Resize(8)], device=device)(photo())
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        v2.RandomRotation(50, "bilinear"),
+        v1.RandomAffine(20, (0.1, 0.1), shear=9, interpolation=2),
+        v2.RandomPerspective(p=1),
+        *(v2.Resize((777, 3001), mode, antialias=on) for mode in (2, 3) for on in (True, False)),
+    ],
+)
+def test_float_bounds_hold_in_large_images(transform):
+    """There the last bit of a coordinate is more than the bound."""
+    image = noise(1, 2160, 3840, dtype=torch.float32)
+    assert assert_parity([transform], image, bound=ONE_LEVEL, strict=True) is not None

@@ -1,7 +1,9 @@
 """`t.batch(samples)` is `default_collate([t(s) for s in samples])`."""
 
+import io
 import random
 
+import PIL.Image
 import pytest
 import torch
 from torch.utils.data import default_collate
@@ -129,6 +131,9 @@ def test_a_reused_buffer_does_not_leak_between_samples():
     samples = list(noise(5, 3, 8, 8))
     expected = 255 - torch.stack(samples)
     assert_same(dalivision.Compose([buffer.copy_, v2.RandomInvert(1)]).batch(samples), expected)
+    nested = dalivision.Compose([buffer.copy_], batch_size=4)
+    assert_same(dalivision.Compose([nested, v2.RandomInvert(1)]).batch(samples), expected)
+    assert_equals_the_loop(dalivision.Compose([buffer.copy_, v2.JPEG(50)]), samples)
     assert_same(dalivision.Compose([v2.RandomInvert(1)]).batch(map(buffer.copy_, samples)), expected)
 
 
@@ -161,3 +166,30 @@ def test_what_is_no_batch_is_refused():
             compose.batch(samples)
     with pytest.raises(TypeError, match="default_collate"):
         compose.batch([as_pil(photo())])
+
+
+def test_a_callable_gets_the_very_object_that_the_last_returned():
+    def draft(image):
+        image.draft("RGB", (20, 16))  # works only on a JPEG that is not loaded yet
+        return image
+
+    file = io.BytesIO()
+    as_pil(photo()).save(file, "JPEG")
+    compose = dalivision.Compose([io.BytesIO, PIL.Image.open, draft, v2.PILToTensor()])
+    assert assert_equals_the_loop(compose, [file.getvalue()] * 2).shape == (2, 3, 25, 33)
+
+
+def test_any_iterable_will_do_and_may_edit_a_transform():
+    resize = v2.Resize(8)
+
+    def growing():
+        for resize.size in (8, 12):
+            yield noise(1, 20, 20)
+
+    assert [x.shape[-1] for x in dalivision.Compose([resize]).batch(growing(), collate=False)] == [8, 12]
+    assert_equals_the_loop(dalivision.Compose(CROP), torch.utils.data.TensorDataset(photos(3)))
+
+
+def test_the_return_type_of_tv_tensors_is_followed():
+    with tv_tensors.set_return_type("TVTensor"):
+        assert type(assert_equals_the_loop(dalivision.Compose([*CROP, *NORM]), photos(3))) is tv_tensors.Image

@@ -155,7 +155,7 @@ def test_no_private_name_is_used_without_a_contract():
             elif isinstance(node, ast.Attribute) and getattr(node.value, "id", None) != "self":
                 used.add(node.attr)
     private = {name for name in used - own if name.startswith("_") and not name.endswith("__")}
-    assert private - {"_replace", "_fetcher"} <= set(" ".join(CONTRACTS).split())
+    assert private - {"_replace", "_make"} <= set(" ".join(CONTRACTS).split())
 
 
 def test_what_the_cuda_path_assumes_of_dali():

@@ -109,8 +109,8 @@ def test_explain_pins_the_plan():
         *["DALI kernels"] * 2,
     ]
     assert plan.runs == [
-        "fused on the CPU, 7 frames in up to 3 chunk(s) of 2 + 2 + 3: resize+crop+flip",
-        "fused on the CPU, 7 frames in up to 3 chunk(s) of 2 + 2 + 3: convert+normalize",
+        "fused on the CPU, 7 frames in chunks of 2 + 2 + 3: resize+crop+flip",
+        "fused on the CPU, 7 frames in chunks of 2 + 2 + 3: convert+normalize",
     ]
     assert "sample by sample up to transform 4" in plan.batching
 

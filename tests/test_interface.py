@@ -207,16 +207,17 @@ from tests.inputs import as_pil, photo, photos
 from tests.oracle import assert_parity
 
 with warnings.catch_warnings(record=True, action="always") as caught:
-    recipe = [v2.RandomResizedCrop(20), v2.RandomApply([v2.JPEG(50)]), v2.ToImage(), v2.ToDtype(torch.float32)]
+    recipe = [v2.RandomResizedCrop(20), v2.RandomApply([v2.ColorJitter(1)]), v2.ToDtype(torch.float32)]
     file = io.BytesIO()
     as_pil(photo()).save(file, "JPEG")
     for value in (photos(2), as_pil(photo()), photo().permute(1, 2, 0).numpy()):
         assert assert_parity([v2.ToImage(), *recipe], value) is not None
     compose = dalivision.Compose([dalivision.Decode(), *recipe], num_threads=2)
-    assert next(iter(dalivision.DataLoader([file.getvalue()] * 3, 3, transform=compose))).shape == (3, 3, 20, 20)
+    (batch,) = dalivision.DataLoader([file.getvalue()] * 3, 3, transform=compose)
+    assert batch.shape == (3, 3, 20, 20)
     assert compose.batch([file.getvalue()] * 3).shape == (3, 3, 20, 20)
     assert "not available" in str(compose.explain(file.getvalue()))
-assert ["DALI is not available" in str(warning.message) for warning in caught] == [True], list(map(str, caught))
+assert ["DALI is not available" in str(warning.message) for warning in caught] == [True]
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=300, cwd=Path(__file__).parents[1])
 
@@ -239,3 +240,11 @@ def test_preview_draws_annotations_and_strips():
     assert compose.preview(tv_tensors.Video(photos(5)), n=1).width == 5 * 129 - 1 + 2 * 6
     with pytest.raises(ValueError, match="at least 1"):
         compose.preview(image, n=0)
+
+
+def test_preview_copes_with_other_layouts_and_nested_strictness():
+    image = photo(224, 224)
+    expected = dalivision.Compose(NORM).preview(image, n=1).tobytes()
+    to_hwc = dalivision.Compose([*NORM, lambda x: x.permute(1, 2, 0)], strict=True)
+    assert dalivision.Compose([to_hwc]).preview(image, n=1).tobytes() == expected
+    assert dalivision.Compose([v2.ToImage()]).preview(image[0].numpy(), n=1).size == (466, 248)

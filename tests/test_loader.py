@@ -1,9 +1,11 @@
 """dalivision.DataLoader."""
 
+import collections
 import gc
 import json
 import multiprocessing
 import os
+import resource
 import subprocess
 import sys
 import threading
@@ -18,7 +20,7 @@ from torchvision.transforms import v2
 
 import dalivision
 
-from .inputs import as_pil, photo
+from .inputs import as_pil, detection_sample, noise, photo
 from .oracle import EACH_LOWERING, LOWERINGS, assert_same, seed_all
 
 CROP = [v2.RandomResizedCrop(16), v2.RandomHorizontalFlip()]
@@ -95,7 +97,9 @@ def test_batches_are_those_of_batch():
 def test_the_next_batch_is_computed_while_the_model_works(monkeypatch):
     computed, compute = threading.Semaphore(0), dalivision._batch.compute_collated
     monkeypatch.setattr(
-        dalivision._batch, "compute_collated", lambda *args: (compute(*args), computed.release())[0]
+        dalivision._batch,
+        "compute_collated",
+        lambda *args, **kwargs: (compute(*args, **kwargs), computed.release())[0],
     )
     batches = iter(loader(PHOTOS, batch_size=2))
     next(batches)
@@ -184,3 +188,52 @@ def test_the_distributed_example(tmp_path):
     epochs = [dict(one + other) for one, other in zip(first, second, strict=True)]
     assert len(epochs) == 2
     assert all(epochs[0][label] != epochs[1][label] for label in range(12))
+
+
+def test_workers_send_a_batch_as_one_block():
+    """One descriptor for each tensor would run out, and a view would share its whole data set."""
+    dataset = data.TensorDataset(noise(4000, 3, 8, 8), torch.arange(4000))
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (512, hard))
+    try:
+        batches = list(loader(dataset, [v2.RandomInvert(1)], batch_size=1000, num_workers=1, timeout=120))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    assert_same(
+        [torch.cat(column) for column in zip(*batches, strict=True)], [255 - dataset[:][0], dataset[:][1]]
+    )
+
+
+def test_typed_samples_come_through_workers_whole():
+    samples = [
+        detection_sample(),
+        detection_sample(box_format="CXCYWHR"),
+        (photo()[:, ::2], torch.zeros(0, 4)),
+    ]
+    recipe = [v2.RandomHorizontalFlip(1)]
+    (batch,) = loader(samples, recipe, batch_size=3, num_workers=1, collate_fn=list)
+    assert_same(batch, [v2.Compose(recipe)(sample) for sample in samples])
+
+
+def test_looking_ahead_does_not_overwrite_a_lone_sample():
+    class Refilled(data.IterableDataset):
+        def __iter__(self):
+            return map(torch.empty(3, 4, 4).fill_, range(3))
+
+    assert [image.max() for image in loader(Refilled(), [v2.CenterCrop(2)], batch_size=None)] == [0, 1, 2]
+
+
+def test_a_collate_fn_draws_right_after_its_batch():
+    def collate(samples):
+        return data.default_collate(samples)[0] + torch.rand(1)
+
+    seed_all(0)
+    batches = list(loader(PHOTOS, batch_size=5, collate_fn=collate, generator=torch.Generator()))
+    seed_all(0)
+    assert_same(batches, [collate([v2.Compose(CROP)(s) for s in PHOTOS[at : at + 5]]) for at in (0, 5)])
+
+
+def test_any_v1_transform_gets_the_first_item():
+    pair = collections.namedtuple("pair", "image label")
+    (batch,) = loader([pair(*FLATS[3])], [v1.Lambda(lambda image: image * 2)])
+    assert (batch.image.unique().tolist(), batch.label.tolist()) == ([6], [3])

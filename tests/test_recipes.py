@@ -58,7 +58,8 @@ RECIPES = {
     "classification, AutoAugment": classification(v2.AutoAugment(interpolation=Mode.BILINEAR)),
     "evaluation": ([v2.Resize(232), v2.CenterCrop(224), *NORM], usual),
     "video": (
-        [NORM[0], v2.Resize((128, 171), antialias=False), v2.RandomHorizontalFlip(), NORM[1], v2.RandomCrop(112)],
+        [NORM[0], v2.Resize((128, 171), antialias=False), v2.RandomHorizontalFlip(), NORM[1],
+         v2.RandomCrop(112)],
         clip,
     ),
     "SSD": (
@@ -75,7 +76,8 @@ RECIPES = {
         with_boxes,
     ),
     "segmentation": (
-        [v2.RandomResize(130, 520), v2.RandomHorizontalFlip(), v2.RandomCrop(240, pad_if_needed=True, fill=MASK_FILL),
+        [v2.RandomResize(130, 520), v2.RandomHorizontalFlip(),
+         v2.RandomCrop(240, pad_if_needed=True, fill=MASK_FILL),
          v2.ToDtype({tv_tensors.Image: torch.float32, tv_tensors.Mask: torch.int64}, scale=True), NORM[1]],
         with_mask,
     ),
@@ -86,7 +88,8 @@ RECIPES = {
     ),
     "CIFAR": ([v2.RandomCrop(32, 4), v2.RandomHorizontalFlip(), *NORM], lambda seed: (photo(32, 32, seed),)),
     "diffusion": (
-        [v2.Resize(256, Mode.LANCZOS), v2.RandomCrop(256), v2.RandomHorizontalFlip(), NORM[0], v2.Normalize([0.5], [0.5])],
+        [v2.Resize(256, Mode.LANCZOS), v2.RandomCrop(256), v2.RandomHorizontalFlip(), NORM[0],
+         v2.Normalize([0.5], [0.5])],
         usual,
     ),
 }  # fmt: skip

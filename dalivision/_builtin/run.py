@@ -152,7 +152,7 @@ def _mix(tasks: list[_Task], settings: Settings) -> None:
     mixes: list[Any] = [task.stages.pop(0) for task in tasks]
     terms = []
     for task, mix in zip(tasks, mixes, strict=True):
-        form = Form(*task.frames.shape[1:], task.frames.dtype)
+        form = Form._make((*task.frames.shape[1:], task.frames.dtype))
         chains = [lower(fuse(branch, form, into_resize=False), form) for branch in ((), *mix.branches)]
         terms.append([_Task(task.frames, task.device, stages) for stages in chains])
     _complete([term for own in terms for term in own], settings)

@@ -77,13 +77,14 @@ def _operators(fused: Sequence[Step], form: Form) -> Iterator[Operator | Mix]:
 
 def _finish(rest: list[Step], form: Form) -> tuple[int, Operator] | None:
     """One operator for a conversion and the crop and mirroring before it, and how many steps that is."""
-    crop = rest[0] if type(rest[0]) is Crop else None
-    after = rest[crop is not None :]
-    flip = after[0] if after and type(after[0]) is Flip and not after[0].vertical else None
-    last = next(iter(after[flip is not None :]), None)
-    if type(last) is steps.Normalize:
-        last = Convert(form.dtype, normalize=last)
-    if type(last) is not Convert or not convert.is_one_pass(last, form):
+    queue = iter(rest)
+    crop, mirror, taken, step = None, False, 1, next(queue, None)
+    if type(step) is Crop:
+        crop, taken, step = step, taken + 1, next(queue, None)
+    if type(step) is Flip and not step.vertical:
+        mirror, taken, step = step.horizontal, taken + 1, next(queue, None)
+    if type(step) is steps.Normalize:
+        step = Convert(form.dtype, normalize=step)
+    if type(step) is not Convert or not convert.is_one_pass(step, form):
         return None
-    taken = 1 + (crop is not None) + (flip is not None)
-    return taken, convert.finish(last, form, crop, flip is not None and flip.horizontal)
+    return taken, convert.finish(step, form, crop, mirror)

@@ -5,12 +5,11 @@ from typing import Any
 import numpy as np
 
 from .._steps import Dialect
+from .casts import f32, i32
 from .jit import helper
 from .levels import clamper
 from .memory import Array, Body, Frame, Pixel, Work, flat, kernel, plane, rgb
 from .vector import multiply_add
-
-f32, i32 = np.float32, np.int32
 
 
 def _luma(pixel: Pixel, dialect: Dialect) -> Any:

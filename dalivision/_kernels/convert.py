@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from .casts import f32, i32, u8, u16, u32
 from .jit import helper
 from .memory import Array, Body, Frame, Work, flat, kernel
-
-f32, u32 = np.float32, np.uint32
 
 
 @helper
@@ -19,14 +18,14 @@ def _same(value: float) -> float:
 @helper
 def _to_byte(value: float) -> int:
     """Truncates, and wraps around as torch's cast does."""
-    return np.uint8(np.int32(value if abs(value) < f32(2**31) else f32(0)))
+    return u8(i32(value if abs(value) < f32(2**31) else f32(0)))
 
 
 @helper
 def _to_bfloat16(value: float) -> int:
     bits = f32(value).view(u32)
     rounded = u32(bits + u32(0x7FFF) + ((bits >> u32(16)) & u32(1))) >> u32(16)
-    return np.uint16(rounded if value == value else u32(0x7FC0))
+    return u16(rounded if value == value else u32(0x7FC0))
 
 
 @helper
@@ -43,7 +42,7 @@ def _to_float16(value: float) -> int:
     finite = subnormal if size < f32(2**-14) else u32(normal)
     overflow = u32(0x7C00) if size == size else u32(0x7E00)
     sign = (f32(value).view(u32) >> u32(16)) & u32(0x8000)
-    return np.uint16(sign | (finite if size < f32(65536) else overflow))
+    return u16(sign | (finite if size < f32(65536) else overflow))
 
 
 @helper
@@ -94,6 +93,6 @@ def round_to_bytes() -> Body:
         for channel in range(source.channels):
             values, out = flat(source, channel, f32), flat(target, channel, np.uint8)
             for i in range(len(out)):
-                out[i] = np.int32(np.rint(min(max(values[i], f32(0)), f32(255))))
+                out[i] = i32(np.rint(min(max(values[i], f32(0)), f32(255))))
 
     return run

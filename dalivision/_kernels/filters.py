@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .casts import f32, f64
 from .jit import helper
 from .memory import Array, Pixel, view
 from .vector import multiply_add
@@ -113,9 +114,7 @@ def _antialiased(axis: Axis, output: int, weights: Array, real: Pixel) -> tuple[
 def _interpolated(axis: Axis, output: int, weights: Array, is_single: bool) -> tuple[int, int, float]:
     """Taps that fall outside the axis add their weight to its end."""
     if is_single:
-        position = np.float64(
-            multiply_add(np.float32(axis.size) / np.float32(axis.resized), output + 0.5, -0.5)
-        )
+        position = f64(multiply_add(f32(axis.size) / f32(axis.resized), output + 0.5, -0.5))
     else:
         position = axis.size / axis.resized * (output + 0.5) - 0.5
     if axis.filter == _BILINEAR:

@@ -3,11 +3,10 @@
 import numpy as np
 
 from .._steps import Dialect
+from .casts import f32, f64, i32
 from .jit import helper
 from .levels import clamp
 from .memory import Array, Body, Frame, Pixel, Work, kernel, rgb
-
-f32, f64, i32 = np.float32, np.float64, np.int32
 
 
 @helper

@@ -52,7 +52,7 @@ JOB = record(
 # A thread's share of a table of jobs. It starts at `first`, and goes round taking what no other has.
 CHUNK = record("jobs", "count", "first")
 _TAKEN_AT = JOB.itemsize - 8
-_FRAME_WORDS = len(FRAME)
+_FRAME_WORDS = FRAME.itemsize // 8
 _FRAME_BYTES, _STATE_BYTES = FRAME.itemsize, 2 * FRAME.itemsize + WORK.itemsize
 _JOB_BYTES = JOB.itemsize
 

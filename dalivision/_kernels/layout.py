@@ -1,7 +1,6 @@
 """Kernels that move pixels without computing with them."""
 
-import numpy as np
-
+from .casts import u64
 from .jit import helper
 from .memory import Array, Body, Frame, Pixel, Work, copy_values, flat, kernel, line, plane, rgb, view
 from .vector import LANES, reverse
@@ -19,8 +18,8 @@ def _deinterleave(source: Frame, target: Frame, step: int, pixel: Pixel) -> None
         row = view(source.address + y * source.row_stride, (width - 1) * step + 3, pixel)
         red, green, blue = reds[y * width :], greens[y * width :], blues[y * width :]
         for x in range(width):
-            at = np.uint64(x * step)
-            red[x], green[x], blue[x] = row[at], row[at + np.uint64(1)], row[at + np.uint64(2)]
+            at = u64(x * step)
+            red[x], green[x], blue[x] = row[at], row[at + u64(1)], row[at + u64(2)]
 
 
 @kernel
@@ -47,7 +46,7 @@ def gather(pixel: Pixel) -> Body:
                         copy_values(row, out)
                     else:
                         for x in range(width):
-                            out[x] = row[np.uint64(x * step)]
+                            out[x] = row[u64(x * step)]
 
     return run
 
@@ -65,7 +64,7 @@ def flip(pixel: Pixel) -> Body:
                     copy_values(row, out)
                 elif width < LANES:
                     for x in range(width):
-                        out[x] = row[np.uint64(width - 1 - x)]
+                        out[x] = row[u64(width - 1 - x)]
                 else:
                     for x in range(0, width - LANES, LANES):
                         reverse(row, width - LANES - x, out, x)

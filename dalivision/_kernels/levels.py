@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from .casts import f32, i32, u8
 from .jit import helper
 from .memory import Pixel
-
-f32 = np.float32
 
 
 @helper
@@ -19,7 +18,7 @@ def clamp(value: float, top: float) -> float:
 
 @helper
 def _clamped_byte(value: float) -> int:
-    return np.uint8(np.int32(clamp(value, f32(255))))
+    return u8(i32(clamp(value, f32(255))))
 
 
 @helper
@@ -29,7 +28,7 @@ def _clamped_float(value: float) -> float:
 
 @helper
 def _rounded_byte(value: float) -> int:
-    return np.uint8(np.int32(np.rint(value)))
+    return u8(i32(np.rint(value)))
 
 
 @helper

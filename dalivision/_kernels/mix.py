@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from .casts import f32
 from .memory import (
     MIX_ORIGINAL,
     MIX_SUM,
@@ -34,7 +35,7 @@ def mix(pixel: Pixel) -> Body:
             if term == 0:
                 copy_values(values, originals[channel])
             for i in range(len(total)):
-                total[i] = (total[i] if term else np.float32(0)) + weight * np.float32(values[i])
+                total[i] = (total[i] if term else f32(0)) + weight * f32(values[i])
             if term < terms - 1:
                 copy_values(originals[channel], out)
             else:

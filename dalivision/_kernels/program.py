@@ -77,9 +77,22 @@ def _copy(step: steps.Copy, form: Form, result: Form) -> Iterator[Instruction]:
 
 
 def _warp(step: steps.Warp, form: Form, result: Form) -> Iterator[Instruction]:
-    flags = (len(step.matrix) == 8, step.fill is not None)
+    flags = (len(step.matrix) == 8, step.fill is not None, _bmm_rounds_once())
     args = (*(*step.matrix, 0, 0)[:8], *flags, *(step.fill or [0] * form.channels))
     yield Instruction(warp.warp(_PIXELS[form.dtype], step.bilinear), args, result)
+
+
+@functools.cache
+def _bmm_rounds_once() -> bool:
+    """Whether torchvision's grid comes from fused multiply-adds, which depends on the processor's maker.
+
+    In a large image, the last bit of a coordinate is worth more than the bound on floats.
+    """
+    root = 1 + 2**-12  # its square is 2**-24 more than a float32 holds
+    points = torch.tensor([1, root, 0], dtype=torch.float32, device="cpu").repeat(1, 4096, 1)
+    matrix = torch.tensor([[[-1 - 2**-11, root, 0]] * 2], dtype=torch.float32, device="cpu")
+    with torch.autocast("cpu", enabled=False):
+        return bool(points.bmm(matrix.transpose(1, 2)).any())
 
 
 def _normalize(step: steps.Normalize, form: Form, result: Form) -> Iterator[Instruction]:

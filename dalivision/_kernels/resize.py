@@ -6,6 +6,7 @@ first, which also makes interleaved channels a mere matter of addressing.
 
 import numpy as np
 
+from .casts import f32, u64
 from .filters import (
     BITS,
     EXTENT,
@@ -104,7 +105,7 @@ def resample(pixel: Pixel, parts: int) -> Body:
             while line < due:
                 prefetch(ahead + line % LANES * ahead_stride + line // LANES * _LINE)
                 line += 1
-            index = np.uint64(row)
+            index = u64(row)
             at, weights, x = table.starts[index] * stride, table.weights[index], 0
             while True:
                 if is_float:
@@ -179,17 +180,17 @@ def resample(pixel: Pixel, parts: int) -> Body:
 
 @helper
 def _nearest_offsets(axis: Axis, is_small: bool, stride: int, offsets: Array) -> None:
-    scale = np.float32(axis.size) / np.float32(axis.resized)
+    scale = f32(axis.size) / f32(axis.resized)
     position = 0.5 * (axis.size / axis.resized)
     for output in range(axis.first + axis.kept):
         if axis.size == axis.resized:
             index = output
         elif axis.filter == _NEAREST:
-            index = int(np.float32(output) * scale)
+            index = int(f32(output) * scale)
         elif axis.filter == _NEAREST_EXACT and is_small:
-            index = int(np.float32((output + 0.5) * scale))
+            index = int(f32((output + 0.5) * scale))
         elif axis.filter == _NEAREST_EXACT:
-            index = int(np.float32(multiply_add(scale, output + 0.5, -0.5) + 0.5))
+            index = int(f32(multiply_add(scale, output + 0.5, -0.5) + 0.5))
         else:
             index = int(position)
             position += axis.size / axis.resized  # Pillow's running sum decides its ties
@@ -218,6 +219,6 @@ def nearest(pixel: Pixel) -> Body:
                     copy_values(outs[y - 1], out)
                 else:
                     for x in range(target.width):
-                        out[x] = row[np.uint64(xs[x])]
+                        out[x] = row[u64(xs[x])]
 
     return run

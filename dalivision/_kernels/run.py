@@ -22,7 +22,7 @@ from .program import program_for
 
 # A pipeline run costs about 0.2 ms, in which the kernels would get through about this many values.
 MIN_PIPELINE_VALUES = 1_500_000
-_pack_job, _pack_chunk = struct.Struct(f"{len(JOB)}q").pack, struct.Struct(f"{len(CHUNK)}q").pack
+_pack_job, _pack_chunk = (struct.Struct(f"{record.itemsize // 8}q").pack for record in (JOB, CHUNK))
 
 Pairs = list[tuple[Picture, int]]
 
@@ -39,7 +39,7 @@ class _Jobs:
         self.values = self.finished = 0
 
     def __len__(self) -> int:
-        return len(self.table) // len(JOB)
+        return len(self.table) * 8 // JOB.itemsize
 
     def add(
         self, steps: Sequence[Step], start: Form, memory: Memory, output: int, result: Form, rows: int
@@ -57,10 +57,11 @@ class _Jobs:
         )
         plane_size, size = height * width * dtype.itemsize, channels * rows * width * dtype.itemsize
         for index, address in enumerate(frames):
+            destination = output + index * channels * plane_size
             job = _pack_job(
                 address, source_channels, source_height, source_width, source_dtype.itemsize,
                 channel_stride, row_stride, pixel_stride,
-                offset, len(program) // 8, plane_size, size, output + index * channels * plane_size, index, False,
+                offset, len(program) // 8, plane_size, size, destination, index, False,
             )  # fmt: skip
             self.table.frombytes(job)
         self.borrowed.append(owner)

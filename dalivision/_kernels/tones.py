@@ -3,6 +3,7 @@
 import numpy as np
 
 from .._steps import Dialect
+from .casts import f32, f64, i32, u8, u64
 from .jit import helper, view_helper
 from .levels import clamp, clamper
 from .memory import (
@@ -19,8 +20,6 @@ from .memory import (
     scratch,
     view,
 )
-
-f32 = np.float32
 
 
 @kernel
@@ -43,7 +42,7 @@ def posterize(pixel: Pixel) -> Body:
 
     def run(source: Frame, target: Frame, args: Array, work: Work) -> None:
         bits = int(args[0])
-        mask, levels = np.uint8(0xFF00 >> bits), f32(1 << bits)
+        mask, levels = u8(0xFF00 >> bits), f32(1 << bits)
         for channel in range(source.channels):
             for values, out in aligned_parts(flat(source, channel, pixel), flat(target, channel, pixel)):
                 for i in range(len(out)):
@@ -66,17 +65,17 @@ def _byte_range(values: Array) -> tuple[float, float]:
 @helper
 def _float_range(values: Array) -> tuple[float, float]:
     """Compares floats as integers, which vectorizes and sends NaN to an end."""
-    low, high = np.int32(2**31 - 1), np.int32(-(2**31))
+    low, high = i32(2**31 - 1), i32(-(2**31))
     for i in range(len(values)):
         key = _ordered(f32(values[i]).view(np.int32))
         low, high = min(low, key), max(high, key)
-    least, most = np.int32(_ordered(low)).view(f32), np.int32(_ordered(high)).view(f32)
+    least, most = i32(_ordered(low)).view(f32), i32(_ordered(high)).view(f32)
     return (least, most) if least == least and most == most else (f32(np.nan), f32(np.nan))
 
 
 @helper
 def _ordered(bits: int) -> int:
-    return np.int32(bits ^ ((bits >> 31) & 0x7FFFFFFF))
+    return i32(bits ^ ((bits >> 31) & 0x7FFFFFFF))
 
 
 @kernel
@@ -89,7 +88,7 @@ def autocontrast(pixel: Pixel, dialect: Dialect) -> Body:
             values, out = flat(source, channel, pixel), flat(target, channel, pixel)
             low, high = value_range(values)
             if is_pil:
-                gain = top / np.float64(high - low)
+                gain = top / f64(high - low)
             elif is_v1:
                 gain = f32(1) / (high - low) * f32(top)
             else:
@@ -117,7 +116,7 @@ def _histogram(values: Array, counts: Array) -> Array:
             counts[way, level] = 0
     for group in range(len(values) // _WAYS):
         for way in range(_WAYS):
-            counts[way, values[np.uint64(group * _WAYS + way)]] += 1
+            counts[way, values[u64(group * _WAYS + way)]] += 1
     for i in range(len(values) // _WAYS * _WAYS, len(values)):
         counts[0, values[i]] += 1
     for way in range(1, _WAYS):

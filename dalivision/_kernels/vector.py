@@ -14,6 +14,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from .casts import f32, i32, u64
 from .jit import has_avx2, helper
 from .memory import Array, view
 
@@ -53,7 +54,7 @@ def prefetch(typing: Any, address: Any) -> Any:
 @helper
 def portable_load_pair(words: Array, at: int) -> int:
     """Two neighbouring uint32 as a uint64, the first in its low half."""
-    return np.uint64(words[at]) | np.uint64(words[at + 1]) << np.uint64(32)
+    return u64(words[at]) | u64(words[at + 1]) << u64(32)
 
 
 @intrinsic
@@ -68,7 +69,7 @@ def avx2_load_pair(typing: Any, words: Any, at: Any) -> Any:
 def portable_reverse(source: Array, at: int, target: Array, to: int) -> None:
     """Copies `LANES` values in reverse order."""
     for lane in range(LANES):
-        target[np.uint64(to + lane)] = source[np.uint64(at + LANES - 1 - lane)]
+        target[u64(to + lane)] = source[u64(at + LANES - 1 - lane)]
 
 
 @intrinsic
@@ -93,9 +94,7 @@ def portable_transpose(
     columns = TILE_BYTES // source.itemsize
     for column in range(columns):
         for row in range(2 * columns):
-            target[np.uint64(to + column * target_stride + row)] = source[
-                np.uint64(at + row * stride + column)
-            ]
+            target[u64(to + column * target_stride + row)] = source[u64(at + row * stride + column)]
 
 
 @intrinsic
@@ -127,7 +126,7 @@ def portable_weigh_floats(
     for tap in range(taps):
         row, weight = source[at + tap * stride :], weights[tap]
         for lane in range(LANES):
-            total[lane] = multiply_add(row[lane], weight, total[lane] if tap else np.float32(0))
+            total[lane] = multiply_add(row[lane], weight, total[lane] if tap else f32(0))
 
 
 @intrinsic
@@ -165,13 +164,13 @@ def portable_weigh_bytes(parts: int) -> Any:
             total[lane] = 1 << (bits - 1)
         for tap in range(taps):
             index = tap // 2 * 2 * parts + tap % 2
-            weight = np.int32(weights[index] if parts == 1 else weights[index] * 256 + weights[index + 2])
+            weight = i32(weights[index] if parts == 1 else weights[index] * 256 + weights[index + 2])
             row = source[at + tap * stride :]
             for lane in range(LANES):
                 total[lane] += weight * row[lane]
         levels = target[to:]
         for lane in range(LANES):
-            levels[lane] = min(max(np.int32(total[lane] >> bits), np.int32(0)), np.int32(255))
+            levels[lane] = min(max(i32(total[lane] >> bits), i32(0)), i32(255))
 
     return weigh
 

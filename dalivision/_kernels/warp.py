@@ -6,15 +6,15 @@ up to four channels, to a word. Then no fetch needs a test, and one fetch serves
 
 import numpy as np
 
+from .casts import f32, i32, u32, u64
 from .jit import helper
 from .levels import rounder
 from .memory import TEMP_A, TEMP_B, Array, Body, Frame, Pixel, Work, kernel, plane, scratch, view
 from .vector import load_pair, multiply_add
 
-f32, i32, u32 = np.float32, np.int32, np.uint32
-_BORDER, _EAST = 2, np.uint64(32)
-# The arguments: eight coefficients, two flags, and a fill for each channel.
-_PERSPECTIVE, _FILLED, _FILLS = 8, 9, 10
+_BORDER, _EAST = 2, u64(32)
+# The arguments: eight coefficients, three flags, and a fill for each channel.
+_PERSPECTIVE, _FILLED, _FUSED, _FILLS = range(8, 12)
 
 
 @helper
@@ -26,14 +26,20 @@ def _locate(source: Frame, target: Frame, args: Array, y: int, xs: Array, ys: Ar
     g, h, is_perspective = f32(args[6]), f32(args[7]), args[_PERSPECTIVE] != 0
     left = f32(0.5) if is_perspective else f32(0.5 - 0.5 * target.width)
     row = f32(y + 0.5) if is_perspective else f32(y + 0.5 - 0.5 * target.height)
+    is_fused = args[_FUSED] != 0
     for x in range(len(xs)):
         column = left + f32(i32(x))
-        across, down = multiply_add(row, b, column * a) + c, multiply_add(row, e, column * d) + f
+        across, down = _dot(column, a, row, b, is_fused) + c, _dot(column, d, row, e, is_fused) + f
         if is_perspective:
-            depth = multiply_add(row, h, column * g) + one
+            depth = _dot(column, g, row, h, is_fused) + one
             across, down = across / depth - one, down / depth - one
         xs[x] = _confine(multiply_add(across + one, half_width, -0.5), f32(source.width))
         ys[x] = _confine(multiply_add(down + one, half_height, -0.5), f32(source.height))
+
+
+@helper
+def _dot(x: float, a: float, y: float, b: float, is_fused: bool) -> float:
+    return multiply_add(y, b, x * a) if is_fused else x * a + y * b
 
 
 @helper
@@ -49,8 +55,10 @@ def _inside(index: float, size: float) -> float:
 
 
 @helper
-def _between(first: float, second: float, part: float) -> float:
-    return multiply_add(second, part, first * (f32(1) - part))
+def _bilinear(corners: tuple[float, ...], x: float, y: float) -> float:
+    left, up = f32(1) - x, f32(1) - y
+    total = multiply_add(corners[1], up * x, corners[0] * (up * left))
+    return multiply_add(corners[3], y * x, multiply_add(corners[2], y * left, total))
 
 
 @kernel
@@ -101,8 +109,11 @@ def warp(pixel: Pixel, bilinear: bool) -> Body:
                     if bilinear:
                         column, row = np.floor(xs[x]), np.floor(ys[x])
                         xs[x], ys[x] = xs[x] - column, ys[x] - row
-                        cover[x] = _between(_inside(column, right), _inside(column + f32(1), right), xs[x])
-                        cover[x] *= _between(_inside(row, bottom), _inside(row + f32(1), bottom), ys[x])
+                        west, east = _inside(column, right), _inside(column + f32(1), right)
+                        above, below = _inside(row, bottom), _inside(row + f32(1), bottom)
+                        cover[x] = _bilinear(
+                            (above * west, above * east, below * west, below * east), xs[x], ys[x]
+                        )
                     else:
                         column, row = np.rint(xs[x]), np.rint(ys[x])
                         cover[x] = _inside(column, right) * _inside(row, bottom)
@@ -117,9 +128,13 @@ def warp(pixel: Pixel, bilinear: bool) -> Body:
                     for x in range(width):
                         value = unpack(north[x], shift)
                         if bilinear:
-                            above = _between(value, unpack(north[x] >> _EAST, shift), xs[x])
-                            below = _between(unpack(south[x], shift), unpack(south[x] >> _EAST, shift), xs[x])
-                            value = _between(above, below, ys[x])
+                            corners = (
+                                value,
+                                unpack(north[x] >> _EAST, shift),
+                                unpack(south[x], shift),
+                                unpack(south[x] >> _EAST, shift),
+                            )
+                            value = _bilinear(corners, xs[x], ys[x])
                             if is_filled:
                                 value = (value - fill) * cover[x] + fill
                         else:

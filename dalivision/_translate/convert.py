@@ -110,7 +110,7 @@ def _to_dtype(t: Any, sample: Sample) -> None:
 def _change_kinds(
     t: Any, sample: Sample, kinds: tuple[type, ...], change: Callable[[Picture, type], None]
 ) -> None:
-    """Calls `change` with each target and NumPy array that is of one of the transform's `kinds`, and that kind."""
+    """Calls `change` with each target or NumPy array that is of one of `kinds`, and with that kind."""
     is_v1 = sample.dialect is Dialect.V1
     taken = [
         (index, kind)

@@ -160,7 +160,7 @@ def _five_or_ten_crops(t: Any, sample: Sample) -> None:
             flipped = sample.picture(whole)
             sample.add(flipped, _VERTICAL if t.vertical_flip else _HORIZONTAL)
             sides.append(sample.picture(sample.compute([flipped])[0]))
-        leaves[index] = tuple(part for side in sides for part in _five_crops(side, *t.size, sample))
+        leaves[index] = tuple(part for side in sides for part in _five_crops(side, t.size, sample))
     sample.reopen(sample.assemble(leaves))
 
 
@@ -173,7 +173,8 @@ def _holds_crops(picture: Any, size: Any) -> bool:
     )
 
 
-def _five_crops(picture: Picture, height: int, width: int, sample: Sample) -> list[Picture]:
+def _five_crops(picture: Picture, size: Sequence[int], sample: Sample) -> list[Picture]:
+    height, width = size
     bottom, right = picture.form.height - height, picture.form.width - width
     parts = []
     for top, left in (

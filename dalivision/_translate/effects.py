@@ -46,14 +46,7 @@ def jpeg(picture: Picture, dialect: Dialect, quality: int) -> Sequence[Step]:
     )
     # DALI's operator wants colour, and grey comes through it as it would on its own.
     steps = (Jpeg(quality),) if channels == 3 else (Channels((0, 0, 0)), Jpeg(quality), Channels((0,)))
-    if picture.builtin:
-        return steps
-    # There is no kernel for it, so on the CPU it is a stage of its own.
-    picture.start_stage()
-    picture.builtin = True
-    picture.extend(steps)
-    picture.start_stage()
-    picture.builtin = False
+    picture.extend_as_builtin(steps)
     return (Copy(),)
 
 

@@ -1,6 +1,6 @@
 """Which function translates which class, and the walk over a list of transforms."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -55,8 +55,7 @@ def translates(*classes: type, needs_picture: bool = True) -> Callable[[Translat
 
     def register(translate: Translator) -> Translator:
         for cls in classes:
-            is_v1 = cls.__module__.startswith("torchvision.") and ".v2." not in cls.__module__
-            RULES[cls] = Rule(translate, Dialect.V1 if is_v1 else Dialect.V2, needs_picture)
+            RULES[cls] = Rule(translate, Dialect.V1 if is_v1(cls) else Dialect.V2, needs_picture)
         return translate
 
     return register
@@ -86,6 +85,24 @@ def trace(transforms: Iterable[Any], sample: Sample) -> None:
             sample.hand_over(transform, *obstacle)
         else:
             translate(transform, sample)
+
+
+def walk(transforms: Iterable[Any]) -> Iterator[Any]:
+    """The transforms, and all that their known containers hold."""
+    for transform in transforms:
+        yield transform
+        if type(transform) in RULES:
+            yield from walk(
+                transform
+                if isinstance(transform, torch.nn.Sequential)
+                else getattr(transform, "transforms", ())
+            )
+
+
+def is_v1(cls: type) -> bool:
+    """Whether the class is one of torchvision's from before v2, or derives from one."""
+    modules = (base.__module__ for base in cls.__mro__)
+    return any(module.startswith("torchvision.transforms.") and ".v2." not in module for module in modules)
 
 
 def _is_altered(transform: Any) -> bool:
@@ -122,4 +139,3 @@ def _run_untranslated(transform: Any, sample: Sample) -> None:
     else:
         reason = "it is code that dalivision cannot see into"
     sample.hand_over(transform, reason, is_foreign=True)
-    sample.distrust_foreign_code()

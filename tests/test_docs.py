@@ -1,0 +1,83 @@
+"""The manual's code, the notebooks and the benchmarks all run."""
+
+import hashlib
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import nbclient
+import nbformat
+import numpy as np
+import pytest
+import skimage.data
+
+from .catalogue import CASES, MEAN, STD
+from .inputs import as_pil, photo
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_code_blocks_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for number, name in enumerate(["cat", "dog"] * 3):
+        Path("photos", name).mkdir(parents=True, exist_ok=True)
+        as_pil(photo(300, 400, number)).save(f"photos/{name}/{number // 2}.jpg")
+    text, names = page.read_text(), {"__name__": "manual"}
+    for language, code in re.findall(r"^```(\w*)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        if language == "python":
+            exec(compile(code, page.name, "exec"), names)
+        elif language == "sh":  # these install things, so it is CI that runs them
+            assert code.strip() in (ROOT / ".ci" / "run").read_text()
+        else:
+            assert language == "text"
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        assert not anchor or re.search(
+            rf"^#+ {anchor.replace('-', '.')}$", linked.read_text(), re.I | re.M
+        ), anchor
+
+
+def test_the_compatibility_table_has_every_transform():
+    table = (ROOT / "docs" / "compatibility.md").read_text()
+    assert not [case.name for case in CASES if f".{case.name[3:]}" not in table]
+
+
+def execute(notebook):
+    return nbclient.execute(notebook, cwd=ROOT / "notebooks", kernel_name="python3", timeout=400)
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
+def test_notebook_runs_and_is_kept_small_with_its_pictures(path):
+    assert "image/jpeg" in path.read_text()
+    assert path.stat().st_size < 400_000
+    cells = [cell for cell in execute(nbformat.read(path, 4)).cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+
+
+def test_a_jupyter_kernel_computes_what_a_script_and_numpy_do():
+    program = f"""
+import hashlib, json, dalivision, skimage.data
+from torchvision import transforms
+recipe = [transforms.ToTensor(), transforms.Normalize({MEAN}, {STD})]
+result = dalivision.Compose(recipe, strict=True)(skimage.data.coffee())
+print(json.dumps([hashlib.sha256(result.numpy()).hexdigest(), result.double().mean((1, 2)).tolist()]))
+"""
+    (cell,) = execute(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(program)])).cells
+    in_kernel = json.loads(next(output.text for output in cell.outputs if output.get("name") == "stdout"))
+    assert in_kernel == json.loads(subprocess.check_output([sys.executable, "-c", program]))
+    expected = (skimage.data.coffee().astype(np.float32) / 255 - np.float32(MEAN)) / np.float32(STD)
+    assert in_kernel[0] == hashlib.sha256(np.ascontiguousarray(expected.transpose(2, 0, 1))).hexdigest()
+    np.testing.assert_allclose(in_kernel[1], expected.mean((0, 1), dtype=np.float64), rtol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "command", ["table tiny --quick --rounds=1", "transforms Invert --rounds=1", "profile tiny"]
+)
+def test_benchmarks_print_their_rows(command):
+    output = subprocess.check_output([sys.executable, "-m", *f"bench.{command}".split()], cwd=ROOT, text=True)
+    assert re.search(r"^\| (tiny|RandomInvert) \| \d", output, re.MULTILINE)
