@@ -1,8 +1,8 @@
 """Prints each workload's speed-up over torchvision at its best, with other libraries beside it."""
 
 import argparse
+import collections
 import functools
-import json
 
 import torch
 from torch.utils.data import default_collate
@@ -58,10 +58,8 @@ def measure(name, args):
     groups = {"torchvision": theirs, "ours": [our_call(workload, device=None if device == "cpu" else device)]}
     for value in values:
         verify(name, groups["ours"][0], theirs[0], value, device)
-    if device == "cpu":
-        groups["two threads"] = [our_call(workload, num_threads=2)]
-        if not args.quick:
-            groups["builtin"] = [our_call(workload, operators="builtin")]
+    if device == "cpu" and not args.quick:
+        groups["builtin"] = [our_call(workload, operators="builtin")]
     contenders = {
         (group, way, layout): functools.partial(call, value)
         for group, calls in groups.items()
@@ -75,14 +73,10 @@ def measure(name, args):
     images = len(values[0]) if workload.call == "each" or getattr(values[0], "ndim", 0) > 3 else 1
     repeats = 1 if workload.call != "shared" or name == "one-4k" else 100 if images == 1 else 8
     seconds = race(contenders, args.rounds, repeats)
-    return {
-        group: (max if group in ("ours", "two threads") else min)(
-            s for k, s in seconds.items() if k[0] == group
-        )
-        * 1e6
-        / images
-        for group in {key[0] for key in seconds}
-    }
+    forms = collections.defaultdict(list)
+    for (group, *_), time in seconds.items():
+        forms[group].append(time * 1e6 / images)
+    return {group: (max if group == "ours" else min)(times) for group, times in forms.items()}
 
 
 def main():
@@ -91,17 +85,15 @@ def main():
     parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--quick", action="store_true", help="leave out kornia and DALI's built-in operators")
-    parser.add_argument("--json", help="also write the microseconds per image to this file")
     args = parser.parse_args()
     restart_keeping_memory()
     torch.set_num_threads(1)
 
     print(f"{machine(args.device)}. Microseconds per image at one thread, and their time over ours.\n")
     headings = ("torchvision", "dalivision", "Speed-up (target)", "albumentations (target)", "kornia")
-    print_row("Workload", *headings, "DALI's own operators", "Our second thread", is_heading=True)
-    results = {}
+    print_row("Workload", *headings, "DALI's own operators", is_heading=True)
     for name in args.workloads:
-        times = results[name] = measure(name, args)
+        times = measure(name, args)
         workload, ours = WORKLOADS[name], times["ours"]
 
         def ratio(peer, target=None, times=times, ours=ours):
@@ -115,11 +107,7 @@ def main():
             ratio("albumentations", workload.albumentations_target),
             ratio("kornia"),
             ratio("builtin"),
-            f"{ours / times['two threads']:.2f}x" if "two threads" in times else "",
         )
-    if args.json:
-        with open(args.json, "w") as file:
-            json.dump(results, file, indent=1, sort_keys=True)
 
 
 if __name__ == "__main__":

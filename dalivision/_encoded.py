@@ -11,10 +11,10 @@ import PIL.Image
 import PIL.ImageOps
 import torch
 
+from ._jpeg import plain_jpeg_size
+
 _ORIENTATION = 0x0112
-_END_OF_JPEG, _END_OF_PNG = b"\xff\xd9", b"IEND\xaeB`\x82"
-# What may follow an 0xFF byte: stuffing and restart markers; Huffman tables and scan headers.
-_WITHIN_A_SCAN, _BETWEEN_SCANS = bytes([0, *range(0xD0, 0xD8)]), b"\xc4\xda"
+_END_OF_PNG = b"IEND\xaeB`\x82"
 
 
 class Encoded(NamedTuple):
@@ -45,8 +45,11 @@ def read(item: Any, index: int | None = None) -> tuple[bytes, str]:
 
 def inspect(data: bytes, name: str, apply_exif_orientation: bool) -> Encoded | PIL.Image.Image:
     """Leaves the file encoded if DALI can be trusted with it, and otherwise decodes it."""
+    size = plain_jpeg_size(data)
+    if size and not apply_exif_orientation and not _is_too_large(*size):
+        return Encoded(data, name, *size)
     with _opened(data, name) as image:
-        if _suits_dali(image, data) and not (apply_exif_orientation and _is_turned(image)):
+        if (size or _is_plain_png(image, data)) and not (apply_exif_orientation and _is_turned(image)):
             return Encoded(data, name, image.height, image.width)
         return _pixels(image, apply_exif_orientation)
 
@@ -56,22 +59,14 @@ def decode_with_pil(data: bytes, name: str, apply_exif_orientation: bool = False
         return _pixels(image, apply_exif_orientation)
 
 
-def _suits_dali(image: Any, data: bytes) -> bool:
-    # Decoding a window would not notice that a file is cut short below it, so look for its end.
-    if image.format == "JPEG":
-        return image.mode in ("RGB", "L") and _has_sound_scans(image, data)
-    if image.format == "PNG":
-        is_plain = image.tile[0].args in ("RGB", "L") and "transparency" not in image.info
-        return is_plain and not image.is_animated and data.endswith(_END_OF_PNG)
-    return False
+def _is_plain_png(image: Any, data: bytes) -> bool:
+    if image.format != "PNG" or image.is_animated or not data.endswith(_END_OF_PNG):
+        return False
+    return image.tile[0].args in ("RGB", "L") and "transparency" not in image.info
 
 
-def _has_sound_scans(image: Any, data: bytes) -> bool:
-    """Whether no stray marker comes before the end. At one, DALI paints the rest grey, and PIL raises."""
-    scans = np.frombuffer(data, np.uint8, offset=image.fp.tell())
-    codes = scans[1:][scans[:-1] == 0xFF].tobytes()
-    expected = _WITHIN_A_SCAN + (_BETWEEN_SCANS if "progressive" in image.info else b"")
-    return data.endswith(_END_OF_JPEG) and codes.translate(None, expected) == _END_OF_JPEG[1:]
+def _is_too_large(height: int, width: int) -> bool:
+    return PIL.Image.MAX_IMAGE_PIXELS is not None and height * width > PIL.Image.MAX_IMAGE_PIXELS
 
 
 def _is_turned(image: PIL.Image.Image) -> bool:
@@ -91,8 +86,7 @@ def _opened(data: bytes, name: str) -> Iterator[PIL.Image.Image]:
     """Opens the header, and puts the file's name on whatever goes wrong with it."""
     try:
         with PIL.Image.open(io.BytesIO(data)) as image:
-            limit = PIL.Image.MAX_IMAGE_PIXELS
-            if limit is not None and image.width * image.height > limit:
+            if _is_too_large(*image.size):
                 raise PIL.Image.DecompressionBombError
             yield image
     except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):

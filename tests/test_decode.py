@@ -176,9 +176,11 @@ def test_a_broken_file_is_named_and_the_next_call_works(name, operators, tmp_pat
 @pytest.mark.parametrize("name", ["baseline", "progressive", "restart markers", "PNG"])
 def test_damaged_files_give_pils_pixels_or_an_error(name, operators):
     generator, compose = np.random.default_rng(0), dalivision.Compose([Decode()], operators=operators)
-    for _ in range(150):
+    for _ in range(400):
         data = bytearray(FILES[name])
-        data[generator.integers(len(data))] = generator.choice([0, 255, generator.integers(256)])
+        data[generator.integers(generator.choice([700, len(data)]))] = generator.choice(
+            [0, 255, generator.integers(256)]
+        )
         try:
             expected = Decode()(data)
         except (OSError, PIL.Image.DecompressionBombError) as error:

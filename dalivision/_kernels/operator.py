@@ -7,7 +7,7 @@ once into a tensor of torch's, and one graph serves every recipe, dtype and shap
 import ctypes
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numba import types
@@ -87,7 +87,11 @@ def graph(threads: int) -> Graph:
 
 
 def decoding_graph(threads: int) -> Graph:
-    return Graph(define, _Structure(True, True, False), threads, DECODER_CAPACITY)
+    return Graph(define, _Structure(True, True, False), threads, DECODER_CAPACITY, is_blocking=threads == 1)
+
+
+def shares_draws(graph: Graph) -> bool:
+    return cast(_Structure, graph.structure).shares_draws
 
 
 def define(structure: _Structure) -> DataNode:

@@ -80,7 +80,7 @@ class _Jobs:
         inputs["chunks"] = np.array(chunks, np.int64)
         # All inputs of a run have one batch size, so the draws are followed by empty samples.
         inputs["programs"] = [programs, *[programs[:0]] * (len(chunks) - 1)]
-        if not graph.is_blocking:
+        if operator.shares_draws(graph):
             inputs["owners"] = np.zeros(len(chunks), np.int32)
 
         def meanwhile() -> None:
