@@ -15,13 +15,15 @@ from .._frames import Memory, locate, split_evenly
 from .._options import Settings
 from .._picture import Picture
 from .._plan import fuse, is_divisible, split_leading_crop
-from .._steps import Crop, Form, Step
+from .._steps import Channels, Copy, Crop, Flip, Form, Invert, Pad, Posterize, Step
 from . import operator
 from .interpreter import CHUNK, JOB, interpreter
 from .program import program_for
 
 # A pipeline run costs about 0.2 ms, in which the kernels would get through about this many values.
 MIN_PIPELINE_VALUES = 1_500_000
+# These leave one thread waiting on memory, and only a far larger call hides the cost of a run.
+_AS_FAST_AS_A_COPY = frozenset({Copy, Crop, Pad, Flip, Channels, Invert, Posterize})
 _pack_job, _pack_chunk = (struct.Struct(f"{record.itemsize // 8}q").pack for record in (JOB, CHUNK))
 
 Pairs = list[tuple[Picture, int]]
@@ -140,7 +142,8 @@ def _run_decoded(pairs: Pairs, jobs: _Jobs, settings: Settings) -> None:
                 )
         else:
             jobs.add(picture.steps, picture.start, memory, output, result, result.height)
-    if jobs.values < MIN_PIPELINE_VALUES:
+    is_mere_copy = threads == 1 and all(type(step) in _AS_FAST_AS_A_COPY for step in pairs[0][0].steps)
+    if jobs.values < MIN_PIPELINE_VALUES * (64 if is_mere_copy else 1):
         jobs.run_here()
     else:
         chunks = [
