@@ -20,11 +20,15 @@ def main():
     axes.scatter(targets, names, marker="|", s=220, color="black", label="target")
     for name, ratio, target in zip(names, ratios, targets, strict=True):
         axes.annotate(
-            f"{ratio}x", (max(ratio, target), name), (6, 0), textcoords="offset points", va="center"
+            f"{ratio}x",
+            (max(ratio, target) if target < ratio + 1 else ratio, name),
+            (6, 0),
+            textcoords="offset points",
+            va="center",
         )
     axes.set(xlabel="Times as fast as torchvision, at one CPU thread", xlim=(0, max(ratios) * 1.12))
     axes.invert_yaxis()
-    axes.legend(frameon=False, loc="lower right")
+    axes.legend(loc="upper right", markerscale=0.7)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(DOCS / "speed.png", dpi=110)
 

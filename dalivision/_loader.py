@@ -112,11 +112,8 @@ class _Batches(Iterator[Any]):
         if not self._collates:  # the user's collate_fn may draw, so it runs on the caller's thread
             batch = self._loader.collate_fn(batch if self._loader.batch_sampler is not None else batch[0])
         is_on_host = getattr(self._loader.transform, "device", None) in (None, torch.device("cpu"))
-        return (
-            pin_memory(batch)
-            if self._loader.pin_memory and is_on_host and torch.cuda.is_available()
-            else batch
-        )
+        pins = self._loader.pin_memory and is_on_host and torch.cuda.is_available()
+        return pin_memory(batch) if pins else batch
 
 
 def _uses_cuda(samples: Sequence[Sample]) -> bool:

@@ -53,10 +53,8 @@ class _Jobs:
             offset = self.offsets[program] = len(self.programs)
             self.programs.frombytes(program)
         source_channels, source_height, source_width, source_dtype = start
-        (channels, height, width, dtype), (frames, (channel_stride, row_stride, pixel_stride), owner) = (
-            result,
-            memory,
-        )
+        channels, height, width, dtype = result
+        frames, (channel_stride, row_stride, pixel_stride), owner = memory
         plane_size, size = height * width * dtype.itemsize, channels * rows * width * dtype.itemsize
         for index, address in enumerate(frames):
             destination = output + index * channels * plane_size
@@ -67,9 +65,7 @@ class _Jobs:
             )  # fmt: skip
             self.table.frombytes(job)
         self.borrowed.append(owner)
-        self.values += (
-            len(frames) * (source_channels * source_height * source_width + size // 2) * rows // height
-        )
+        self.values += len(frames) * (start.values * rows // height + size // 2)
 
     def run_here(self) -> None:
         chunk = _pack_chunk(self.table.buffer_info()[0], len(self), 0)
@@ -132,14 +128,8 @@ def _run_decoded(pairs: Pairs, jobs: _Jobs, settings: Settings) -> None:
         if len(pairs) < threads and _is_worth_dividing(picture, threads):
             for top, bottom in split_evenly(result.height, 2 * threads):
                 band = (*picture.steps, Crop(top, 0, bottom - top, result.width))
-                jobs.add(
-                    band,
-                    picture.start,
-                    memory,
-                    output + top * result.width * result.dtype.itemsize,
-                    result,
-                    bottom - top,
-                )
+                address = output + top * result.width * result.dtype.itemsize
+                jobs.add(band, picture.start, memory, address, result, bottom - top)
         else:
             jobs.add(picture.steps, picture.start, memory, output, result, result.height)
     is_mere_copy = threads == 1 and all(type(step) in _AS_FAST_AS_A_COPY for step in pairs[0][0].steps)
@@ -158,13 +148,10 @@ def _run_decoded(pairs: Pairs, jobs: _Jobs, settings: Settings) -> None:
 def _run_encoded(pairs: Pairs, jobs: _Jobs, settings: Settings) -> None:
     windows = []
     for picture, output in pairs:
-        window, steps = split_leading_crop(
-            fuse(picture.steps, picture.start, into_resize=False), picture.start
-        )
-        start, memory = (
-            Form(3, window.height, window.width, picture.start.dtype),
-            Memory([0], (1, 3 * window.width, 3), None),
-        )
+        fused = fuse(picture.steps, picture.start, into_resize=False)
+        window, steps = split_leading_crop(fused, picture.start)
+        start = picture.start._replace(height=window.height, width=window.width)
+        memory = Memory([0], (1, 3 * window.width, 3), None)  # from the start of the decoder's HWC output
         jobs.add(steps, start, memory, output, picture.form, picture.form.height)
         windows.append(window)
     # A job's pixels are its own sample's, so here no chunk may take from another.
