@@ -51,5 +51,6 @@ def find_encoded(leaves: list[Any]) -> int:
             return index
     found = ", ".join(getattr(leaf, "kind", type(leaf)).__name__ for leaf in leaves) or "nothing"
     raise TypeError(
-        f"Decode needs a path, bytes, or a 1-D uint8 tensor or array, but the sample holds: {found}"
+        f"Decode needs a path, bytes, or a 1-D uint8 tensor or array, but the sample holds: {found}. "
+        "ImageFolder yields paths if it is given loader=pathlib.Path."
     )

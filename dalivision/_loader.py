@@ -1,6 +1,7 @@
 """The DataLoader that transforms whole batches in the main process."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -92,6 +93,7 @@ class _Batches(Iterator[Any]):
             values = fetched if self._loader.batch_sampler is not None else [copied(fetched)]
             has_v1 = any(is_v1(type(each)) for each in walk(compose.transforms))
             samples = list(_batch.draw(compose.transforms, values, settings, first_item=has_v1))
+            _warn_of_changed_labels(values, samples)
             stream = torch.cuda.current_stream(settings.device) if _uses_cuda(samples) else None
             return self._helper.submit(self._compute, samples, settings, self._collates, stream)
         except Exception as error:
@@ -114,6 +116,24 @@ class _Batches(Iterator[Any]):
         is_on_host = getattr(self._loader.transform, "device", None) in (None, torch.device("cpu"))
         pins = self._loader.pin_memory and is_on_host and torch.cuda.is_available()
         return pin_memory(batch) if pins else batch
+
+
+def _warn_of_changed_labels(values: Sequence[Any], samples: Sequence[Sample]) -> None:
+    """A lambda that was written for the image alone now gets the label too."""
+    for value, sample in zip(values, samples, strict=True):
+        if sample.was_handed_over and type(value) is tuple and len(value) == 2 and type(value[1]) is int:
+            result = sample.assemble(sample.leaves)
+            is_pair = isinstance(result, tuple | list) and len(result) == 2
+            is_changed = (
+                type(result[1]) is int and result[1] != value[1] if is_pair else type(result) is tuple
+            )
+            if is_changed:
+                warnings.warn(
+                    "the transform changed a sample's label: in dalivision.DataLoader a callable gets the "
+                    "whole (image, label). For the image alone, use v2.Lambda(function, torch.Tensor).",
+                    stacklevel=4,
+                )
+                return
 
 
 def _uses_cuda(samples: Sequence[Sample]) -> bool:

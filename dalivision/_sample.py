@@ -15,6 +15,7 @@ from torchvision.tv_tensors._torch_function_helpers import _must_return_subclass
 
 from ._encoded import is_encoded
 from ._errors import Declined, UnsupportedTransform
+from ._hints import add_hint
 from ._options import Settings
 from ._picture import PIL_IMAGE, Picture
 from ._render import render
@@ -157,7 +158,12 @@ class Sample:
         value, self.was_handed_over = self.close(), True
         if self.memo:
             self.memo.clear()  # foreign code may edit a transform
-        self.value = transform(*value) if self.is_spread else transform(value)
+        try:
+            self.value = transform(*value) if self.is_spread else transform(value)
+        except TypeError as error:
+            if not is_foreign:
+                add_hint(error, transform, value)
+            raise
         if not is_foreign:
             self.concede(reason, by_design)  # afterwards, so that torchvision's own refusal comes first
 

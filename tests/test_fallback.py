@@ -158,3 +158,17 @@ def test_a_nested_compose_fuses_unless_it_has_options(always_pipeline, runs):
             photo()
         )
         assert len(runs) == count
+
+
+@pytest.mark.parametrize(
+    ("transform", "value", "hint"),
+    [
+        (v1.Resize(8), "cat.jpg", "Decode"),
+        (v2.RandomCrop(8), ("cat.jpg", 0), "Decode"),
+        (v1.Resize(8), (photo(), 0), "use v2"),
+        (v1.ToTensor(), photo(), "ToDtype"),
+    ],
+)
+def test_errors_of_a_half_done_migration_name_the_cure(transform, value, hint):
+    with pytest.raises(TypeError, match=hint):
+        dalivision.Compose([transform])(value)

@@ -237,3 +237,11 @@ def test_any_v1_transform_gets_the_first_item():
     pair = collections.namedtuple("pair", "image label")
     (batch,) = loader([pair(*FLATS[3])], [v1.Lambda(lambda image: image * 2)])
     assert (batch.image.unique().tolist(), batch.label.tolist()) == ([6], [3])
+
+
+@pytest.mark.parametrize("doubling", [v2.Lambda(lambda x: x * 2), lambda x: x * 2, lambda x: x[:1]])
+def test_a_callable_that_changes_labels_is_warned_of(doubling):
+    with pytest.warns(UserWarning, match="changed a sample's label"):
+        list(loader(FLATS[3:4], [doubling]))
+    ((images, labels),) = loader(FLATS[3:4], [v2.Lambda(lambda x: x * 2, torch.Tensor)])
+    assert (images.max(), labels.tolist()) == (6, [3])
