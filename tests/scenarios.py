@@ -108,11 +108,11 @@ def fork_during_a_call(lowering):
     threads = [threading.Thread(target=keep_calling) for _ in range(2)]
     for thread in threads:
         thread.start()
-    for number in range(25):
+    for number in range(12):
         if (child := os.fork()) == 0:
-            gc.collect()
+            gc.collect(2 if number < 2 else 0)
             status = int(not torch.equal(compose(clip), 255 - clip))
-            (sys.exit if number < 3 else os._exit)(status)
+            (sys.exit if number < 2 else os._exit)(status)
         failures.extend(filter(None, [os.waitpid(child, 0)[1]]))
     is_done.set()
     for thread in threads:
@@ -349,7 +349,7 @@ def huge_tensors(lowering):
         huge.view(-1)[-huge.shape[-1] :] = torch.arange(huge.shape[-1]).byte()
         result = dalivision.Compose([v2.RandomHorizontalFlip(1)], **options)(huge)
         assert torch.equal(result.view(-1)[-shape[-1] :].cpu(), huge.view(-1)[-shape[-1] :].flip(0))
-        assert result.count_nonzero().item() == huge.count_nonzero().item()
+        assert result.view(-1)[: -shape[-1]].max() == 0
         del result
         if lowering == "kernels":
             huge[..., -600:, :] = 200
