@@ -80,6 +80,8 @@ def hue(pixel: Pixel, dialect: Dialect) -> Body:
                 clamp((one - saturation * part) * most, one),
                 clamp(rising * most, one),
             )
+            if is_v1 and not is_byte and part != part:
+                red = green = blue = part  # v1 selects by multiplying, which spreads a NaN
             out_red[i], out_green[i], out_blue[i] = write(red), write(green), write(blue)
 
     return run
