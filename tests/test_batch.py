@@ -13,7 +13,7 @@ from torchvision.transforms import v2
 
 import dalivision
 
-from .catalogue import MEAN, STD
+from .catalogue import CASES, MEAN, STD
 from .inputs import as_pil, detection_sample, noise, photo, photos
 from .oracle import EACH_LOWERING, LOWERINGS, assert_same, attempt, seed_all
 
@@ -44,6 +44,7 @@ RECIPES = {
         *NORM,
         v2.RandomApply([drawing]),
     ],
+    "optional": [*CROP, *NORM[:2], v2.RandomApply(NORM[2:]), v2.RandomApply([v2.RandomErasing(value=MEAN)])],
     "views": [v2.ToImage(), v2.RandomCrop(20), v2.RandomInvert()],
 }
 SAMPLES = {
@@ -79,6 +80,45 @@ def test_batch_equals_the_loop(recipe, samples, lowering, always_pipeline):
             RECIPES[recipe], num_threads=threads, batch_size=batch_size, **LOWERINGS[lowering]
         )
         assert_equals_the_loop(compose, SAMPLES[samples](), collate, seed=threads)
+
+
+def unlike_samples():
+    """Neighbours differ in one thing at a time. Sizes of one aspect get the same steps from most resizes."""
+    sizes = [(80, 120), (160, 240), (100, 150), (100, 140), (110, 140), (80, 120)]
+    tensors = [photo(*size, index) for index, size in enumerate(sizes)]
+    first = tensors[0]
+    interleaved = first.permute(1, 2, 0).contiguous().permute(2, 0, 1)
+    return [
+        *tensors,
+        *(interleaved, first[:1], first, first[None], first, tv_tensors.Image(first)),
+        *(tensor / 255 for tensor in tensors[:3]),
+        *map(as_pil, tensors[:3]),
+    ]
+
+
+@pytest.mark.parametrize("lowering", EACH_LOWERING)
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_no_sample_is_affected_by_its_neighbours(case, lowering):
+    compose = dalivision.Compose([case.transform], **LOWERINGS[lowering])
+    accepted = [x for x in unlike_samples() if all(attempt(compose, [x], n).error is None for n in (0, 3))]
+    batched = attempt(lambda: compose.batch(accepted, collate=False), [], 0)
+    looped = attempt(lambda: [compose(sample) for sample in accepted], [], 0)
+    assert (type(batched.error), batched.state) == (type(looped.error), looped.state)
+    assert_same(batched.value, looped.value)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("resize", [[v2.Resize((32, 40))], [v2.Resize(40), v2.CenterCrop(32)]])
+def test_one_resize_serves_images_and_files_of_many_sizes(resize, threads, always_pipeline):
+    images, files = unlike_samples()[:6], []
+    for image in images:
+        as_pil(image).save(file := io.BytesIO(), "PNG")
+        files.append(file.getvalue())
+    expected = torch.stack([v2.Compose(resize)(image) for image in images])
+    assert_same(dalivision.Compose(resize, num_threads=threads).batch(images), expected)
+    assert_same(
+        dalivision.Compose([dalivision.Decode(), *resize], num_threads=threads).batch(files), expected
+    )
 
 
 def test_frames_of_a_clip_share_a_draw_and_clips_differ():

@@ -146,3 +146,19 @@ def test_strides_threads_and_chunks_change_no_bit(
     if plain.error is None:
         other = dalivision.Compose(recipe, num_threads=threads, batch_size=batch_size, **options)
         assert_same(attempt(other, [tensor], seed).value, plain.value)
+
+
+@pytest.mark.parametrize("lowering", EACH_LOWERING)
+@given(
+    st.lists(any_transforms, min_size=1, max_size=4),
+    st.lists(pictures(), min_size=2, max_size=5),
+    seeds,
+    st.integers(1, 3),
+)
+def test_a_batch_of_unlike_samples_equals_the_loop(lowering, always_pipeline, recipe, values, seed, threads):
+    compose = dalivision.Compose(recipe, num_threads=threads, **LOWERINGS[lowering])
+    values = [value for value in values if attempt(compose, [value], seed).error is None] * 2
+    batched = attempt(lambda: compose.batch(values, collate=False), [], seed)
+    looped = attempt(lambda: [compose(value) for value in values], [], seed)
+    assert (type(batched.error), batched.state) == (type(looped.error), looped.state)
+    assert_same(batched.value, looped.value)

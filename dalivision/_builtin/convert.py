@@ -5,7 +5,7 @@ from nvidia.dali import fn, math
 from nvidia.dali.data_node import DataNode
 from nvidia.dali.types import DALIDataType
 
-from .._steps import Convert, Crop, Form
+from .._steps import Convert, Crop, Form, Normalize
 from .graphs import DTYPES, Operator, floats, ints, per_channel
 
 
@@ -14,13 +14,18 @@ def is_one_pass(step: Convert, form: Form) -> bool:
     return form.dtype in (torch.uint8, torch.float32) and step.dtype in (torch.float32, torch.float16)
 
 
+def _statistics(step: Convert, form: Form) -> Normalize:
+    """Always one for each channel, since samples with and without Normalize may share a run."""
+    return step.normalize or Normalize((0.0,) * form.channels, (1.0,) * form.channels)
+
+
 def build_finish(frames: DataNode, dtype: torch.dtype, **drawn: DataNode) -> DataNode:
     return fn.crop_mirror_normalize(frames, dtype=DTYPES[dtype], output_layout="FCHW", **drawn)
 
 
 def finish(step: Convert, form: Form, crop: Crop | None, mirror: bool) -> Operator:
     """Crops frames of `form`, mirrors them and converts them."""
-    mean, std = step.normalize or ((0.0,), (1.0,))
+    mean, std = _statistics(step, form)
     unit = step.divisor / step.factor
     drawn = {
         "mean": floats([m * unit for m in mean]),
@@ -51,6 +56,6 @@ def _build_cast(
 def convert(step: Convert, form: Form) -> Operator:
     if step.dtype is torch.uint8:
         return Operator(_build_bytes, (), {"factor": floats(step.factor)})
-    mean, std = step.normalize or ((0.0,), (1.0,))
+    mean, std = _statistics(step, form)
     drawn = {"unit": floats(step.divisor / step.factor), "mean": per_channel(mean), "std": per_channel(std)}
     return Operator(_build_cast, (step.dtype,), drawn)

@@ -88,9 +88,11 @@ def _complete(tasks: list[_Task], settings: Settings) -> list[_Task]:
     while pending := [task for task in tasks if task.stages]:
         due = defaultdict(list)
         for task in pending:
-            due[_next_structure(task), task.device].append(task)
+            # Some operators take only one number of channels in a run.
+            channels = 3 if task.window else task.frames.shape[1]
+            due[_next_structure(task), task.device, channels].append(task)
         # The longest way first, so that all meet for the last stage and leave it as one batch.
-        (structure, _), group = max(due.items(), key=lambda item: max(len(task.stages) for task in item[1]))
+        (structure, *_), group = max(due.items(), key=lambda item: max(len(task.stages) for task in item[1]))
         size = settings.batch_size or len(group)
         for start in range(0, len(group), size):
             if structure is None:

@@ -37,7 +37,7 @@ FRAME = record(
 WORK = np.dtype(
     [
         ("frame_index", np.int64),
-        ("tables_owner", np.int64),
+        ("tables_for", np.int64, 3),  # the arguments' address, and the source's height and width
         ("blocks", np.int64, SLOTS),
         ("sizes", np.int64, SLOTS),
     ]

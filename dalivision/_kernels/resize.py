@@ -134,8 +134,10 @@ def resample(pixel: Pixel, parts: int) -> Body:
         y_axis, x_axis = _axes(source, target, args)
         tables_at = scratch(work, TABLES, table_size(y_axis) + table_size(x_axis))
         ys, xs = table_at(tables_at, y_axis, weight), table_at(tables_at + table_size(y_axis), x_axis, weight)
-        if work.tables_owner != np.int64(args.ctypes.data):  # frames that share a draw share its tables
-            work.tables_owner = args.ctypes.data
+        # Frames share tables if they share the instruction and the size: one program serves many sizes.
+        last, wanted = work.tables_for, (np.int64(args.ctypes.data), source.height, source.width)
+        if (last[0], last[1], last[2]) != wanted:
+            last[0], last[1], last[2] = wanted
             for axis, table in ((y_axis, ys), (x_axis, xs)):
                 fill_table(axis, table, parts)
 
