@@ -12,7 +12,10 @@ class UnsupportedTransform(Exception):
 
 
 class Declined(Exception):
-    """A translation does not cover this case, for the reason given. torchvision takes it over."""
+    """A translation does not cover this case, so torchvision takes it over.
+
+    Users read the reason. Where they could avoid the fallback, it goes on to say how, after a semicolon.
+    """
 
 
 def require(condition: object, reason: str) -> None:

@@ -22,26 +22,6 @@ from ._steps import NO_FLIP, Convert, Dialect, Resize, Step
 from ._translate import trace
 from ._translate.registry import RULES
 
-# A word of the reason, and the way out of that fallback. The first that matches is given.
-_REMEDIES = (
-    ("cannot see into", "Use a torchvision transform for it, or move it to either end of the list."),
-    ("subclass of Tensor", "Pass a plain tensor, an Image or a Video."),
-    ("subclass of", "Use the class itself."),
-    ("hook", "Remove the hook or the replaced method."),
-    ("gradients", "Detach the input, or call under torch.no_grad()."),
-    ("not available", "Install on Linux, with nvidia-dali-cuda120."),
-    ("PIL image's mode", "Convert the image to RGB or L first."),
-    ("PIL", "Put v2.ToImage() before it, which gives it torchvision's tensor results."),
-    ("bfloat16", "Convert to float16, or to bfloat16 after the Compose."),
-    ("dtype", "Keep the image uint8 or float32 until the last steps."),
-    ("autocast", "Call it outside autocast."),
-    ("shape is", "Give the input a channel dim."),
-    ("antialias", "Set antialias=True."),
-    ("interpolation", "Use nearest, bilinear or bicubic interpolation."),
-    ("DALI", "Run it on the CPU with operators='auto', where it has a kernel."),
-    ("", "Change that argument or input. The result is right as it is, only slower."),
-)
-
 
 @dataclasses.dataclass
 class _Row:
@@ -121,11 +101,8 @@ class _Explained(Rehearsal):
         super().hand_over(transform, reason, by_design, is_foreign)
 
     def concede(self, reason: str, by_design: bool = False) -> None:
-        remedy = "That is by design." if by_design else next(way for word, way in _REMEDIES if word in reason)
-        self.rows[-1].runs_in, self.rows[-1].note = (
-            "torchvision",
-            f"{reason[:1].upper()}{reason[1:]}. {remedy}",
-        )
+        self.rows[-1].runs_in = "torchvision"
+        self.rows[-1].note = f"{reason[:1].upper()}{reason[1:]}." + " That is by design." * by_design
 
     def flip_coin(self, heads: bool) -> bool:
         return True

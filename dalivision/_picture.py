@@ -57,28 +57,32 @@ class Picture:
 
     def _take_tensor(self, tensor: torch.Tensor) -> str | None:
         if self.kind not in _TENSOR_KINDS:
-            return f"the input is a {self.kind.__name__}, a subclass of Tensor"
+            return f"the input is a {self.kind.__name__}, a subclass of Tensor; pass a Tensor, Image or Video"
         if self.kind is not torch.Tensor:
             tensor = self.source = tensor.as_subclass(torch.Tensor)
         if obstacle := _memory_obstacle(tensor):
             return obstacle
         shape = tensor.shape
-        if len(shape) < 3 or 0 in shape:
-            return f"the input's shape is {tuple(shape)}, not (..., C, H, W) with pixels in it"
+        if len(shape) < 3:
+            return f"the input's shape is {tuple(shape)}, not (..., C, H, W); give it a channel dim"
+        if 0 in shape:
+            return "the input has no pixels"
         self.start = Form(shape[-3], shape[-2], shape[-1], tensor.dtype)
         if len(shape) > 3:
             self.lead = tuple(shape[:-3])
         if tensor.dtype not in PIXEL_DTYPES:
-            return f"the input's dtype is {tensor.dtype}, not uint8 or float32"
+            return (
+                f"the input's dtype is {tensor.dtype}, not uint8 or float32; convert it to one of those first"
+            )
         return _availability.OBSTACLE
 
     def _take_pil(self, image: PIL.Image.Image) -> str | None:
         self.kind, self.info = PIL_IMAGE, image.info
         if type(image) is not PIL_IMAGE and not type(image).__module__.startswith("PIL."):
-            return f"the input is a {type(image).__name__}, a subclass of PIL's Image"
+            return f"the input is a {type(image).__name__}, a subclass of PIL's Image; pass its copy()"
         image.load()  # a broken file is reported here, and loading may change the mode or the size
         if image.mode not in _PIL_CHANNELS:
-            return f"the PIL image's mode is {image.mode}, not RGB or L"
+            return f"the PIL image's mode is {image.mode}, not RGB or L; convert it to one of those first"
         self.start = Form(_PIL_CHANNELS[image.mode], image.height, image.width, torch.uint8)
         return _availability.OBSTACLE if self.start.values else "the PIL image has no pixels"
 
@@ -158,13 +162,13 @@ class Picture:
 def _memory_obstacle(tensor: torch.Tensor) -> str | None:
     """Why the pixels cannot just be read from the tensor's memory."""
     if tensor.requires_grad and torch.is_grad_enabled():
-        return "the input needs gradients"
+        return "the input needs gradients; detach it, or call under torch.no_grad()"
     if not (tensor.is_cpu or tensor.is_cuda):
-        return f"the input is on the {tensor.device.type} device"
+        return f"the input is on the {tensor.device.type} device; move it to the CPU or a CUDA device"
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
-        return "the input is not a dense tensor"
+        return "the input is not a dense tensor; make it one"
     if torch._C._is_tracing() or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        return "the call is being traced"
+        return "the call is being traced; transform the input before the traced code"
     if torch.autograd.forward_ad._current_level >= 0:
-        return "forward-mode gradients are being computed"
+        return "forward-mode gradients are being computed; transform the input outside dual_level()"
     return None

@@ -15,7 +15,7 @@ from .._steps import Dialect
 def arithmetic(picture: Picture, dialect: Dialect) -> Dialect:
     """Whose arithmetic applies, for a picture whose dtype the kernels compute in."""
     if picture.form.dtype not in PIXEL_DTYPES:
-        raise Declined(f"the dtype is {picture.form.dtype} by then, not uint8 or float32")
+        raise Declined(f"the dtype is {picture.form.dtype} by then, not uint8 or float32; convert it later")
     return Dialect.PIL if picture.kind is PIL_IMAGE else dialect
 
 
@@ -25,7 +25,10 @@ def require_one_leading_dim(picture: Picture, dialect: Dialect) -> None:
 
 def require_full_precision(picture: Picture) -> None:
     """For functionals that convolve or multiply matrices, which autocast would narrow."""
-    require(not torch.is_autocast_enabled(picture.device.type), "autocast changes its result")
+    require(
+        not torch.is_autocast_enabled(picture.device.type),
+        "autocast changes its result; call it outside autocast",
+    )
 
 
 def interpolation_name(interpolation: Any, dialect: Dialect) -> str:

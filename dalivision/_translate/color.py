@@ -58,7 +58,8 @@ def adjust_hue(picture: Picture, dialect: Dialect, hue_factor: float) -> Sequenc
     if picture.form.channels == 1:
         return ()
     require(
-        not (picture.builtin and dialect is Dialect.PIL), "DALI has no match for PIL's hue, which is in bytes"
+        not (picture.builtin and dialect is Dialect.PIL),
+        "DALI has no match for PIL's hue, which is in bytes; put v2.ToImage() first",
     )
     return (steps.Hue(hue_factor, dialect),)
 
@@ -135,7 +136,7 @@ def autocontrast(picture: Picture, dialect: Dialect) -> Sequence[Step]:
 
 def equalize(picture: Picture, dialect: Dialect) -> Sequence[Step]:
     require_one_leading_dim(picture, _tonal(picture, dialect))
-    require(not picture.builtin, "DALI's equalize is another formula")
+    require(not picture.builtin, "DALI's equalize is another formula; only the CPU's own kernels have it")
     if picture.form.dtype is torch.uint8:
         return (steps.Equalize(),)
     require(dialect is Dialect.V2, "v1 equalizes only uint8")

@@ -28,10 +28,13 @@ def to_dtype(picture: Picture, dialect: Dialect, dtype: torch.dtype, scale: bool
     if dtype is current:
         return ()
     if dtype is torch.uint8:
-        require(current is torch.float32, f"the conversion from {current} to uint8 is not translated")
+        require(
+            current is torch.float32,
+            f"the conversion from {current} to uint8 is not translated; keep it float32 until then",
+        )
         return (Convert(dtype, 255.999 if scale else 1.0),)
     if dtype not in _FLOATS:
-        raise Declined(f"the conversion to {dtype} is not translated")
+        raise Declined(f"the conversion to {dtype} is not translated; convert after the Compose")
     _require_dali_dtypes(picture, dtype)
     if not scale or current is not torch.uint8:
         return (Convert(dtype),)
@@ -56,7 +59,10 @@ def normalize(
 
 
 def _require_dali_dtypes(picture: Picture, dtype: torch.dtype) -> None:
-    require(not (picture.builtin and torch.bfloat16 in (dtype, picture.form.dtype)), "DALI has no bfloat16")
+    require(
+        not (picture.builtin and torch.bfloat16 in (dtype, picture.form.dtype)),
+        "DALI has no bfloat16; use float16, or convert after the Compose",
+    )
 
 
 def _per_channel(values: Any, channels: int) -> tuple[float, ...]:
@@ -143,7 +149,8 @@ def _kind_of(leaf: Any) -> type | None:
 def _from_array(array: np.ndarray, sample: Sample) -> Any:
     is_image = type(array) is np.ndarray and array.ndim in (2, 3) and array.dtype in (np.uint8, np.float32)
     require(
-        is_image and min(array.strides) >= 0, "the array is not HWC uint8 or float32 with positive strides"
+        is_image and min(array.strides) >= 0,
+        "the array is not HWC uint8 or float32 with positive strides; copy it to one that is",
     )
     return sample.picture(torch.from_numpy(np.atleast_3d(array)).permute(2, 0, 1))
 

@@ -61,7 +61,10 @@ def pad(picture: Picture, dialect: Dialect, padding: Any, fill: Any, padding_mod
     height, width = form.height + top + bottom, form.width + left + right
     if padding_mode != "constant":
         require_one_leading_dim(picture, dialect)
-        require(min(left, right, top, bottom) >= 0, "only constant padding is translated with negative sides")
+        require(
+            min(left, right, top, bottom) >= 0,
+            "only constant padding is translated with negative sides; crop in a step of its own",
+        )
         reach = max(left - form.width, right - form.width, top - form.height, bottom - form.height)
         require(
             padding_mode == "edge" or reach < (padding_mode == "symmetric"), "the padding exceeds the image"

@@ -133,9 +133,12 @@ def _run_untranslated(transform: Any, sample: Sample) -> None:
         sample.hand_over(transform, LEFT_TO_TORCHVISION[kind], by_design=True)
         return
     if kind in RULES or kind in LEFT_TO_TORCHVISION:
-        reason = "it has a hook or a replaced method"
+        reason = "it has a hook or a replaced method; remove that"
     elif base := next((cls for cls in kind.__mro__ if cls in RULES and cls is not torch.nn.Sequential), None):
-        reason = f"it is a subclass of {base.__name__}, and may override anything"
+        reason = f"it is a subclass of {base.__name__}, and may override anything; use that class itself"
     else:
-        reason = "it is code that dalivision cannot see into"
+        reason = (
+            "it is code that dalivision cannot see into; "
+            "use a torchvision transform for it, or move it to either end of the list"
+        )
     sample.hand_over(transform, reason, is_foreign=True)

@@ -61,10 +61,13 @@ def _scale(
     picture: Picture, api: Dialect, old: Sequence[int], new: Sequence[int], interpolation: Any, antialias: Any
 ) -> Sequence[Step]:
     dialect, name, (height, width) = arithmetic(picture, api), interpolation_name(interpolation, api), new
-    require(name in _FILTERS, "box and Hamming interpolation are not translated")
+    require(name in _FILTERS, "box and Hamming interpolation are not translated; use bilinear or bicubic")
     require(type(height) is type(width) is int and height > 0 and width > 0, "the size is not a positive int")
     if dialect is Dialect.PIL:
-        require(antialias is not False, "PIL always antialiases, and torchvision warns of antialias=False")
+        require(
+            antialias is not False,
+            "PIL always antialiases, and torchvision warns of antialias=False; set it to True",
+        )
         antialias = True
     elif name == "lanczos":
         require(dialect is Dialect.V2 and antialias, "Lanczos on a tensor takes v2 and antialias=True")
@@ -73,7 +76,10 @@ def _scale(
     require_one_leading_dim(picture, dialect)
     require(antialias is None or type(antialias) is bool, "antialias is not a bool")
     if picture.builtin:
-        require(name != "bicubic" or antialias, "DALI has no match for bicubic without antialiasing")
+        require(
+            name != "bicubic" or antialias,
+            "DALI has no match for bicubic without antialiasing; set antialias=True",
+        )
     elif dialect is Dialect.V2 and name == "bilinear" and not _has_fixed_point_bilinear():
         dialect = Dialect.V1
     picture.check_size(height, width)

@@ -106,10 +106,16 @@ def _warp(
     interpolation: Any,
     fill: Any,
 ) -> Sequence[Step]:
-    require(arithmetic(picture, dialect) is not Dialect.PIL, "PIL warps by rules of its own")
+    require(
+        arithmetic(picture, dialect) is not Dialect.PIL,
+        "PIL warps by rules of its own; put v2.ToImage() first",
+    )
     require_one_leading_dim(picture, dialect)
     require_full_precision(picture)
-    require(torch.get_default_dtype() is torch.float32, "torch's default dtype is not float32")
+    require(
+        torch.get_default_dtype() is torch.float32,
+        "torch's default dtype is not float32; set it back for this call",
+    )
     name, (_, height, width, _) = interpolation_name(interpolation, dialect), picture.form
     require(name in ("nearest", "bilinear"), f"tensors cannot be warped with {name} interpolation")
     require((height + 4) * (width + 4) < _MAX_PIXELS and min(size) > 0, "the image is too large")
