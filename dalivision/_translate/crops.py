@@ -80,13 +80,13 @@ def pad(picture: Picture, dialect: Dialect, padding: Any, fill: Any, padding_mod
 @translates(v1.RandomHorizontalFlip, v2.RandomHorizontalFlip)
 def _horizontal_flip(t: Any, sample: Sample) -> None:
     if fires(sample, t.p):
-        sample.apply(hflip)
+        sample.apply_fixed(hflip)
 
 
 @translates(v1.RandomVerticalFlip, v2.RandomVerticalFlip)
 def _vertical_flip(t: Any, sample: Sample) -> None:
     if fires(sample, t.p):
-        sample.apply(vflip)
+        sample.apply_fixed(vflip)
 
 
 @translates(v1.CenterCrop, v2.CenterCrop)

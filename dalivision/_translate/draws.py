@@ -1,14 +1,43 @@
 """Draws from torch's generator, and stand-ins for torchvision's own drawing functions to measure."""
 
 import functools
+import threading
 from typing import Any
 
+import numpy as np
 import torch
 from torchvision import tv_tensors
 from torchvision.transforms.v2 import query_chw, query_size
 
 from .._picture import PIL_IMAGE, Picture
 from .._sample import Sample
+
+# A tensor of one value to draw into, and a way to read that value by the index 0.
+Cell = tuple[torch.Tensor, Any]
+
+
+class _Cells(threading.local):
+    """Making a tensor for a draw, and reading it with `item`, take twice as long as the draw itself."""
+
+    def __init__(self) -> None:
+        real, whole = np.zeros(1, np.float32), np.zeros(1, np.int64)
+        with torch.inference_mode(False):
+            self.real = torch.from_numpy(real), real.data
+            self.whole = torch.from_numpy(whole), whole.data
+
+
+_cells = _Cells()
+
+
+def _has_usual_defaults() -> bool:
+    """Whether `torch.rand` would give a plain float32 tensor on the CPU."""
+    return torch.get_default_dtype() is torch.float32 and not (
+        torch._C._is_torch_function_mode_enabled() or torch._C._are_functorch_transforms_active()
+    )
+
+
+def real_cell() -> Cell:
+    return _cells.real if _has_usual_defaults() else (fresh := torch.empty(1), fresh)
 
 
 def fires(sample: Sample, p: float, on_tie: bool = False) -> bool:
@@ -17,19 +46,26 @@ def fires(sample: Sample, p: float, on_tie: bool = False) -> bool:
 
 
 def is_below(p: float, on_tie: bool = False) -> bool:
-    draw = torch.rand(1)
-    value = draw.item()
+    cell, values = real_cell()
+    cell.uniform_()
+    value = float(values[0])
     if abs(value - p) > 1e-6:
         return value < p
-    return bool(draw <= p if on_tie else draw < p)  # torch compares in the draw's precision
+    return bool(cell <= p if on_tie else cell < p)  # torch compares in the draw's precision
 
 
 def below(bound: int) -> int:
-    return torch.randint(bound, ()).item()  # type: ignore[return-value]
+    if not _has_usual_defaults():
+        return int(torch.randint(bound, ()))
+    cell, values = _cells.whole
+    cell.random_(bound)
+    return values[0]
 
 
 def uniform(low: float, high: float) -> float:
-    return torch.empty(1).uniform_(low, high).item()
+    cell, values = real_cell()
+    cell.uniform_(low, high)
+    return float(values[0])
 
 
 @functools.lru_cache(maxsize=256)

@@ -19,7 +19,7 @@ from .._sample import Sample
 from .._steps import Crop, Dialect, Resize, Step
 from .checks import arithmetic, interpolation_name, require_one_leading_dim
 from .crops import crop
-from .draws import below, make_params, size_of
+from .draws import below, make_params, real_cell, size_of
 from .registry import translates
 
 _FILTERS = ("nearest", "nearest-exact", "bilinear", "bicubic", "lanczos")
@@ -106,7 +106,8 @@ def _random_resize(t: Any, sample: Sample) -> None:
 
 @translates(v1.RandomResizedCrop, v2.RandomResizedCrop)
 def _random_resized_crop(t: Any, sample: Sample) -> None:
-    log_ratio = t._log_ratio.tolist() if sample.dialect is Dialect.V2 else _logarithms(*t.ratio)
+    is_v2 = sample.dialect is Dialect.V2
+    log_ratio = t._log_ratio.tolist() if is_v2 else _logarithms(*t.ratio, torch.get_default_dtype())
     top, left, height, width = _draw_window(*size_of(sample), t.scale, t.ratio, log_ratio)
     sample.apply(
         resized_crop,
@@ -120,16 +121,19 @@ def _random_resized_crop(t: Any, sample: Sample) -> None:
     )
 
 
-def _logarithms(low: float, high: float) -> list[float]:
-    return torch.tensor((low, high)).log().tolist()
+@functools.lru_cache(maxsize=16)
+def _logarithms(low: float, high: float, dtype: torch.dtype) -> list[float]:
+    return torch.tensor((low, high), dtype=dtype).log().tolist()
 
 
 def _draw_window(height: int, width: int, scale: Any, ratio: Any, log_ratio: list[float]) -> tuple[int, ...]:
-    """Makes the draws of `get_params`, in a third of its time."""
-    cell = torch.empty(1)
+    """Makes the draws of `get_params`, in a fraction of its time."""
+    cell, values = real_cell()
     for _ in range(10):
-        area = height * width * cell.uniform_(scale[0], scale[1]).item()
-        aspect = cell.uniform_(log_ratio[0], log_ratio[1]).exp_().item()
+        cell.uniform_(scale[0], scale[1])
+        area = height * width * float(values[0])
+        cell.uniform_(log_ratio[0], log_ratio[1]).exp_()
+        aspect = float(values[0])
         rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
         if 0 < rows <= height and 0 < columns <= width:
             return below(height - rows + 1), below(width - columns + 1), rows, columns
