@@ -12,6 +12,7 @@ import torch
 
 from dalivision import _batch, _executor, _pipeline
 from dalivision._kernels import operator, run
+from dalivision._kernels.interpreter import interpreter
 
 from .table import our_call
 from .timing import print_row, race, restart_keeping_memory
@@ -33,9 +34,9 @@ def split(call, value, rounds):
 
         return wrapper
 
-    direct = timed("running", operator.direct_entry())
+    direct = timed("running", operator.as_function(interpreter))
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(operator, "direct_entry", lambda: direct))
+        stack.enter_context(mock.patch.object(operator, "as_function", lambda _: direct))
         for phase, module, name in (
             ("drawing", _batch, "trace"),
             ("drawing", _pipeline, "trace"),

@@ -12,7 +12,7 @@ from torchvision.tv_tensors._torch_function_helpers import _must_return_subclass
 
 from ._encoded import is_encoded
 from ._options import Settings
-from ._overlap import Overlap
+from ._overlap import overlap
 from ._picture import PIL_IMAGE, Picture
 from ._render import render, render_stacked
 from ._sample import Sample
@@ -28,8 +28,7 @@ def run(transforms: Sequence[Any], values: Iterable[Any], settings: Settings, co
         return compute_each(list(drawn), settings)
     # Overlapped draws are made in the midst of a run, which is no place for code of the user's.
     if settings.threads > 1 and isinstance(values, _HELD) and all(type(t) in RULES for t in walk(transforms)):
-        overlap = Overlap(drawn, len(values), settings)
-        return compute_collated(*overlap.run(), settings=settings)
+        return compute_collated(*overlap(drawn, len(values), settings), settings=settings)
     return compute_collated(list(drawn), settings=settings)
 
 

@@ -1,7 +1,7 @@
 """Computes the pixels of pictures, many at a time, by the lowering that each is meant for."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +16,7 @@ from ._steps import Crop
 if _availability.OBSTACLE is None:
     from ._builtin import run as builtin
     from ._kernels import run as kernels
+    from ._kernels.jobs import Stream
 
 Result = TypeVar("Result")
 
@@ -38,26 +39,22 @@ def render_stacked(pictures: Sequence[Picture], settings: Settings) -> torch.Ten
         return torch.stack(render(pictures, settings))
     if first.builtin:
         return _with_sources(builtin.run_stacked, pictures, settings)
-    batch = allocate_batch(len(pictures), first)
-    render_into(batch, pictures, settings)
+    batch, rows = _allocate_batch(len(pictures), first)
+    _with_sources(functools.partial(kernels.run, outputs=rows, owner=batch), pictures, settings)
     return batch
 
 
-def allocate_batch(count: int, picture: Picture) -> torch.Tensor:
-    return torch.empty((count, *picture.shape), dtype=picture.form.dtype, device=CPU)
+def render_streamed(pictures: Iterator[Picture], first: Picture, count: int, threads: int) -> torch.Tensor:
+    """A batch of up to `count` pictures like `first`, each begun on another thread once it is yielded."""
+    batch, rows = _allocate_batch(count, first)
+    Stream(batch, count * first.frame_count).run(zip(pictures, rows, strict=False), threads)
+    return batch
 
 
-def render_into(
-    rows: torch.Tensor,
-    pictures: Sequence[Picture],
-    settings: Settings,
-    meanwhile: Callable[[], None] = lambda: None,
-) -> None:
-    """Has the kernels write pictures to the rows of a batch. `meanwhile` runs beside DALI's threads."""
-    addresses = range(rows.data_ptr(), rows.data_ptr() + rows.nbytes, rows.nbytes // len(pictures))
-    _with_sources(
-        functools.partial(kernels.run, outputs=addresses, owner=rows, meanwhile=meanwhile), pictures, settings
-    )
+def _allocate_batch(count: int, picture: Picture) -> tuple[torch.Tensor, range]:
+    """A batch for `count` such pictures, and the address of each."""
+    batch = torch.empty((count, *picture.shape), dtype=picture.form.dtype, device=CPU)
+    return batch, range(batch.data_ptr(), batch.data_ptr() + batch.nbytes, batch.nbytes // count)
 
 
 def _without_computing(picture: Picture) -> Any:

@@ -30,7 +30,8 @@ def one_torch_thread():
 def always_pipeline(monkeypatch):
     """Sends even the smallest call through DALI's threads, and cuts lone frames into bands."""
     monkeypatch.setattr("dalivision._kernels.run.MIN_PIPELINE_VALUES", 0)
-    monkeypatch.setattr("dalivision._overlap.MIN_VALUES_TO_OVERLAP", 0)
+    monkeypatch.setattr("dalivision._overlap.MIN_BATCH_VALUES", 0)
+    monkeypatch.setattr("dalivision._overlap.MIN_SAMPLE_VALUES", 0)
 
 
 @pytest.fixture

@@ -103,7 +103,7 @@ def test_one_large_image_is_cut_into_bands(runs):
     recipe = [v2.RandomResizedCrop((500, 700), scale=(0.8, 1)), v2.RandomVerticalFlip(1), *NORM]
     assert_parity(recipe, noise(3, 1200, 1600), num_threads=3, strict=True)
     ((_, inputs),) = runs
-    assert inputs["chunks"][:, 1:].tolist() == [[6, 2], [6, 4]]
+    assert inputs["chunks"][:, 1:3].tolist() == [[6, 2], [6, 4]]
 
 
 def saved_by_torch(thing):

@@ -22,11 +22,12 @@ from .memory import (
     Work,
     call,
     calloc,
+    compare_and_swap,
     copy_values,
-    exchange,
     free,
     record,
     reserve,
+    usleep,
     view,
 )
 
@@ -47,11 +48,16 @@ JOB = record(
     "output_size",
     "output",
     "frame_index",
-    "taken",
+    "state",
 )
+# A job's states. Only a stream has pending jobs, which the caller has yet to write.
+PENDING, READY, TAKEN = range(3)
 # A thread's share of a table of jobs. It starts at `first`, and goes round taking what no other has.
-CHUNK = record("jobs", "count", "first")
-_TAKEN_AT = JOB.itemsize - 8
+# A stream's programs do not exist when the run starts, so their places count from address 0.
+CHUNK = record("jobs", "count", "first", "is_stream")
+# A thread naps for a pending job, and leaves the rest to the caller if none comes in about a second.
+_NAP_MICROSECONDS, _MAX_NAPS = 50, 10_000
+_STATE_AT = JOB.itemsize - 8
 _FRAME_WORDS = FRAME.itemsize // 8
 _FRAME_BYTES, _STATE_BYTES = FRAME.itemsize, 2 * FRAME.itemsize + WORK.itemsize
 _JOB_BYTES = JOB.itemsize
@@ -118,6 +124,31 @@ def _run_frame(job: Array, program_at: int, state: int, work: Work) -> bool:
     return source.address == job.output
 
 
+@helper
+def _claim(job_at: int) -> int:
+    """Takes the job if it is or becomes ready, and returns the state that it had."""
+    for _ in range(_MAX_NAPS):
+        state = compare_and_swap(job_at + _STATE_AT, READY, TAKEN)
+        if state != PENDING:
+            break
+        usleep(_NAP_MICROSECONDS)
+    return state
+
+
+@compiled(SIGNATURE)
+def publisher() -> Callable[..., int]:
+    def publish(drafts_at: int, jobs_at: int, count: int, unused: int) -> int:
+        """Fills in pending jobs. A thread that finds one ready is sure to see all that was written before."""
+        for offset in range(0, count * _JOB_BYTES, _JOB_BYTES):
+            copy_values(
+                view(drafts_at + offset, _STATE_AT, np.uint8), view(jobs_at + offset, _STATE_AT, np.uint8)
+            )
+            compare_and_swap(jobs_at + offset + _STATE_AT, PENDING, READY)
+        return count
+
+    return publish
+
+
 @compiled(SIGNATURE)
 def interpreter() -> Callable[..., int]:
     def run(programs_at: int, chunk_at: int, base: int, unused: int) -> int:
@@ -129,13 +160,16 @@ def interpreter() -> Callable[..., int]:
         chunk, finished = view(chunk_at, 1, CHUNK)[0], 0
         for turn in range(chunk.count):
             job_at = chunk.jobs + (chunk.first + turn) % chunk.count * _JOB_BYTES
-            if exchange(job_at + _TAKEN_AT, 1):
+            found = _claim(job_at)
+            if found == TAKEN:
                 continue
+            if found == PENDING:
+                break
             job = view(job_at, 1, JOB)[0]
             copy_values(view(job_at, _FRAME_WORDS, np.int64), source)
             source[0] += base
             work.frame_index = job.frame_index
-            if not _run_frame(job, programs_at + 8 * job.program, state, work):
+            if not _run_frame(job, (0 if chunk.is_stream else programs_at) + 8 * job.program, state, work):
                 break
             finished += 1
         for slot in range(SLOTS):

@@ -27,7 +27,7 @@ from .._forks import no_fork
 # Without Numba's runtime, arrays are plain views that cost no reference counting. NumPy's error
 # model lets divisions vectorize.
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}
-_UNCOMPILED_MODULES = ("program", "run")
+_UNCOMPILED_MODULES = ("jobs", "program", "run")
 _DIGEST_SIZE = hashlib.sha256().digest_size
 
 _log = logging.getLogger("dalivision")

@@ -47,6 +47,7 @@ SIGNATURE = types.int64(types.int64, types.int64, types.int64, types.int64)
 
 calloc = types.ExternalFunction("calloc", types.int64(types.int64, types.int64))
 malloc = types.ExternalFunction("malloc", types.int64(types.int64))
+usleep = types.ExternalFunction("usleep", types.int32(types.uint32))
 free = types.ExternalFunction("free", types.void(types.int64))
 
 
@@ -88,15 +89,14 @@ def call(typing: Any, address: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
 
 
 @intrinsic
-def exchange(typing: Any, address: Any, value: Any) -> Any:
-    """Stores an int64 and returns the one that was there, atomically."""
+def compare_and_swap(typing: Any, address: Any, expected: Any, value: Any) -> Any:
+    """Returns the int64 at `address` and, if that is `expected`, stores `value` there: all atomically."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.atomic_rmw(
-            "xchg", builder.inttoptr(args[0], args[1].type.as_pointer()), args[1], "acq_rel"
-        )
+        word = builder.inttoptr(args[0], args[1].type.as_pointer())
+        return builder.extract_value(builder.cmpxchg(word, args[1], args[2], "acq_rel", "acquire"), 0)
 
-    return types.int64(types.int64, types.int64), generate
+    return types.int64(*[types.int64] * 3), generate
 
 
 @helper

@@ -18,7 +18,6 @@ from nvidia.dali.types import DALIDataType
 
 from .._decoder import DECODER_CAPACITY, decoded_window
 from .._executor import Graph, share_random_value
-from .interpreter import interpreter
 from .jit import compiled, view_helper
 from .memory import Array, call, view
 
@@ -120,7 +119,9 @@ def count_finished(output: Any) -> int:
 
 
 @functools.cache
-def direct_entry() -> Callable[[int, bytes, int, int], int]:
-    """The interpreter, for the calling thread. ctypes releases the GIL."""
-    word = ctypes.c_int64
-    return ctypes.CFUNCTYPE(word, word, ctypes.c_char_p, word, word)(interpreter())
+def as_function(address_of: Callable[[], int]) -> Callable[..., int]:
+    """A compiled function, for the calling thread. An argument is an integer, or bytes to point to.
+
+    ctypes releases the GIL.
+    """
+    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4)(address_of())
