@@ -40,7 +40,7 @@ def draw(
     With `first_item`, the transforms get only the first item of a tuple or a list.
     """
     # An iterator is foreign code too: between samples it may edit a transform, or refill a buffer.
-    memo: dict[Any, Any] | None = {} if isinstance(values, _HELD) else None
+    memo: dict[int, Any] | None = {} if isinstance(values, _HELD) else None
     for index, value in enumerate(_samples_of(values, settings)):
         is_split = first_item and isinstance(value, tuple | list)
         sample = Sample(value[0] if is_split else value, settings)

@@ -48,7 +48,7 @@ class Sample:
         self.settings = settings
         self.is_spread = is_spread  # the value is the arguments of a call, not one argument
         self.index: int | None = None  # its place in a batch
-        self.memo: dict[Any, Any] | None = None  # what a batch's samples have looked up and translated
+        self.memo: dict[int, Any] | None = None  # what a batch's earlier samples learnt of each transform
         self.was_handed_over = False
         self.leaves: list[Any] = []
         self.structure: Any = None
@@ -178,31 +178,6 @@ class Sample:
         """Applies a functional to every target. In v2, `fill` is looked up by the target's type."""
         for index in self.targets:
             self.apply_to(index, twin, arguments)
-
-    def apply_fixed(self, twin: Twin, **arguments: Any) -> None:
-        """The same, for arguments that owe nothing to a draw. A batch translates that once for each form."""
-        picture, memo = self.only, self.memo
-        if picture is None or memo is None:
-            self.apply(twin, **arguments)
-            return
-        key = (
-            id(self.transform),
-            twin,
-            picture.form,
-            picture.kind,
-            picture.lead,
-            picture.builtin,
-            type(picture.original),
-        )
-        if known := memo.get(key):
-            steps, picture.form, picture.kind = known
-            picture.steps += steps
-            picture.original = None
-            return
-        count = len(picture.steps)
-        self.apply_to(self.targets[0], twin, arguments)
-        if self.only is picture and len(picture.steps) > count:
-            memo[key] = (picture.steps[count:], picture.form, picture.kind)
 
     def apply_to(self, index: int, twin: Twin, arguments: dict[str, Any]) -> None:
         leaf = self.leaves[index]

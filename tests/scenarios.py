@@ -52,6 +52,7 @@ def run(scenario, *args, timeout=400, prefix=(), **environment):
 def through_pipeline(transforms, lowering, **options):
     """A Compose whose every call goes through DALI's threads, however small."""
     dalivision._kernels.run.MIN_PIPELINE_VALUES = 0
+    dalivision._overlap.MIN_BATCH_VALUES = dalivision._overlap.MIN_SAMPLE_VALUES = 0
     return dalivision.Compose(transforms, **{"num_threads": 2, **LOWERINGS[lowering], **options})
 
 

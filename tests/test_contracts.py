@@ -72,6 +72,12 @@ def dual_level():
     return (inside, torch.autograd.forward_ad._current_level) == (0, -1)
 
 
+def default_device_is_a_mode():
+    with torch.device("meta"):
+        inside = torch._C._is_torch_function_mode_enabled()
+    return inside and not torch._C._is_torch_function_mode_enabled()
+
+
 def return_type():
     with tv_tensors.set_return_type("TVTensor"):
         inside = _torch_function_helpers._must_return_subclass()
@@ -92,6 +98,11 @@ CONTRACTS = {
     "_functorch": lambda: torch.vmap(lambda x: x * torch._C._functorch.is_functorch_wrapped_tensor(x))(
         torch.ones(1)
     ),
+    "_are_functorch_transforms_active": lambda: (
+        torch.vmap(lambda x: x * torch._C._are_functorch_transforms_active())(torch.ones(1))
+        and not torch._C._are_functorch_transforms_active()
+    ),
+    "_is_torch_function_mode_enabled": default_device_is_a_mode,
     "_current_level": dual_level,
     "_is_in_bad_fork": lambda: torch.cuda._is_in_bad_fork() is False,
     "_forward_hooks _forward_pre_hooks": hooks_are_recorded,

@@ -8,6 +8,7 @@ import pickle
 import pickletools
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import PIL.Image
@@ -180,6 +181,20 @@ def test_tracing_and_vmap_see_torchvisions_operations():
     assert torch.equal(torch.vmap(compose, randomness="same")(second), 1 - second)
     assert torch.equal(torch.func.jvp(compose, (first,), (second,))[1], -second)
     assert compose(first.to("meta")).is_meta
+
+
+def test_draws_work_in_each_context_whichever_came_first():
+    recipe, image = [v2.RandomResizedCrop(20), v2.RandomCrop(10), v2.RandomVerticalFlip()], photo() / 255
+
+    def draw_in_each():
+        for context in (torch.inference_mode, torch.enable_grad, lambda: torch.device("cpu")):
+            with context():
+                assert assert_parity(recipe, image, bound=ONE_LEVEL, strict=True) is not None
+        maybe_invert = dalivision.Compose([v2.RandomApply([v2.RandomInvert(1)], p=1)])
+        assert torch.func.grad(lambda x: maybe_invert(x).sum())(image).unique().tolist() == [-1]
+
+    with ThreadPoolExecutor(1) as new_thread:
+        new_thread.submit(draw_in_each).result()
 
 
 def test_another_default_dtype():

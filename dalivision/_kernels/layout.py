@@ -58,8 +58,8 @@ def flip(pixel: Pixel) -> Body:
         height, width = source.height, source.width
         for channel in range(source.channels):
             for y in range(height):
-                row = line(source, channel, height - 1 - y if vertical else y, pixel)
-                out = line(target, channel, y, pixel)
+                row = line(source, channel, y, pixel)
+                out = line(target, channel, height - 1 - y if vertical else y, pixel)
                 if not horizontal:
                     copy_values(row, out)
                 elif width < LANES:

@@ -19,6 +19,7 @@ from .._steps import Channels, Convert, Copy, Dialect, Step
 from .checks import arithmetic, finite, require_full_precision, require_one_leading_dim
 from .draws import channels_of, fires, make_params, uniform
 from .registry import translates
+from .repeats import Redraw, by_chance
 
 _GRAY_TO_RGB = Channels((0, 0, 0))
 
@@ -202,9 +203,10 @@ def _translate_by_chance(name: str, twin: Twin, *attributes: str) -> None:
     """Registers a class that, with probability `p`, passes its attributes to one functional."""
 
     @translates(getattr(v1, name), getattr(v2, name))
-    def translate(t: Any, sample: Sample) -> None:
+    def translate(t: Any, sample: Sample) -> Redraw:
         if fires(sample, t.p):
             sample.apply(twin, **{attribute: getattr(t, attribute) for attribute in attributes})
+        return by_chance(t.p)
 
 
 _translate_by_chance("RandomInvert", invert)

@@ -17,6 +17,7 @@ from .._picture import CPU, PIL_IMAGE, PIXEL_DTYPES, Picture
 from .._sample import BARE, Sample, exact_type
 from .._steps import Channels, Convert, Copy, Dialect, Normalize, Step
 from .registry import translates
+from .repeats import Redraw, same_steps
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _COPY = (Copy(),)
@@ -80,24 +81,23 @@ def _per_channel(values: Any, channels: int) -> tuple[float, ...]:
 
 
 @translates(v1.Normalize, v2.Normalize)
-def _normalize(t: Any, sample: Sample) -> None:
-    if sample.only.kind is PIL_IMAGE if sample.only else any(p.kind is PIL_IMAGE for p in sample.pictures()):
+def _normalize(t: Any, sample: Sample) -> Redraw | None:
+    if any(picture.kind is PIL_IMAGE for picture in ([sample.only] if sample.only else sample.pictures())):
         sample.hand_over(t, "Normalize takes no PIL images")
     elif not sample.leave_if_in_place(t):
-        sample.apply_fixed(normalize, mean=t.mean, std=t.std, inplace=t.inplace)
+        sample.apply(normalize, mean=t.mean, std=t.std, inplace=t.inplace)
+    return None if t.inplace else same_steps  # the next picture may be the caller's own tensor
 
 
 @translates(v1.ConvertImageDtype)
-def _convert_image_dtype(t: Any, sample: Sample) -> None:
-    sample.apply_fixed(convert_image_dtype, dtype=t.dtype)
+def _convert_image_dtype(t: Any, sample: Sample) -> Redraw:
+    sample.apply(convert_image_dtype, dtype=t.dtype)
+    return same_steps
 
 
 @translates(v2.ToDtype, v2.ConvertImageDtype)
-def _to_dtype(t: Any, sample: Sample) -> None:
+def _to_dtype(t: Any, sample: Sample) -> Redraw:
     scale = type(t) is v2.ConvertImageDtype or t.scale
-    if type(t.dtype) is torch.dtype and sample.only is not None and sample.only.kind is not PIL_IMAGE:
-        sample.apply_fixed(to_dtype, dtype=t.dtype, scale=scale)
-        return
     for index in sample.targets:
         leaf, dtype = sample.leaves[index], t.dtype
         if type(leaf) is not Picture:
@@ -111,6 +111,7 @@ def _to_dtype(t: Any, sample: Sample) -> None:
                 )
             else:
                 sample.apply_to(index, to_dtype, {"dtype": dtype, "scale": scale})
+    return same_steps
 
 
 def _change_kinds(
@@ -156,13 +157,14 @@ def _from_array(array: np.ndarray, sample: Sample) -> Any:
 
 
 @translates(v1.ToTensor, v2.ToTensor, needs_picture=False)
-def _to_tensor(t: Any, sample: Sample) -> None:
+def _to_tensor(t: Any, sample: Sample) -> Redraw | None:
     def change(picture: Picture, kind: type) -> None:
         picture.become(torch.Tensor)
         is_byte = picture.form.dtype is torch.uint8
         picture.extend((Convert(torch.get_default_dtype(), divisor=255),) if is_byte else _COPY)
 
     _change_kinds(t, sample, (PIL_IMAGE, np.ndarray), change)
+    return same_steps if sample.structure is BARE else None  # it also converts arrays beside the picture
 
 
 @translates(v1.PILToTensor, v2.PILToTensor, needs_picture=False)

@@ -16,6 +16,7 @@ from .._steps import Copy, Crop, Dialect, Flip, Mix, Pad, Step
 from .checks import arithmetic, fill_levels, require_one_leading_dim
 from .draws import below, fires, make_params, size_of, stand_in, stand_ins
 from .registry import translates
+from .repeats import Redraw, by_chance, same_steps
 
 _HORIZONTAL, _VERTICAL = (Flip(True, False),), (Flip(False, True),)
 _PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
@@ -78,25 +79,29 @@ def pad(picture: Picture, dialect: Dialect, padding: Any, fill: Any, padding_mod
 
 
 @translates(v1.RandomHorizontalFlip, v2.RandomHorizontalFlip)
-def _horizontal_flip(t: Any, sample: Sample) -> None:
+def _horizontal_flip(t: Any, sample: Sample) -> Redraw:
     if fires(sample, t.p):
-        sample.apply_fixed(hflip)
+        sample.apply(hflip)
+    return by_chance(t.p)
 
 
 @translates(v1.RandomVerticalFlip, v2.RandomVerticalFlip)
-def _vertical_flip(t: Any, sample: Sample) -> None:
+def _vertical_flip(t: Any, sample: Sample) -> Redraw:
     if fires(sample, t.p):
-        sample.apply_fixed(vflip)
+        sample.apply(vflip)
+    return by_chance(t.p)
 
 
 @translates(v1.CenterCrop, v2.CenterCrop)
-def _center_crop(t: Any, sample: Sample) -> None:
-    sample.apply_fixed(center_crop, output_size=t.size)
+def _center_crop(t: Any, sample: Sample) -> Redraw:
+    sample.apply(center_crop, output_size=t.size)
+    return same_steps
 
 
 @translates(v1.Pad, v2.Pad)
-def _pad(t: Any, sample: Sample) -> None:
-    sample.apply_fixed(pad, fill=t.fill, padding=t.padding, padding_mode=t.padding_mode)
+def _pad(t: Any, sample: Sample) -> Redraw:
+    sample.apply(pad, fill=t.fill, padding=t.padding, padding_mode=t.padding_mode)
+    return same_steps
 
 
 @translates(v2.RandomZoomOut)
@@ -106,20 +111,27 @@ def _zoom_out(t: Any, sample: Sample) -> None:
 
 
 @translates(v1.RandomCrop)
-def _random_crop_v1(t: Any, sample: Sample) -> None:
+def _random_crop_v1(t: Any, sample: Sample) -> Redraw:
     if t.padding is not None:
-        sample.apply_fixed(pad, fill=t.fill, padding=t.padding, padding_mode=t.padding_mode)
+        sample.apply(pad, fill=t.fill, padding=t.padding, padding_mode=t.padding_mode)
     height, width = size_of(sample)
     if t.pad_if_needed and width < t.size[1]:
         sample.apply(pad, fill=t.fill, padding=[t.size[1] - width, 0], padding_mode=t.padding_mode)
     if t.pad_if_needed and height < t.size[0]:
         sample.apply(pad, fill=t.fill, padding=[0, t.size[0] - height], padding_mode=t.padding_mode)
+    rows, columns = size_of(sample)
     top, left, height, width = t.get_params(stand_in(sample.leaves[0]), t.size)
     sample.apply(crop, top=top, left=left, height=height, width=width)
+    if (rows, columns) == (height, width):
+        return same_steps
+    return lambda steps: (
+        *steps[:-1],
+        Crop(below(rows - height + 1), below(columns - width + 1), height, width),
+    )
 
 
 @translates(v2.RandomCrop)
-def _random_crop(t: Any, sample: Sample) -> None:
+def _random_crop(t: Any, sample: Sample) -> Redraw:
     """Draws as `make_params` does, which alone would take longer than the pixels of a small image."""
     (height, width), (crop_height, crop_width) = size_of(sample), t.size
     left, right, top, bottom = t.padding or (0, 0, 0, 0)
@@ -130,11 +142,18 @@ def _random_crop(t: Any, sample: Sample) -> None:
         rows, columns = max(-spare_rows, 0), max(-spare_columns, 0)
         left, right, top, bottom = left + columns, right + columns, top + rows, bottom + rows
         spare_rows, spare_columns = abs(spare_rows), abs(spare_columns)
-    y, x = spare_rows and below(spare_rows + 1), spare_columns and below(spare_columns + 1)
+
+    def draw() -> Crop:
+        y, x = spare_rows and below(spare_rows + 1), spare_columns and below(spare_columns + 1)
+        return Crop(y, x, crop_height, crop_width)
+
+    window = draw()
     if left or right or top or bottom:
-        sample.apply_fixed(pad, fill=t.fill, padding=[left, top, right, bottom], padding_mode=t.padding_mode)
-    if spare_rows or spare_columns:
-        sample.apply(crop, top=y, left=x, height=crop_height, width=crop_width)
+        sample.apply(pad, fill=t.fill, padding=[left, top, right, bottom], padding_mode=t.padding_mode)
+    if not (spare_rows or spare_columns):
+        return same_steps
+    sample.apply(crop, top=window.top, left=window.left, height=crop_height, width=crop_width)
+    return lambda steps: (*steps[:-1], draw())
 
 
 @translates(v2.RandomIoUCrop)

@@ -10,28 +10,31 @@ from .._sample import Sample
 from .convert import convert_image_dtype, normalize
 from .crops import center_crop
 from .registry import translates
+from .repeats import Redraw, same_steps
 from .resizes import resize
 
 
 def _to_float(sample: Sample) -> None:
     if sample.leaves[0].kind is PIL_IMAGE:
         sample.leaves[0].become(torch.Tensor)
-    sample.apply_fixed(convert_image_dtype, dtype=torch.float32)
+    sample.apply(convert_image_dtype, dtype=torch.float32)
 
 
 @translates(_presets.ObjectDetection)
-def _detection(t: Any, sample: Sample) -> None:
+def _detection(t: Any, sample: Sample) -> Redraw:
     _to_float(sample)
+    return same_steps
 
 
 @translates(_presets.ImageClassification, _presets.SemanticSegmentation)
-def _classification_or_segmentation(t: Any, sample: Sample) -> None:
+def _classification_or_segmentation(t: Any, sample: Sample) -> Redraw:
     if t.resize_size is not None:
-        sample.apply_fixed(resize, size=t.resize_size, interpolation=t.interpolation, antialias=t.antialias)
+        sample.apply(resize, size=t.resize_size, interpolation=t.interpolation, antialias=t.antialias)
     if hasattr(t, "crop_size"):
-        sample.apply_fixed(center_crop, output_size=t.crop_size)
+        sample.apply(center_crop, output_size=t.crop_size)
     _to_float(sample)
-    sample.apply_fixed(normalize, mean=t.mean, std=t.std)
+    sample.apply(normalize, mean=t.mean, std=t.std)
+    return same_steps
 
 
 @translates(_presets.VideoClassification)
@@ -43,8 +46,8 @@ def _video_classification(t: Any, sample: Sample) -> None:
         return
     if len(lead) == 2:
         sample.reopen(sample.close().view(-1, *clips.form[:3]))
-    sample.apply_fixed(resize, size=t.resize_size, interpolation=t.interpolation, antialias=False)
-    sample.apply_fixed(center_crop, output_size=t.crop_size)
+    sample.apply(resize, size=t.resize_size, interpolation=t.interpolation, antialias=False)
+    sample.apply(center_crop, output_size=t.crop_size)
     _to_float(sample)
-    sample.apply_fixed(normalize, mean=t.mean, std=t.std)
+    sample.apply(normalize, mean=t.mean, std=t.std)
     sample.reopen(sample.close().unflatten(0, lead).transpose(-4, -3).contiguous())

@@ -10,12 +10,13 @@ from torchvision.transforms import _presets, v2
 from .._picture import Picture
 from .._sample import BARE, Sample
 from .._steps import Dialect
+from .repeats import Repeats, Translate
 
-Translator = TypeVar("Translator", bound=Callable[[Any, Sample], None])
+Translator = TypeVar("Translator", bound=Translate)
 
 
 class Rule(NamedTuple):
-    translate: Callable[[Any, Sample], None]
+    translate: Translate
     dialect: Dialect
     needs_picture: bool
 
@@ -65,22 +66,23 @@ def trace(transforms: Iterable[Any], sample: Sample) -> None:
     """Makes each transform's draws in turn, and gathers its steps in the sample's pictures."""
     memo = sample.memo
     for transform in transforms:
-        rule = memo and memo.get(id(transform))
-        if not rule:
+        known = memo and memo.get(id(transform))
+        if not known:
             rule = RULES.get(type(transform))
             if rule is None or _is_altered(transform):
                 _run_untranslated(transform, sample)
                 continue
+            known = (*rule, None if memo is None else Repeats())
             if memo is not None:
-                memo[id(transform)] = rule
-        translate, dialect, needs_picture = rule
+                memo[id(transform)] = known
+        translate, dialect, needs_picture, repeats = known
         sample.enter(transform, dialect)
-        if sample.only is not None and sample.structure is BARE:
-            translate(transform, sample)
-        elif dialect is Dialect.V1 and sample.structure is not BARE and needs_picture:
+        if dialect is Dialect.V1 and sample.structure is not BARE and needs_picture:
             sample.hand_over(transform, "a v1 transform takes a single image")
         elif sample.is_spread and type(sample.value) is not tuple:
             sample.hand_over(transform, "the transform before it did not return a tuple")
+        elif sample.only is not None and repeats:
+            repeats.translate(translate, transform, sample, sample.only)
         elif needs_picture and sample.only is None and (obstacle := _obstacle(sample)):
             sample.hand_over(transform, *obstacle)
         else:

@@ -21,6 +21,7 @@ from .checks import arithmetic, interpolation_name, require_one_leading_dim
 from .crops import crop
 from .draws import below, make_params, real_cell, size_of
 from .registry import translates
+from .repeats import Redraw, same_steps
 
 _FILTERS = ("nearest", "nearest-exact", "bilinear", "bicubic", "lanczos")
 
@@ -93,10 +94,11 @@ def _has_fixed_point_bilinear() -> bool:
 
 
 @translates(v1.Resize, v2.Resize)
-def _resize(t: Any, sample: Sample) -> None:
-    sample.apply_fixed(
+def _resize(t: Any, sample: Sample) -> Redraw:
+    sample.apply(
         resize, size=t.size, interpolation=t.interpolation, max_size=t.max_size, antialias=t.antialias
     )
+    return same_steps
 
 
 @translates(v2.RandomResize, v2.RandomShortestSize, v2.ScaleJitter)
