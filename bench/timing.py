@@ -9,12 +9,12 @@ import time
 import torch
 
 # glibc would otherwise return each freed batch to the system, and the page faults would be timed.
-_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "1073741824", "MALLOC_TRIM_THRESHOLD_": "4294967296"}
+KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "1073741824", "MALLOC_TRIM_THRESHOLD_": "4294967296"}
 
 
 def restart_keeping_memory():
-    if any(os.environ.get(name) != value for name, value in _KEEP_MEMORY.items()):
-        os.execve(sys.executable, sys.orig_argv, os.environ | _KEEP_MEMORY)
+    if any(os.environ.get(name) != value for name, value in KEEP_MEMORY.items()):
+        os.execve(sys.executable, sys.orig_argv, os.environ | KEEP_MEMORY)
 
 
 def race(contenders, rounds, repeats=1):

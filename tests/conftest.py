@@ -1,5 +1,10 @@
+import os
+
 import pytest
 import torch
+
+# torch's idle threads spin, which starves other tests. This reaches the programs that tests start.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
 
 def pytest_addoption(parser):
@@ -22,7 +27,6 @@ def pytest_configure(config):
 
 @pytest.fixture(autouse=True)
 def one_torch_thread():
-    """torch's idle threads spin, which starves the other test processes."""
     torch.set_num_threads(1)
 
 

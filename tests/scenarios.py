@@ -69,14 +69,17 @@ class Clips(data.Dataset):
         return self.transform(noise(3, 3, 400, 500, seed=index))
 
 
-def workers(lowering, start_method):
+def workers(start_method):
+    """Both lowerings take their turn in the same workers, which are slow to start."""
     if start_method == "forkserver":
         multiprocessing.set_forkserver_preload(["dalivision"])
-    ours = dalivision.Compose(EXACT, num_threads=2, **LOWERINGS[lowering])
+    ours = v2.Compose(
+        [dalivision.Compose(EXACT, num_threads=2, operators=each) for each in ("auto", "builtin")]
+    )
     Clips(ours)[0]
     for persistent in (False, True):
         epochs = []
-        for transform, context in ((ours, start_method), (v2.Compose(EXACT), "fork")):
+        for transform, context in ((ours, start_method), (v2.Compose(EXACT * 2), "fork")):
             seed_all(0)
             options = {"num_workers": 2, "persistent_workers": persistent, "multiprocessing_context": context}
             loader = data.DataLoader(Clips(transform), 2, shuffle=True, **options)
@@ -303,7 +306,8 @@ def _usage():
 def growth(lowering):
     def make():
         return through_pipeline(
-            [v2.RandomResizedCrop(24), v2.RandomHorizontalFlip(), v2.Pad(1), *NORM], lowering
+            [v2.RandomResizedCrop(24), v2.RandomHorizontalFlip(), v2.RandomApply([v2.Pad(1)], 0.2), *NORM],
+            lowering,
         )
 
     compose, source = make(), noise(2, 3, 200, 300)

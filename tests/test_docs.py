@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import subprocess
 import sys
@@ -12,6 +13,8 @@ import nbformat
 import numpy as np
 import pytest
 import skimage.data
+
+from bench.timing import KEEP_MEMORY
 
 from .catalogue import CASES, MEAN, STD
 from .inputs import as_pil, photo
@@ -79,5 +82,6 @@ print(json.dumps([hashlib.sha256(result.numpy()).hexdigest(), result.double().me
     "command", ["table tiny --quick --rounds=1", "transforms Invert --rounds=1", "profile tiny"]
 )
 def test_benchmarks_print_their_rows(command):
-    output = subprocess.check_output([sys.executable, "-m", *f"bench.{command}".split()], cwd=ROOT, text=True)
+    arguments = [sys.executable, "-m", *f"bench.{command}".split()]
+    output = subprocess.check_output(arguments, cwd=ROOT, env=os.environ | KEEP_MEMORY, text=True)
     assert re.search(r"^\| (tiny|RandomInvert) \| \d", output, re.MULTILINE)

@@ -19,10 +19,9 @@ from .scenarios import run
 CPU_LOWERINGS = pytest.mark.parametrize("lowering", ["kernels", "builtin"])
 
 
-@CPU_LOWERINGS
 @pytest.mark.parametrize("start_method", ["fork", "forkserver", "spawn"])
-def test_worker_batches_are_torchvisions(lowering, start_method):
-    run(scenarios.workers, lowering, start_method)
+def test_worker_batches_are_torchvisions(start_method):
+    run(scenarios.workers, start_method)
 
 
 @CPU_LOWERINGS
