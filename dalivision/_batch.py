@@ -17,7 +17,7 @@ from ._picture import PIL_IMAGE, Picture
 from ._render import render, render_stacked
 from ._sample import Sample
 from ._translate import trace
-from ._translate.registry import RULES, walk
+from ._translate.registry import is_harmless
 
 _HELD = (list, tuple, torch.Tensor)
 
@@ -26,8 +26,7 @@ def run(transforms: Sequence[Any], values: Iterable[Any], settings: Settings, co
     drawn = draw(transforms, values, settings)
     if not collates:
         return compute_each(list(drawn), settings)
-    # Overlapped draws are made in the midst of a run, which is no place for code of the user's.
-    if settings.threads > 1 and isinstance(values, _HELD) and all(type(t) in RULES for t in walk(transforms)):
+    if settings.threads > 1 and isinstance(values, _HELD) and is_harmless(transforms):
         return compute_collated(*overlap(drawn, len(values), settings), settings=settings)
     return compute_collated(list(drawn), settings=settings)
 
@@ -41,18 +40,21 @@ def draw(
     """
     # An iterator is foreign code too: between samples it may edit a transform, or refill a buffer.
     memo: dict[int, Any] | None = {} if isinstance(values, _HELD) else None
+    lenders: list[Sample] = []
     for index, value in enumerate(_samples_of(values, settings)):
         is_split = first_item and isinstance(value, tuple | list)
         sample = Sample(value[0] if is_split else value, settings)
-        sample.index, sample.memo = index, memo
+        sample.index, sample.memo, sample.lenders = index, memo, lenders
         if type(value) is Picture:
             sample.open()
         trace(transforms, sample)
         if sample.structure is None:
             sample.open()
+        sample.lenders = None  # or the samples would hold each other until the next garbage collection
         if memo is None or sample.was_handed_over:
-            for picture in sample.pictures():
-                picture.own_source()
+            sample.own_sources()
+        else:
+            lenders.append(sample)
         if is_split:
             rebuild = getattr(value, "_make", type(value))
             sample.reopen(rebuild((sample.assemble(sample.leaves), *value[1:])))
@@ -97,6 +99,8 @@ def compute_collated(
     """`images` is the batch of the samples' only targets, if that has been computed already."""
     if not samples:
         raise IndexError("an empty batch cannot be collated; collate=False gives an empty list")
+    if _has_custom_collation():
+        return default_collate(compute_each(samples, settings))
 
     def stack(column: list[Any], *, collate_fn_map: object) -> Any:
         if all(type(item) is Picture and item.kind is not PIL_IMAGE and not item.obstacle for item in column):
@@ -116,6 +120,16 @@ def compute_collated(
         [Picture, torch.Tensor, np.ndarray], stack
     )
     return collate([sample.assemble(sample.leaves) for sample in samples], collate_fn_map=functions)
+
+
+def _has_custom_collation() -> bool:
+    """Whether the user has told `default_collate` what to do with some kind of tensor or array."""
+    return any(
+        getattr(function, "__module__", None) != collate.__module__
+        and isinstance(kind, type)
+        and issubclass(kind, torch.Tensor | np.ndarray)
+        for kind, function in default_collate_fn_map.items()
+    )
 
 
 def _check_sizes(shapes: list[tuple[int, ...]]) -> None:

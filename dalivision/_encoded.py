@@ -3,7 +3,7 @@
 import contextlib
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +11,11 @@ import PIL.Image
 import PIL.ImageOps
 import torch
 
-from ._jpeg import plain_jpeg_size
+from ._jpeg import plain_jpeg_header
+from ._steps import Crop, Step
 
 _ORIENTATION = 0x0112
+_NARROWEST_WINDOW = 8
 _END_OF_PNG = b"IEND\xaeB`\x82"
 
 
@@ -24,6 +26,18 @@ class Encoded(NamedTuple):
     name: str
     height: int
     width: int
+    is_progressive: bool
+
+    def split_window(self, fused: Sequence[Step]) -> tuple[Crop, Sequence[Step]]:
+        """The part of the image to decode, and the steps to run on that part.
+
+        libjpeg upsamples a very narrow window in another way. It also smooths a progressive file
+        that lacks scans, which goes differently at a window's edges.
+        """
+        first = fused[0] if fused else None
+        if type(first) is Crop and first.width >= _NARROWEST_WINDOW and not self.is_progressive:
+            return first, fused[1:]
+        return Crop(0, 0, self.height, self.width), fused
 
 
 def is_encoded(item: Any) -> bool:
@@ -45,12 +59,12 @@ def read(item: Any, index: int | None = None) -> tuple[bytes, str]:
 
 def inspect(data: bytes, name: str, apply_exif_orientation: bool) -> Encoded | PIL.Image.Image:
     """Leaves the file encoded if DALI can be trusted with it, and otherwise decodes it."""
-    size = plain_jpeg_size(data)
-    if size and not apply_exif_orientation and not _is_too_large(*size):
-        return Encoded(data, name, *size)
+    header = plain_jpeg_header(data)
+    if header and not apply_exif_orientation and not _is_too_large(header.height, header.width):
+        return Encoded(data, name, *header)
     with _opened(data, name) as image:
-        if (size or _is_plain_png(image, data)) and not (apply_exif_orientation and _is_turned(image)):
-            return Encoded(data, name, image.height, image.width)
+        if (header or _is_plain_png(image, data)) and not (apply_exif_orientation and _is_turned(image)):
+            return Encoded(data, name, image.height, image.width, bool(header and header.is_progressive))
         return _pixels(image, apply_exif_orientation)
 
 

@@ -156,11 +156,11 @@ def random_state_kept() -> Iterator[None]:
 
 def _describe_runs(picture: Picture, settings: Settings) -> list[str]:
     earlier = _describe_runs(picture.source, settings) if type(picture.source) is Picture else []
-    names = [
-        _describe_step(step) for step in fuse(picture.steps, picture.start, into_resize=not picture.builtin)
-    ]
+    fused = fuse(picture.steps, picture.start, into_resize=not picture.builtin)
+    names = [_describe_step(step) for step in fused]
     if type(picture.source) is Encoded:
-        names = ["decode+crop", *names[1:]] if names[:1] == ["crop"] else ["decode", *names]
+        has_window = len(picture.source.split_window(fused)[1]) < len(fused)
+        names = ["decode+crop", *names[1:]] if has_window else ["decode", *names]
     if not names:
         return earlier
     place = f"DALI's operators on {picture.device}" if picture.builtin else "fused on the CPU"

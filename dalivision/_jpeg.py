@@ -1,6 +1,7 @@
 """Tells whether a file is a plain, sound JPEG. PIL would spend a tenth of the decoding time on that."""
 
 import struct
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,22 +13,28 @@ _SKIPPED = frozenset({_HUFFMAN_TABLE, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)})
 _WITHIN_A_SCAN = bytes([0, *range(0xD0, 0xD8)])
 
 
-def plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
-    """The height and width of an 8-bit grey or three-channel JPEG with nothing amiss, or else None."""
+class Header(NamedTuple):
+    height: int
+    width: int
+    is_progressive: bool
+
+
+def plain_jpeg_header(data: bytes) -> Header | None:
+    """The header of an 8-bit grey or three-channel JPEG with nothing amiss, or else None."""
     if not (data.startswith(_START) and data.endswith(_END)):
         return None  # decoding a window would not notice that the file is cut short below it
-    at, size, expected = len(_START), None, _WITHIN_A_SCAN
+    at, header, expected = len(_START), None, _WITHIN_A_SCAN
     while at + 10 <= len(data):
         prefix, marker, length = struct.unpack_from(">BBH", data, at)
         if prefix != 0xFF:
             return None
         if marker == _SCAN:
-            return size if _has_only_markers(data, at + 2 + length, expected) else None
+            return header if _has_only_markers(data, at + 2 + length, expected) else None
         if marker in (_BASELINE, _EXTENDED, _PROGRESSIVE):
             bits, height, width, channels = struct.unpack_from(">BHHB", data, at + 4)
-            if size or bits != 8 or channels not in (1, 3) or not height * width:
+            if header or bits != 8 or channels not in (1, 3) or not height * width:
                 return None
-            size = height, width
+            header = Header(height, width, marker == _PROGRESSIVE)
             if marker == _PROGRESSIVE:
                 expected += bytes([_HUFFMAN_TABLE, _SCAN])
         elif marker not in _SKIPPED:

@@ -12,7 +12,6 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from . import _batch
 from ._compose import Compose
-from ._frames import copied
 from ._options import Settings, resolve
 from ._packing import pack, unpack
 from ._sample import Sample
@@ -89,10 +88,11 @@ class _Batches(Iterator[Any]):
         compose = transform if type(transform) is Compose else Compose([transform])
         try:
             fetched, settings = unpack(next(self._fetched)), resolve(compose)
-            # A lone sample may come out as a view, of a buffer that the next fetch refills.
-            values = fetched if self._loader.batch_sampler is not None else [copied(fetched)]
-            has_v1 = any(is_v1(type(each)) for each in walk(compose.transforms))
-            samples = list(_batch.draw(compose.transforms, values, settings, first_item=has_v1))
+            values = fetched if self._loader.batch_sampler is not None else [fetched]
+            samples = _draw(compose.transforms, values, settings)
+            if not self._collates and not self._loader.num_workers:
+                for sample in samples:  # a view might be of a buffer that the next fetch refills
+                    sample.own_views()
             _warn_of_changed_labels(values, samples)
             stream = torch.cuda.current_stream(settings.device) if _uses_cuda(samples) else None
             return self._helper.submit(self._compute, samples, settings, self._collates, stream)
@@ -116,6 +116,14 @@ class _Batches(Iterator[Any]):
         is_on_host = getattr(self._loader.transform, "device", None) in (None, torch.device("cpu"))
         pins = self._loader.pin_memory and is_on_host and torch.cuda.is_available()
         return pin_memory(batch) if pins else batch
+
+
+def _draw(transforms: Sequence[Any], values: Sequence[Any], settings: Settings) -> list[Sample]:
+    """None is left as it is: data sets return it for a bad file, and a `collate_fn` drops it."""
+    has_v1 = any(is_v1(type(each)) for each in walk(transforms))
+    drawn = _batch.draw(transforms, [value for value in values if value is not None], settings, has_v1)
+    nothing = _batch.draw((), [None] * len(values), settings)
+    return [next(nothing if value is None else drawn) for value in values]
 
 
 def _warn_of_changed_labels(values: Sequence[Any], samples: Sequence[Sample]) -> None:

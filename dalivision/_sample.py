@@ -15,6 +15,7 @@ from torchvision.tv_tensors._torch_function_helpers import _must_return_subclass
 
 from ._encoded import is_encoded
 from ._errors import Declined, UnsupportedTransform
+from ._frames import copied
 from ._hints import add_hint
 from ._options import Settings
 from ._picture import PIL_IMAGE, Picture
@@ -39,8 +40,8 @@ class Sample:
     """
 
     __slots__ = (
-        "dialect", "index", "is_spread", "leaves", "memo", "only", "settings", "structure", "targets",
-        "transform", "value", "was_handed_over",
+        "dialect", "index", "is_spread", "leaves", "lenders", "memo", "only", "settings", "structure",
+        "targets", "transform", "value", "was_handed_over",
     )  # fmt: skip
 
     def __init__(self, value: Any, settings: Settings, is_spread: bool = False) -> None:
@@ -49,6 +50,7 @@ class Sample:
         self.is_spread = is_spread  # the value is the arguments of a call, not one argument
         self.index: int | None = None  # its place in a batch
         self.memo: dict[int, Any] | None = None  # what a batch's earlier samples learnt of each transform
+        self.lenders: list[Sample] | None = None  # earlier samples that are yet to read the caller's memory
         self.was_handed_over = False
         self.leaves: list[Any] = []
         self.structure: Any = None
@@ -107,6 +109,20 @@ class Sample:
     def pictures(self) -> list[Picture]:
         return [leaf for leaf in self.leaves if type(leaf) is Picture]
 
+    def own_sources(self) -> None:
+        for picture in self.pictures():
+            picture.own_source()
+
+    def own_views(self) -> None:
+        """Sees to it that the result shares no memory with the input."""
+        for index, leaf in enumerate(self.leaves):
+            if type(leaf) is not Picture:
+                self.leaves[index] = copied(leaf)
+            elif leaf.original is not None:
+                leaf.original = copied(leaf.original)
+            elif leaf.is_view:
+                leaf.extend((Copy(),))
+
     def assemble(self, leaves: list[Any]) -> Any:
         if self.structure is BARE:
             return leaves[0]
@@ -158,6 +174,8 @@ class Sample:
         value, self.was_handed_over = self.close(), True
         if self.memo:
             self.memo.clear()  # foreign code may edit a transform
+        while self.lenders:  # and it may write to memory that samples share
+            self.lenders.pop().own_sources()
         try:
             self.value = transform(*value) if self.is_spread else transform(value)
         except TypeError as error:

@@ -53,7 +53,7 @@ def _check_kernels(case, value, other, error, levels, seed):
         )
     elif case.kind == "preset":  # a level of the resized uint8 image, as a float
         bound = Bound(1, 1 / 255 + 1e-6)
-    assert error.max() <= limit_of(bound, other, case.scale)
+    assert error.max(initial=0) <= limit_of(bound, other, case.scale)
     return None
 
 
@@ -69,7 +69,7 @@ def _check_builtin(case, value, other, error, levels, lowering, seed, is_photo):
     elif case.kind in ("bilinear resize", "preset"):
         assert levels[..., 1:-1, 1:-1].max(initial=0) <= 1.001
     else:
-        assert error.max() <= limit_of(BUILTIN, other, case.scale)
+        assert error.max(initial=0) <= limit_of(BUILTIN, other, case.scale)
 
 
 def _check_chain(levels, share):

@@ -10,6 +10,7 @@ import PIL.Image
 import pytest
 import torch
 from torch.utils.data import default_collate
+from torch.utils.data._utils.collate import default_collate_fn_map
 from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
@@ -243,6 +244,32 @@ def test_a_reused_buffer_does_not_leak_between_samples():
     assert_same(dalivision.Compose([nested, v2.RandomInvert(1)]).batch(samples), expected)
     assert_equals_the_loop(dalivision.Compose([buffer.copy_, v2.JPEG(50)]), samples)
     assert_same(dalivision.Compose([v2.RandomInvert(1)]).batch(map(buffer.copy_, samples)), expected)
+
+
+def blacken_corner(image):
+    image[..., :9, :9] = 0
+    return image
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("writer", [v2.RandomErasing(1, inplace=True), v2.RandomApply([blacken_corner], 0.3)])
+def test_a_write_to_shared_frames_does_not_reach_earlier_samples(writer, threads, always_pipeline):
+    def overlapping_clips():
+        video = noise(12, 3, 40, 50)
+        return [video[first : first + 4] for first in range(8)]
+
+    recipe = [v2.RandomHorizontalFlip(), writer]
+    for seed in range(4):
+        ours = attempt(dalivision.Compose(recipe, num_threads=threads).batch, [overlapping_clips()], seed)
+        theirs = attempt(lambda: torch.stack([v2.Compose(recipe)(x) for x in overlapping_clips()]), [], seed)
+        assert torch.equal(ours.value, theirs.value)
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor, tv_tensors.Image])
+def test_a_registered_collate_function_is_used(kind, monkeypatch):
+    monkeypatch.setitem(default_collate_fn_map, kind, lambda column, collate_fn_map: list(column))
+    samples = [tv_tensors.Image(photo())] * 3
+    assert type(assert_equals_the_loop(dalivision.Compose([v2.RandomResize(20, 90)]), samples)) is list
 
 
 def test_a_callable_may_edit_a_transform_in_mid_batch():

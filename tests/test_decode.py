@@ -119,6 +119,26 @@ def test_a_decoded_window_has_the_bits_of_the_whole(height, width, subsampling, 
 
 
 @CPU_LOWERINGS
+@pytest.mark.parametrize("file_width", [33, 34])
+def test_narrow_windows_all_over_a_subsampled_jpeg(operators, file_width):
+    file = encode(as_pil(noise(3, 20, file_width)), subsampling=2)
+    for size in ((20, 1), (20, 2), (20, 7), (20, 8), (1, 8), (2, 9)):
+        crop, images = v2.RandomCrop(size), [by_pil(file)] * 200
+        seed_all(0)
+        ours = dalivision.Compose([Decode(), crop], operators=operators, strict=True).batch([file] * 200)
+        seed_all(0)
+        assert torch.equal(ours, torch.stack([crop(image) for image in images]))
+
+
+@CPU_LOWERINGS
+def test_a_window_of_a_progressive_jpeg_that_lacks_scans(operators):
+    whole = encode(as_pil(photo()), progressive=True)
+    second_scan = whole.index(b"\xff\xda", whole.index(b"\xff\xda") + 2)
+    file = whole[:second_scan] + b"\xff\xd9"
+    assert assert_parity([Decode(), v2.CenterCrop(16)], file, operators=operators) is not None
+
+
+@CPU_LOWERINGS
 def test_only_the_kept_window_is_decoded_and_in_the_same_run(operators, runs):
     dalivision.Compose([Decode(), v2.CenterCrop((20, 30)), v2.Resize(8)], operators=operators)(JPEG)
     ((_, inputs),) = runs

@@ -49,6 +49,7 @@ FALLBACKS = {
     "needs gradients": (v2.RandomInvert(1), (photo() / 255).requires_grad_()),
     "subclass of Tensor": (v2.RandomInvert(1), photo().as_subclass(Tagged)),
     "shape is": (v2.RandomInvert(1), photo()[0]),
+    "one-column": (v2.Resize((9, 1)), photo() / 255),
     "Hamming": (v2.Resize(30, "hamming"), as_pil(photo())),
     "torch.int16 is not translated": (v2.ToDtype(torch.int16, scale=True), photo()),
 }

@@ -245,3 +245,25 @@ def test_a_callable_that_changes_labels_is_warned_of(doubling):
         list(loader(FLATS[3:4], [doubling]))
     ((images, labels),) = loader(FLATS[3:4], [v2.Lambda(lambda x: x * 2, torch.Tensor)])
     assert (images.max(), labels.tolist()) == (6, [3])
+
+
+@pytest.mark.parametrize("transform", [v2.RandomHorizontalFlip(0), v2.CenterCrop(4)])
+def test_uncollated_views_outlive_the_data_sets_buffer(transform):
+    image, label = torch.zeros(3, 8, 8), torch.zeros(())
+
+    class Refilling:
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return image.fill_(index), label.fill_(index)
+
+    batches = list(dalivision.DataLoader(Refilling(), 1, collate_fn=list, transform=transform))
+    assert [(x.mean().item(), y.item()) for ((x, y),) in batches] == [(n, n) for n in range(4)]
+
+
+@pytest.mark.parametrize("api", [v1, v2])
+def test_none_reaches_the_collate_function(api):
+    dataset = [None, (photo(), 1), None, (photo(), 3)]
+    (batch,) = dalivision.DataLoader(dataset, 4, collate_fn=list, transform=api.RandomResizedCrop(8))
+    assert [sample and (sample[0].shape[-1], sample[1]) for sample in batch] == [None, (8, 1), None, (8, 3)]

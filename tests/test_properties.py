@@ -110,7 +110,7 @@ def test_each_transform_meets_the_contract_on_the_oracles_input(lowering, recipe
         if contract.check(case, value, lowering, seed, is_photo=False) is None:
             break
         value = attempt(case.transform, [value], seed).value
-        if torch.is_tensor(value) and value.is_floating_point() and not 0 <= value.min() <= value.max() <= 1:
+        if torch.is_tensor(value) and value.is_floating_point() and not torch.equal(value.clamp(0, 1), value):
             break
 
 

@@ -167,3 +167,9 @@ def test_in_place_transforms_change_the_input(api):
         api.Compose([api.CenterCrop(60), transform])(theirs)
         assert torch.equal(ours, theirs)
         assert not torch.equal(ours, photo() / 255)
+
+
+def test_iou_crop_takes_a_video_beside_labels():
+    _, target = detection_sample(photo())
+    video = tv_tensors.Video(photos(3))
+    assert assert_parity([v2.RandomIoUCrop()], video, target, strict=True) is not None

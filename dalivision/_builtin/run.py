@@ -64,7 +64,7 @@ def _is_whole_batch(tasks: Sequence[_Task]) -> bool:
 def _start(picture: Picture) -> _Task:
     source, form = picture.source, picture.start
     steps: Any = fuse(picture.steps, form, into_resize=False)
-    window, rest = split_leading_crop(steps, form)
+    window, rest = source.split_window(steps) if type(source) is Encoded else split_leading_crop(steps, form)
     cropped = form._replace(height=window.height, width=window.width)
     if type(source) is Encoded:
         stages = lower(rest, cropped)

@@ -7,7 +7,7 @@ from .._encoded import Encoded
 from .._frames import Memory, locate, split_evenly
 from .._options import Settings
 from .._picture import Picture
-from .._plan import fuse, is_divisible, split_leading_crop
+from .._plan import fuse, is_divisible
 from .._steps import Channels, Copy, Crop, Flip, Invert, Pad, Posterize
 from . import operator
 from .jobs import Jobs
@@ -62,7 +62,7 @@ def _run_encoded(pairs: Pairs, jobs: Jobs, settings: Settings) -> None:
     windows = []
     for picture, output in pairs:
         fused = fuse(picture.steps, picture.start, into_resize=False)
-        window, steps = split_leading_crop(fused, picture.start)
+        window, steps = picture.source.split_window(fused)
         start = picture.start._replace(height=window.height, width=window.width)
         memory = Memory([0], (1, 3 * window.width, 3), None)  # from the start of the decoder's HWC output
         jobs.add(steps, start, memory, output, picture.form, picture.form.height)

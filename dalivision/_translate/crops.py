@@ -14,7 +14,7 @@ from .._picture import PIL_IMAGE, PIXEL_DTYPES, Picture
 from .._sample import Sample
 from .._steps import Copy, Crop, Dialect, Flip, Mix, Pad, Step
 from .checks import arithmetic, fill_levels, require_one_leading_dim
-from .draws import below, fires, make_params, size_of, stand_in, stand_ins
+from .draws import below, fires, make_params, size_of, stand_in
 from .registry import translates
 from .repeats import Redraw, by_chance, same_steps
 
@@ -158,7 +158,7 @@ def _random_crop(t: Any, sample: Sample) -> Redraw:
 
 @translates(v2.RandomIoUCrop)
 def _iou_crop(t: Any, sample: Sample) -> None:
-    t.check_inputs(stand_ins(sample))
+    t.check_inputs([stand_in(leaf) for leaf in sample.leaves])
     window = make_params(t, sample)
     if window:
         is_kept = window.pop("is_within_crop_area")

@@ -101,6 +101,14 @@ def walk(transforms: Iterable[Any]) -> Iterator[Any]:
             )
 
 
+def is_harmless(transforms: Iterable[Any]) -> bool:
+    """Whether they can be traced while kernels run: none is the user's own code, or writes to its input."""
+    return all(
+        type(each) in RULES and not _is_altered(each) and not vars(each).get("inplace")
+        for each in walk(transforms)
+    )
+
+
 def is_v1(cls: type) -> bool:
     """Whether the class is one of torchvision's from before v2, or derives from one."""
     modules = (base.__module__ for base in cls.__mro__)
