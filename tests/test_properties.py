@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from torchvision import transforms as v1
 from torchvision import tv_tensors
@@ -107,9 +107,11 @@ def pictures(draw):
 @given(st.lists(cases, min_size=1, max_size=3), pictures(), seeds)
 def test_each_transform_meets_the_contract_on_the_oracles_input(lowering, recipe, value, seed):
     for case in recipe:
+        oracle = attempt(case.transform, [value], seed)
+        assume("INTERNAL ASSERT FAILED" not in str(oracle.error))  # a bug of torch's is no refusal
         if contract.check(case, value, lowering, seed, is_photo=False) is None:
             break
-        value = attempt(case.transform, [value], seed).value
+        value = oracle.value
         if torch.is_tensor(value) and value.is_floating_point() and not torch.equal(value.clamp(0, 1), value):
             break
 

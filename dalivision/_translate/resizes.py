@@ -83,10 +83,9 @@ def _scale(
         )
     elif dialect is Dialect.V2 and name == "bilinear" and not _has_fixed_point_bilinear():
         dialect = Dialect.V1
-    if width == 1 < height != old[0] and (dialect is Dialect.V1 or picture.form.dtype is torch.float32):
+    if width == 1 < height != old[0] and dialect is not Dialect.PIL:
         require(
-            not antialias or name.startswith("nearest"),
-            "torch weighs all rows of a one-column result like the first; make it wider",
+            name.startswith("nearest"), "torch may give a one-column result one row's weights; make it wider"
         )
     picture.check_size(height, width)
     return (Resize(height, width, name, bool(antialias), dialect, Crop(0, 0, height, width)),)
