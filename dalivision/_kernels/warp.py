@@ -1,24 +1,26 @@
 """Affine and perspective warps, by the arithmetic of torchvision's grid and of `grid_sample`.
 
 The source is copied into a sheet of 32-bit words with a border of zeros: one float, or the bytes of
-up to four channels, to a word. Then no fetch needs a test, and one fetch serves all those channels.
+one or three channels, to a word. Then no fetch needs a test, and one fetch serves all those channels.
 """
 
 import numpy as np
 
-from .casts import f32, i32, u32, u64
+from .casts import f32, i32, u32
 from .jit import helper
 from .levels import rounder
-from .memory import TEMP_A, TEMP_B, Array, Body, Frame, Pixel, Work, kernel, plane, scratch, view
+from .memory import TEMP_A, TEMP_B, Array, Body, Frame, Pixel, Work, kernel, line, plane, scratch, view
 from .vector import load_pair, multiply_add
 
-_BORDER, _EAST = 2, u64(32)
+_BORDER = 2
 # The arguments: eight coefficients, three flags, and a fill for each channel.
 _PERSPECTIVE, _FILLED, _FUSED, _FILLS = range(8, 12)
+# For each output pixel: the pairs of words north and south of it, its place among them, and their cover.
+Row = tuple[Array, Array, Array, Array, Array]
 
 
 @helper
-def _locate(source: Frame, target: Frame, args: Array, y: int, xs: Array, ys: Array) -> None:
+def _locate(source: Frame, target: Frame, args: Array, columns: Array, y: int, xs: Array, ys: Array) -> None:
     """Where in the source each pixel of output row `y` lies."""
     half_width, half_height, one = f32(0.5 * source.width), f32(0.5 * source.height), f32(1)
     a, b, c = f32(args[0]) / half_width, f32(args[1]) / half_width, f32(args[2]) / half_width
@@ -28,7 +30,7 @@ def _locate(source: Frame, target: Frame, args: Array, y: int, xs: Array, ys: Ar
     row = f32(y + 0.5) if is_perspective else f32(y + 0.5 - 0.5 * target.height)
     is_fused = args[_FUSED] != 0
     for x in range(len(xs)):
-        column = left + f32(i32(x))
+        column = left + columns[x]
         across, down = _dot(column, a, row, b, is_fused) + c, _dot(column, d, row, e, is_fused) + f
         if is_perspective:
             depth = _dot(column, g, row, h, is_fused) + one
@@ -64,7 +66,6 @@ def _bilinear(corners: tuple[float, ...], x: float, y: float) -> float:
 @kernel
 def warp(pixel: Pixel, bilinear: bool) -> Body:
     is_byte, finish = pixel is np.uint8, rounder(pixel)
-    per_word = 4 if is_byte else 1
 
     @helper
     def unpack(word: int, shift: int) -> float:
@@ -77,34 +78,61 @@ def warp(pixel: Pixel, bilinear: bool) -> Body:
         stored = pixel if is_byte else u32
         last = first + count - 1
         a, b = plane(source, first, stored), plane(source, min(first + 1, last), stored)
-        c, d = plane(source, min(first + 2, last), stored), plane(source, last, stored)
+        c = plane(source, last, stored)
         for y in range(source.height):
             words = sheet[y + _BORDER][_BORDER:]
             for x in range(source.width):
                 if is_byte:
-                    words[x] = u32(a[y, x]) | u32(b[y, x]) << 8 | u32(c[y, x]) << 16 | u32(d[y, x]) << 24
+                    words[x] = u32(a[y, x]) | u32(b[y, x]) << 8 | u32(c[y, x]) << 16
                 else:
                     words[x] = a[y, x]
 
+    @helper
+    def blend(target: Frame, first: int, count: int, y: int, row: Row, args: Array) -> None:
+        """Writes a row of `count` channels. With a literal count, they share one vectorized loop."""
+        north, south, xs, ys, cover = row
+        outs = (
+            line(target, first, y, pixel),
+            line(target, first + min(1, count - 1), y, pixel),
+            line(target, first + count - 1, y, pixel),
+        )
+        at, is_filled = _FILLS + first, args[_FILLED] != 0
+        fills = f32(args[at]), f32(args[at + min(1, count - 1)]), f32(args[at + count - 1])
+        for x in range(target.width):
+            nw, ne, sw, se = north[2 * x if bilinear else x], north[2 * x + 1], south[2 * x], south[2 * x + 1]
+            across, down, covered = xs[x], ys[x], cover[x]
+            for channel in range(count):
+                shift, fill = u32(8 * channel), fills[channel]
+                value = unpack(nw, shift)
+                if bilinear:
+                    corners = (value, unpack(ne, shift), unpack(sw, shift), unpack(se, shift))
+                    value = _bilinear(corners, across, down)
+                    value = (value - fill) * covered + fill if is_filled else value
+                else:
+                    value = value if covered else fill
+                outs[channel][x] = finish(value)
+
     def run(source: Frame, target: Frame, args: Array, work: Work) -> None:
         pitch, width = source.width + 2 * _BORDER, target.width
-        size = (source.height + 2 * _BORDER) * pitch
-        sheet_at, lines_at = scratch(work, TEMP_A, 4 * size), scratch(work, TEMP_B, 4 * 8 * width)
+        size, origin = (source.height + 2 * _BORDER) * pitch, i32(_BORDER * pitch + _BORDER)
+        sheet_at, lines_at = scratch(work, TEMP_A, 4 * size), scratch(work, TEMP_B, 4 * 9 * width)
         words = view(sheet_at, size, u32)
         for i in range(size):
             words[i] = 0
-        reals = view(lines_at, (3, width), f32)
-        xs, ys, cover, places = reals[0], reals[1], reals[2], view(lines_at + 4 * 3 * width, width, u32)
         # A word and its eastern neighbour are fetched as one.
-        pairs = view(lines_at + 4 * 4 * width, (2, width), np.uint64)
-        north, south = pairs[0], pairs[1]
-        right, bottom, is_filled = f32(source.width), f32(source.height), args[_FILLED] != 0
+        pairs, halves = view(lines_at, (2, width), np.uint64), view(lines_at, (2, 2 * width), u32)
+        reals, places = view(lines_at + 16 * width, (4, width), f32), view(lines_at + 32 * width, width, u32)
+        north, south, columns, xs, ys, cover = pairs[0], pairs[1], reals[0], reals[1], reals[2], reals[3]
+        for x in range(width):
+            columns[x] = x  # converting a 64-bit counter in each row would halve the lanes
+        right, bottom = f32(source.width), f32(source.height)
 
-        for first in range(0, source.channels, per_word):
-            count = min(per_word, source.channels - first)
+        count = 3 if is_byte and source.channels >= 3 else 1
+        for start in range(0, source.channels, count):
+            first = min(start, source.channels - count)
             fill_sheet(source, first, count, view(sheet_at, (size // pitch, pitch), u32))
             for y in range(target.height):
-                _locate(source, target, args, y, xs, ys)
+                _locate(source, target, args, columns, y, xs, ys)
                 for x in range(width):
                     if bilinear:
                         column, row = np.floor(xs[x]), np.floor(ys[x])
@@ -117,28 +145,16 @@ def warp(pixel: Pixel, bilinear: bool) -> Body:
                     else:
                         column, row = np.rint(xs[x]), np.rint(ys[x])
                         cover[x] = _inside(column, right) * _inside(row, bottom)
-                    places[x] = (i32(row) + _BORDER) * i32(pitch) + i32(column) + _BORDER
+                    places[x] = i32(i32(i32(row) * i32(pitch)) + i32(column)) + origin
                 for x in range(width):
-                    north[x] = load_pair(words, places[x])
                     if bilinear:
-                        south[x] = load_pair(words, places[x] + pitch)
-                for channel in range(count):
-                    out, shift = plane(target, first + channel, pixel)[y], u32(8 * channel & 31)
-                    fill = f32(args[_FILLS + first + channel])
-                    for x in range(width):
-                        value = unpack(north[x], shift)
-                        if bilinear:
-                            corners = (
-                                value,
-                                unpack(north[x] >> _EAST, shift),
-                                unpack(south[x], shift),
-                                unpack(south[x] >> _EAST, shift),
-                            )
-                            value = _bilinear(corners, xs[x], ys[x])
-                            if is_filled:
-                                value = (value - fill) * cover[x] + fill
-                        else:
-                            value = value if cover[x] else fill
-                        out[x] = finish(value)
+                        north[x], south[x] = load_pair(words, places[x]), load_pair(words, places[x] + pitch)
+                    else:
+                        halves[0, x] = words[places[x]]
+                fetched = (halves[0], halves[1], xs, ys, cover)
+                if is_byte and count == 3:
+                    blend(target, first, 3, y, fetched, args)
+                else:
+                    blend(target, first, 1, y, fetched, args)
 
     return run
