@@ -99,6 +99,7 @@ def main():
             fallbacks[reason].add(name[3:].split(",")[0])
     lines += ["", "v2.RandomIoUCrop, which needs boxes, is native too and is a plain crop.", ""]
     lines += ["## Calls that run in torchvision", "", "`strict=True` refuses these.", "", *bullets(fallbacks)]
+    lines += ["- A filtered resize of a tensor to a single column, where torch's result is peculiar."]
     lines += ["- Lambda, and all that [falls back](usage.md#fallbacks) whatever the transform."]
     for cls, reason in (LEFT_TO_TORCHVISION | ANNOTATION_UTILITIES).items():
         by_design[reason].add(cls.__name__)
