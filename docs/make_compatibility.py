@@ -77,10 +77,7 @@ def measure():
 
 
 def bullets(names_by_reason):
-    return [
-        f"- {reason[0].upper()}{reason[1:]}: {', '.join(sorted(names))}."
-        for reason, names in names_by_reason.items()
-    ]
+    return [f"- {', '.join(sorted(names))}: {reason}." for reason, names in names_by_reason.items()]
 
 
 def main():
