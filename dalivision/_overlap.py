@@ -1,6 +1,7 @@
 """Has other threads compute the samples of a batch while the caller draws those that follow."""
 
 from collections.abc import Iterator
+from typing import TypeGuard
 
 import torch
 
@@ -28,12 +29,12 @@ def overlap(
         yield first
         for sample in drawn:
             samples.append(sample)
-            if sample.only is None or not _fits(sample.only, first):
+            if not _fits(picture := sample.only, first):
                 return
-            yield sample.only
+            yield picture
 
     images = render_streamed(alike(), first, count, settings.threads)
-    is_whole = len(samples) == count and samples[-1].only is not None and _fits(samples[-1].only, first)
+    is_whole = len(samples) == count and _fits(samples[-1].only, first)
     return [*samples, *drawn], images if is_whole else None
 
 
@@ -42,10 +43,11 @@ def _is_worth_it(picture: Picture, count: int) -> bool:
     return values >= MIN_SAMPLE_VALUES and values * count >= MIN_BATCH_VALUES
 
 
-def _fits(picture: Picture, first: Picture) -> bool:
+def _fits(picture: Picture | None, first: Picture) -> TypeGuard[Picture]:
     """Whether the kernels alone can write it to a row of the batch that `first` is in."""
     if (
-        picture.builtin
+        picture is None
+        or picture.builtin
         or picture.kind is PIL_IMAGE
         or not isinstance(picture.source, torch.Tensor | PIL_IMAGE)
     ):

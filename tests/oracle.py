@@ -129,6 +129,14 @@ def assert_same(ours, theirs):
     assert_close(ours, theirs, Bound(0, 0))
 
 
+def assert_batch_ends_as_the_loop(compose, samples, seed):
+    """Uncollated, `batch` gives the results and the random state of a loop, or its type of error."""
+    batched = attempt(lambda: compose.batch(samples, collate=False), [], seed)
+    looped = attempt(lambda: [compose(sample) for sample in samples], [], seed)
+    assert (type(batched.error), batched.state) == (type(looped.error), looped.state)
+    assert_same(batched.value, looped.value)
+
+
 def assert_parity(transforms, *inputs, bound=IDENTICAL, scale=1, lowering="kernels", **options):
     """Returns our result, or None if both refused the input."""
     ours, theirs = both(transforms, *inputs, lowering=lowering, **options)

@@ -1,6 +1,5 @@
 """`t.batch(samples)` is `default_collate([t(s) for s in samples])`."""
 
-import functools
 import io
 import random
 import time
@@ -21,7 +20,7 @@ from dalivision._translate import resizes
 
 from .catalogue import CASES, MEAN, STD
 from .inputs import as_pil, detection_sample, noise, photo, photos
-from .oracle import EACH_LOWERING, LOWERINGS, assert_same, attempt, seed_all
+from .oracle import EACH_LOWERING, LOWERINGS, assert_batch_ends_as_the_loop, assert_same, attempt, seed_all
 
 NORM = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
 CROP = [v2.RandomResizedCrop((32, 40)), v2.RandomHorizontalFlip()]
@@ -111,10 +110,7 @@ def unlike_samples():
 def test_no_sample_is_affected_by_its_neighbours(case, lowering):
     compose = dalivision.Compose([case.transform], **LOWERINGS[lowering])
     accepted = [x for x in unlike_samples() if all(attempt(compose, [x], n).error is None for n in (0, 3))]
-    batched = attempt(lambda: compose.batch(accepted, collate=False), [], 0)
-    looped = attempt(lambda: [compose(sample) for sample in accepted], [], 0)
-    assert (type(batched.error), batched.state) == (type(looped.error), looped.state)
-    assert_same(batched.value, looped.value)
+    assert_batch_ends_as_the_loop(compose, accepted, 0)
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -128,10 +124,7 @@ def test_samples_of_one_form_get_what_each_would_alone(case):
         [tv_tensors.Image(image) for image in images],
         [(torch.tensor(n), as_pil(image), np.full((2, 2), n, np.uint8)) for n, image in enumerate(images)],
     ):
-        batched = attempt(functools.partial(compose.batch, collate=False), [samples], 1)
-        looped = attempt(lambda values: [compose(value) for value in values], [samples], 1)
-        assert (type(batched.error), batched.state) == (type(looped.error), looped.state)
-        assert_same(batched.value, looped.value)
+        assert_batch_ends_as_the_loop(compose, samples, 1)
 
 
 @pytest.mark.parametrize("api", [v1, v2])

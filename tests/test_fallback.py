@@ -62,7 +62,9 @@ def test_a_fallback_gives_torchvisions_result_and_is_reported(reason):
     with pytest.raises(dalivision.UnsupportedTransform, match=reason) as refusal:
         dalivision.Compose([transform], strict=True)(value)
     assert getattr(transform, "__name__", type(transform).__name__) in str(refusal.value)
-    (row,) = dalivision.Compose([transform]).explain(value).rows
+    plan = dalivision.Compose([transform]).explain(value)
+    assert reason.lower() in " ".join(str(plan).lower().split())
+    (row,) = plan.rows
     cause, cure = row.note.split("; ")
     assert reason.lower() in cause.lower()
     assert cure in str(refusal.value)

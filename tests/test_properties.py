@@ -14,7 +14,7 @@ import dalivision
 from . import contract
 from .catalogue import CASES, RESIZE_KINDS, Case
 from .inputs import as_pil, noise
-from .oracle import EACH_LOWERING, LOWERINGS, assert_same, attempt, moved
+from .oracle import EACH_LOWERING, LOWERINGS, assert_batch_ends_as_the_loop, assert_same, attempt, moved
 
 sides = st.one_of(st.integers(1, 9), st.integers(1, 100), st.sampled_from([15, 16, 17, 31, 32, 33, 64]))
 sizes = st.tuples(sides, sides)
@@ -160,7 +160,4 @@ def test_strides_threads_and_chunks_change_no_bit(
 def test_a_batch_of_unlike_samples_equals_the_loop(lowering, always_pipeline, recipe, values, seed, threads):
     compose = dalivision.Compose(recipe, num_threads=threads, **LOWERINGS[lowering])
     values = [value for value in values if attempt(compose, [value], seed).error is None] * 2
-    batched = attempt(lambda: compose.batch(values, collate=False), [], seed)
-    looped = attempt(lambda: [compose(value) for value in values], [], seed)
-    assert (type(batched.error), batched.state) == (type(looped.error), looped.state)
-    assert_same(batched.value, looped.value)
+    assert_batch_ends_as_the_loop(compose, values, seed)

@@ -56,9 +56,7 @@ class Jobs:
             )  # fmt: skip
             self.table.frombytes(job)
         self.borrowed.append(owner)
-        self.values += len(frames) * (
-            source_channels * source_height * source_width * rows // height + size // 2
-        )
+        self.values += len(frames) * (start.values * rows // height + size // 2)
 
     def _store(self, program: bytes) -> int:
         """Keeps a program, and returns the word at which it starts."""
