@@ -5,6 +5,7 @@ import functools
 
 import torch
 from torchvision import tv_tensors
+from torchvision.transforms import InterpolationMode as Mode
 from torchvision.transforms import _presets, v2
 
 import dalivision
@@ -22,16 +23,16 @@ HEAVY = {
     "GaussianBlur(23)": v2.GaussianBlur(23),
     "GaussianBlur(5)": v2.GaussianBlur(5),
     "RandomRotation, nearest": v2.RandomRotation(30),
-    "RandomRotation, bilinear": v2.RandomRotation(30, "bilinear"),
+    "RandomRotation, bilinear": v2.RandomRotation(30, Mode.BILINEAR),
     "RandomAffine, nearest": v2.RandomAffine(20, (0.1, 0.1), (0.8, 1.2), 10),
-    "RandomAffine, bilinear": v2.RandomAffine(20, (0.1, 0.1), (0.8, 1.2), 10, "bilinear"),
+    "RandomAffine, bilinear": v2.RandomAffine(20, (0.1, 0.1), (0.8, 1.2), 10, Mode.BILINEAR),
     "RandomPerspective": v2.RandomPerspective(p=1),
 }
 OTHERS = {
     "Resize, bilinear": v2.Resize(160),
-    "Resize, bicubic": v2.Resize(160, "bicubic"),
-    "Resize, Lanczos": v2.Resize(160, "lanczos"),
-    "Resize, nearest": v2.Resize(160, "nearest"),
+    "Resize, bicubic": v2.Resize(160, Mode.BICUBIC),
+    "Resize, Lanczos": v2.Resize(160, Mode.LANCZOS),
+    "Resize, nearest": v2.Resize(160, Mode.NEAREST),
     "Resize, no antialias": v2.Resize(160, antialias=False),
     "RandomResizedCrop": v2.RandomResizedCrop(224),
     "RandomResize": v2.RandomResize(160, 320),

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torchvision import transforms as v1
+from torchvision.transforms import InterpolationMode as Mode
 from torchvision.transforms import v2
 
 import dalivision
@@ -52,7 +53,7 @@ WORKLOADS = {
     "pil": Workload(PIL, lambda: as_pil(usual(1)[0]), "shared", 3),
     "train": Workload(CROP + NORM, usual, "each", 3, 1.7),
     "simclr": Workload(SIMCLR, usual, "each", 14, 1.5),
-    "randaugment": Workload([*CROP, v2.RandAugment(interpolation="bilinear"), *NORM], usual, "each", 4.5),
+    "randaugment": Workload([*CROP, v2.RandAugment(interpolation=Mode.BILINEAR), *NORM], usual, "each", 4.5),
     "cifar": Workload(CIFAR, lambda: photos(256, 32, 32), "each", 6, 2.5),
     "jpeg": Workload([dalivision.Decode(), *CROP, *NORM], lambda: [encode(x) for x in usual()], "each", 1.8),
     "tiny": Workload(CIFAR, lambda: photos(1, 32, 32)[0], "shared", 1.2),

@@ -1,7 +1,11 @@
-"""Whether DALI can be used here. Where it cannot, everything runs in torchvision."""
+"""Whether transforms can run natively here. Where they cannot, everything runs in torchvision."""
 
 import functools
 import warnings
+
+import torchvision
+
+from . import _versions
 
 
 def _find_obstacle() -> str | None:
@@ -10,6 +14,8 @@ def _find_obstacle() -> str | None:
         import nvidia.dali.plugin.numba  # noqa: F401
     except (ImportError, OSError) as error:
         return f"NVIDIA DALI is not available here ({error})"
+    if _versions.MISSING:
+        return f"torchvision {torchvision.__version__} no longer has {', '.join(_versions.MISSING)}"
     return "NUMBA_DISABLE_JIT is set" if numba.config.DISABLE_JIT else None
 
 
@@ -18,6 +24,13 @@ OBSTACLE = _find_obstacle()
 
 @functools.cache
 def warn_once() -> None:
-    warnings.warn(
-        f"{OBSTACLE}, so dalivision runs all transforms in torchvision", RuntimeWarning, stacklevel=4
-    )
+    if OBSTACLE is not None:
+        problem = f"{OBSTACLE}, so dalivision runs all transforms in torchvision"
+    elif _versions.TORCHVISION > _versions.NEWEST_TESTED_TORCHVISION:
+        problem = (
+            f"torchvision {torchvision.__version__} is newer than any that dalivision was tested with. "
+            "Run `dalivision check` to see that their results still agree."
+        )
+    else:
+        return
+    warnings.warn(problem, RuntimeWarning, stacklevel=4)

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
-from torchvision.tv_tensors._torch_function_helpers import _must_return_subclass
 
 from ._encoded import is_encoded
 from ._options import Settings
@@ -18,6 +17,7 @@ from ._render import render, render_stacked
 from ._sample import Sample
 from ._translate import trace
 from ._translate.registry import is_harmless
+from ._versions import must_return_subclass
 
 _HELD = (list, tuple, torch.Tensor)
 
@@ -110,7 +110,7 @@ def compute_collated(
                 p is sample.only for p, sample in zip(column, samples, strict=True)
             )
             batch: Any = images if is_done else render_stacked(column, settings)
-            return batch.as_subclass(column[0].kind) if _must_return_subclass() else batch
+            return batch.as_subclass(column[0].kind) if must_return_subclass() else batch
         results = iter(render([item for item in column if type(item) is Picture], settings))
         values = [next(results) if type(item) is Picture else item for item in column]
         _check_sizes([tuple(value.shape) for value in values if isinstance(value, torch.Tensor)])

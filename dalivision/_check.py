@@ -12,6 +12,7 @@ from torch.utils.data import default_collate
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
+from . import _cuda
 from ._compose import Compose
 from ._decode import Decode
 from ._frames import as_tensor
@@ -126,5 +127,5 @@ def _timed(function: Callable[[], torch.Tensor], seed: int) -> tuple[torch.Tenso
     start = time.perf_counter()
     result = function()
     if result.is_cuda:
-        torch.cuda.synchronize(result.device)
+        _cuda.synchronize(result.device)
     return result, time.perf_counter() - start, torch.get_rng_state()

@@ -11,7 +11,7 @@ from pathlib import Path
 import PIL.Image
 import torch
 
-from . import _availability, _check
+from . import _availability, _check, _cuda
 from ._encoded import decode_with_pil, read
 
 _MAX_PICTURES = 32
@@ -89,7 +89,7 @@ class _Progress(logging.Handler):
 
 
 def _report(pictures: list[PIL.Image.Image], files: list[bytes]) -> int:
-    devices = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    devices = ["cpu", *(f"cuda:{index}" for index in range(_cuda.device_count()))]
     versions = ", ".join(f"{name} {version(name)}" for name in ("dalivision", "torchvision"))
     print(
         f"{versions}; {len(pictures)} picture(s), {torch.get_num_threads()} thread(s), {', '.join(devices)}"

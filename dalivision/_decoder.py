@@ -7,25 +7,37 @@ import numpy as np
 from nvidia.dali import fn
 from nvidia.dali.data_node import DataNode
 
+from . import _executor
 from ._encoded import Encoded
 from ._steps import Crop
 
 # All decoded images of a run are in memory at once.
 DECODER_CAPACITY = 64
+# What a failure in an operator is raised as.
+DALI_ERRORS = (RuntimeError, ValueError, IndexError)
 
 
 def decoded_window(device: str) -> DataNode:
-    """Decodes only a window of each file, to HWC RGB."""
-    window = fn.external_source(name="window_start"), fn.external_source(name="window_shape")
-    return fn.decoders.image_slice(
-        fn.external_source(name="encoded", no_copy=True),
-        start=window[0],
-        shape=window[1],
-        axis_names="HW",
-        device="cpu" if device == "cpu" else "mixed",
-        adjust_orientation=False,
-        jpeg_fancy_upsampling=True,
-    )
+    """A window of each file, as HWC RGB. On the CPU, no more than that window is decoded."""
+    files = fn.external_source(name="encoded", no_copy=True)
+    start, shape = fn.external_source(name="window_start"), fn.external_source(name="window_shape")
+    window = {"start": start, "shape": shape, "axis_names": "HW"}
+    as_pil = {"adjust_orientation": False, "jpeg_fancy_upsampling": True}
+    if device == "cpu":
+        return fn.decoders.image_slice(files, **window, **as_pil)
+    # Asked for a window as well as fancy upsampling, DALI would pass nvJPEG over for the CPU.
+    # Pinning its threads to the GPU's cores makes it complain wherever those are not ours to use.
+    return fn.slice(fn.decoders.image(files, device="mixed", affine=False, **as_pil), **window)
+
+
+def is_refused(file: Encoded) -> bool:
+    """Whether DALI's last resort, its CPU decoder, fails on this file alone."""
+    inputs = decoder_inputs([file], [Crop(0, 0, file.height, file.width)])
+    try:
+        _executor.run(_executor.Graph(decoded_window, "cpu", 1, 1), inputs, len)
+    except DALI_ERRORS:
+        return True
+    return False
 
 
 def decoder_inputs(files: Sequence[Encoded], windows: Sequence[Crop]) -> dict[str, Any]:

@@ -76,7 +76,7 @@ def decode_with_pil(data: bytes, name: str, apply_exif_orientation: bool = False
 def _is_plain_png(image: Any, data: bytes) -> bool:
     if image.format != "PNG" or image.is_animated or not data.endswith(_END_OF_PNG):
         return False
-    return image.tile[0].args in ("RGB", "L") and "transparency" not in image.info
+    return image.tile[0][3] in ("RGB", "L") and "transparency" not in image.info
 
 
 def _is_too_large(height: int, width: int) -> bool:

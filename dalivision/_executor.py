@@ -11,11 +11,11 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-import torch
-from nvidia.dali import Pipeline, fn
+from nvidia.dali import Pipeline, backend, fn
 from nvidia.dali.data_node import DataNode
 from nvidia.dali.tensors import TensorCPU, TensorListCPU
 
+from . import _cuda
 from ._forks import no_fork
 
 # Each pipeline costs three threads or more. A recipe needs one on the CPU and up to twenty on a GPU.
@@ -82,7 +82,7 @@ def run(
             if graph.gpu is None:
                 (output,) = _run_on_cpu(pipeline, inputs, meanwhile)
             else:
-                (output,) = run_on_stream(pipeline, inputs, torch.cuda.current_stream(graph.gpu))
+                (output,) = _run_on_stream(pipeline, inputs, _cuda.current_stream(graph.gpu))
             result = read(output)
         except BaseException:
             pipeline._shutdown()
@@ -92,10 +92,10 @@ def run(
     return result
 
 
-def run_on_stream(pipeline: Pipeline, inputs: Mapping[str, Any], stream: Any) -> Any:
+def _run_on_stream(pipeline: Pipeline, inputs: Mapping[str, Any], stream: Any) -> Any:
     """DALI waits for the stream before it reads, and makes the stream wait for its output."""
     for name, batch in inputs.items():
-        pipeline.feed_input(name, batch, cuda_stream=stream)
+        pipeline.feed_input(name, batch, cuda_stream=stream, use_copy_kernel=type(batch) is list)
     return pipeline.run(stream)
 
 
@@ -130,6 +130,18 @@ def _put_back(graph: Graph, pipeline: Pipeline) -> None:
         evicted = _idle.pop(0)[1] if len(_idle) > MAX_IDLE_PIPELINES else None
     if evicted is not None:
         evicted._shutdown()
+
+
+def release_gpu_memory() -> None:
+    """Gives back to CUDA what idle pipelines hold, and what DALI's pool and torch's keep for later."""
+    with no_fork():
+        with _idle_lock:
+            released = [pipeline for graph, pipeline in _idle if graph.gpu is not None]
+            _idle[:] = [entry for entry in _idle if entry[0].gpu is None]
+        for pipeline in released:
+            pipeline._shutdown()
+        backend.ReleaseUnusedMemory()
+    _cuda.empty_cache()
 
 
 def _abandon_inherited_pipelines() -> None:

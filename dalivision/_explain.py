@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from . import _cuda
 from ._encoded import Encoded
 from ._frames import copied
 from ._options import Settings
@@ -146,10 +147,12 @@ def explain(transforms: Sequence[Any], value: Any, is_spread: bool, settings: Se
 def random_state_kept() -> Iterator[None]:
     """Restores the generators of torch, Python and NumPy, any of which a callable may draw from."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
+    states = {each: each.get_state() for each in (torch.default_generator, *_cuda.generators_in_use())}
     try:
-        with torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)):
-            yield
+        yield
     finally:
+        for generator, state in states.items():
+            generator.set_state(state)
         random.setstate(python_state)
         np.random.set_state(numpy_state)
 

@@ -11,6 +11,8 @@ import PIL.Image
 import torch
 from torch.utils._pytree import tree_map
 
+from ._versions import PILLOW_LENDS_PIXELS
+
 
 class Memory(NamedTuple):
     """Each frame's address, the byte strides of (channel, row, pixel), and what keeps them valid."""
@@ -64,7 +66,7 @@ def locate(source: torch.Tensor | PIL.Image.Image, selection: Sequence[int] | No
 
 def _borrow_pixels(image: PIL.Image.Image) -> Memory | None:
     """Pillow's own memory, four bytes to an RGB pixel, where that is one block of unpadded rows."""
-    if image.readonly or PIL.Image.core.get_alignment() != 1:
+    if not PILLOW_LENDS_PIXELS or image.readonly or PIL.Image.core.get_alignment() != 1:
         return None  # a read-only image maps foreign memory, which Pillow cannot export
     try:
         _, capsule = image.__arrow_c_array__()

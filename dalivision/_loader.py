@@ -6,16 +6,22 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
+import PIL.Image
 import torch
 from torch.utils import data
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from . import _batch
+from . import _batch, _cuda
 from ._compose import Compose
+from ._encoded import Encoded
 from ._options import Settings, resolve
 from ._packing import pack, unpack
+from ._picture import Picture
 from ._sample import Sample
 from ._translate.registry import is_v1, walk
+
+_HOST_LEAVES = (int, float, str, bytes, type(None), np.ndarray, np.generic, PIL.Image.Image, Encoded)
 
 
 class DataLoader(data.DataLoader):
@@ -73,7 +79,7 @@ class _Batches(Iterator[Any]):
     def __next__(self) -> Any:
         current, self._ahead = self._ahead or self._prepare(), None
         try:
-            batch = self._finish(current.result())
+            batch = self._finish(*current.result())
             self._ahead = self._prepare()
             return batch
         except StopIteration:
@@ -94,8 +100,7 @@ class _Batches(Iterator[Any]):
                 for sample in samples:  # a view might be of a buffer that the next fetch refills
                     sample.own_views()
             _warn_of_changed_labels(values, samples)
-            stream = torch.cuda.current_stream(settings.device) if _uses_cuda(samples) else None
-            return self._helper.submit(self._compute, samples, settings, self._collates, stream)
+            return self._helper.submit(self._compute, samples, settings, self._collates, _streams(samples))
         except Exception as error:
             failed: Future[Any] = Future()
             failed.set_exception(error.with_traceback(None) if isinstance(error, StopIteration) else error)
@@ -106,15 +111,22 @@ class _Batches(Iterator[Any]):
         return self._loader.batch_sampler is not None and self._loader.collate_fn is data.default_collate
 
     @staticmethod
-    def _compute(samples: Sequence[Sample], settings: Settings, collates: bool, stream: Any) -> Any:
-        with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream):
-            return (_batch.compute_collated if collates else _batch.compute_each)(samples, settings=settings)
+    def _compute(
+        samples: Sequence[Sample], settings: Settings, collates: bool, streams: list[_cuda.Stream]
+    ) -> tuple[Any, list[_cuda.Stream]]:
+        with contextlib.ExitStack() as stack:
+            for stream in streams:
+                stack.enter_context(_cuda.using(stream))
+            compute = _batch.compute_collated if collates else _batch.compute_each
+            return compute(samples, settings=settings), streams
 
-    def _finish(self, batch: Any) -> Any:
+    def _finish(self, batch: Any, streams: list[_cuda.Stream]) -> Any:
+        for stream in streams:
+            _cuda.deliver(batch, stream)
         if not self._collates:  # the user's collate_fn may draw, so it runs on the caller's thread
             batch = self._loader.collate_fn(batch if self._loader.batch_sampler is not None else batch[0])
         is_on_host = getattr(self._loader.transform, "device", None) in (None, torch.device("cpu"))
-        pins = self._loader.pin_memory and is_on_host and torch.cuda.is_available()
+        pins = self._loader.pin_memory and is_on_host and _cuda.is_available()
         return pin_memory(batch) if pins else batch
 
 
@@ -144,5 +156,17 @@ def _warn_of_changed_labels(values: Sequence[Any], samples: Sequence[Sample]) ->
                 return
 
 
-def _uses_cuda(samples: Sequence[Sample]) -> bool:
-    return any(picture.device.type == "cuda" for sample in samples[:1] for picture in sample.pictures())
+def _streams(samples: Sequence[Sample]) -> list[_cuda.Stream]:
+    """The helper's stream on each GPU that the samples use.
+
+    It is the caller's if they may hold the caller's work. Otherwise it is the side stream, so that
+    the model waits for a batch only when it takes it.
+    """
+    leaves = [leaf for sample in samples for leaf in sample.leaves]
+    inputs = [leaf.first_source if type(leaf) is Picture else leaf for leaf in leaves]
+    devices = {each.device for each in (*leaves, *inputs) if isinstance(each, Picture | torch.Tensor)}
+    is_on_host = all(
+        each.is_cpu if isinstance(each, torch.Tensor) else isinstance(each, _HOST_LEAVES) for each in inputs
+    )
+    choose = _cuda.side_stream if is_on_host else _cuda.current_stream
+    return [choose(device) for device in devices if device.type == "cuda"]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch.utils.data import get_worker_info
 
+from . import _cuda
 from ._forks import is_forked_child
 
 
@@ -88,14 +89,14 @@ def _present(device: torch.device) -> torch.device:
     """`device` with its index, if this process can use it."""
     if device.type == "cpu":
         return device
-    if is_forked_child() and (get_worker_info() is not None or torch.cuda._is_in_bad_fork()):
+    if is_forked_child() and (get_worker_info() is not None or _cuda.was_initialized_before_fork()):
         raise RuntimeError(
             f"device='{device}' cannot be used in a forked worker process. Give the transform to "
             "dalivision.DataLoader(dataset, transform=...), which runs it in the main process."
         )
-    count = torch.cuda.device_count()
+    count = _cuda.device_count()
     if (device.index or 0) >= count:
         raise RuntimeError(
             f"device='{device}' was asked for, but torch finds {count or 'no'} CUDA device(s) here"
         )
-    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+    return torch.device("cuda", _cuda.current_device() if device.index is None else device.index)

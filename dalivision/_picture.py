@@ -95,6 +95,11 @@ class Picture:
         return math.prod(self.lead)
 
     @property
+    def first_source(self) -> Any:
+        """The source of its first stage."""
+        return self.source.first_source if type(self.source) is Picture else self.source
+
+    @property
     def is_view(self) -> bool:
         """Whether the result is just a window of a source tensor."""
         return isinstance(self.source, torch.Tensor) and all(type(step) is Crop for step in self.steps)

@@ -20,8 +20,7 @@ def check_transforms(transforms: Any) -> None:
             raise TypeError(f"transforms[{index}] is not callable: {transform!r}")
         if isinstance(transform, type) and transform in RULES:
             raise TypeError(f"transforms[{index}] is a class; did you mean {transform.__name__}()?")
-    if _availability.OBSTACLE is not None:
-        _availability.warn_once()
+    _availability.warn_once()
 
 
 def run_sample(transforms: Iterable[Any], options: Options, value: Any, is_spread: bool = False) -> Any:

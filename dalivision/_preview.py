@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import PIL.Image
 import PIL.ImageDraw
-import PIL.ImageFont
 import torch
 from torch.utils._pytree import tree_leaves
 from torchvision import transforms as v1
 from torchvision import tv_tensors, utils
-from torchvision.transforms import _presets, v2
+from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional
 
+from . import _versions
 from ._decode import Decode
 from ._explain import Rehearsal, random_state_kept
 from ._options import Settings
@@ -26,9 +26,9 @@ _COLORS = [(255, 64, 64), (64, 224, 96), (64, 144, 255), (255, 208, 0), (224, 96
 _NORMALIZERS = (
     v1.Normalize,
     v2.Normalize,
-    _presets.ImageClassification,
-    _presets.SemanticSegmentation,
-    _presets.VideoClassification,
+    _versions.ImageClassification,
+    _versions.SemanticSegmentation,
+    _versions.VideoClassification,
 )
 
 
@@ -97,7 +97,7 @@ def _as_rgb_frames(image: Any, seen: list[Any]) -> Iterator[torch.Tensor]:
     if frames.shape[-1] == 3 and frames.shape[-3] > 4:  # a callable has made it HWC
         frames = frames.movedim(-1, -3)
     for transform in reversed(seen):
-        if isinstance(transform, _presets.VideoClassification):
+        if isinstance(transform, _versions.VideoClassification):
             frames = frames.transpose(-4, -3)
         if isinstance(transform, _NORMALIZERS) and frames.is_floating_point():
             mean, std = (torch.as_tensor(x).cpu().reshape(-1, 1, 1) for x in (transform.mean, transform.std))
@@ -130,15 +130,15 @@ def _annotated(frame: torch.Tensor, leaves: list[Any], side: int) -> PIL.Image.I
         if isinstance(leaf, tv_tensors.BoundingBoxes):
             for number, corners in enumerate(_corners(leaf)):
                 pen.polygon([c * scale for c in corners], outline=_COLORS[number % len(_COLORS)], width=2)
-        elif isinstance(leaf, tv_tensors.KeyPoints):
-            for x, y in leaf.reshape(-1, 2).tolist():
-                pen.circle((x * scale, y * scale), 3, fill="white", outline="black")
+        elif isinstance(leaf, _versions.KeyPoints):
+            for x, y in (leaf.reshape(-1, 2) * scale).tolist():
+                pen.ellipse((x - 3, y - 3, x + 3, y + 3), fill="white", outline="black")
     return picture
 
 
 def _corners(boxes: tv_tensors.BoundingBoxes) -> list[list[float]]:
     plain = boxes.as_subclass(torch.Tensor).float()
-    if tv_tensors.is_rotated_bounding_format(boxes.format):
+    if _versions.is_rotated_format(boxes.format):
         return functional.convert_bounding_box_format(plain, boxes.format, "XYXYXYXY").tolist()
     return functional.convert_bounding_box_format(plain, boxes.format, "XYXY")[
         :, [0, 1, 2, 1, 2, 3, 0, 3]
@@ -151,7 +151,7 @@ def _sheet(tiles: list[tuple[str, PIL.Image.Image]]) -> PIL.Image.Image:
     rows = math.ceil(len(tiles) / max(_SHEET_WIDTH // width, 1))
     columns = math.ceil(len(tiles) / rows)
     sheet = PIL.Image.new("RGB", (columns * width + _GAP, rows * height), "white")
-    pen, font = PIL.ImageDraw.Draw(sheet), PIL.ImageFont.load_default(12)
+    pen, font = PIL.ImageDraw.Draw(sheet), _versions.default_font(12)
     for number, (caption, tile) in enumerate(tiles):
         left, top = number % columns * width + _GAP, number // columns * height
         pen.text((left, top + 2), caption, fill="black", font=font)

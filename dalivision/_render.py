@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from . import _availability
+from . import _availability, _cuda
 from ._encoded import Encoded, decode_with_pil
 from ._frames import as_pil
 from ._options import Settings
@@ -14,6 +14,7 @@ from ._picture import CPU, PIL_IMAGE, Picture
 from ._steps import Crop
 
 if _availability.OBSTACLE is None:
+    from . import _decoder
     from ._builtin import run as builtin
     from ._kernels import run as kernels
     from ._kernels.jobs import Stream
@@ -70,8 +71,10 @@ def _without_computing(picture: Picture) -> Any:
         if is_pil:
             return picture.source.crop((left, top, right, bottom))
         result = _as_kind(picture, picture.source[..., top:bottom, left:right])
-    is_elsewhere = isinstance(result, torch.Tensor) and result.device != picture.device
-    return result.to(picture.device) if is_elsewhere else result
+    if not isinstance(result, torch.Tensor) or result.device == picture.device:
+        return result
+    # The built-in lowering uploads all of a batch together.
+    return None if picture.builtin and not picture.obstacle else _cuda.moved(result, picture.device)
 
 
 def _as_kind(picture: Picture, tensor: torch.Tensor) -> Any:
@@ -88,11 +91,11 @@ def _with_sources(compute: Callable[..., Result], pictures: Sequence[Picture], s
             picture.source = source
     try:
         return compute(pictures, settings=settings)
-    except (RuntimeError, ValueError, IndexError):
-        encoded = [picture for picture in pictures if type(picture.source) is Encoded]
-        if not encoded:
+    except _decoder.DALI_ERRORS:
+        refused = [p for p in pictures if type(p.source) is Encoded and _decoder.is_refused(p.source)]
+        if not refused:
             raise
-    for picture in encoded:
+    for picture in refused:
         picture.source = decode_with_pil(picture.source.data, picture.source.name)
     return compute(pictures, settings=settings)
 

@@ -10,9 +10,8 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from torchvision import tv_tensors
 from torchvision.transforms import functional as v1_functional
 from torchvision.transforms.v2 import functional as v2_functional
-from torchvision.transforms.v2._utils import _get_fill
-from torchvision.tv_tensors._torch_function_helpers import _must_return_subclass
 
+from . import _cuda
 from ._encoded import is_encoded
 from ._errors import Declined, UnsupportedTransform
 from ._frames import copied
@@ -21,6 +20,7 @@ from ._options import Settings
 from ._picture import PIL_IMAGE, Picture
 from ._render import render
 from ._steps import Convert, Copy, Dialect, Erase, Step
+from ._versions import KeyPoints, fill_for_type, must_return_subclass
 
 # A twin stands for the torchvision functional of its name, and returns that functional's steps.
 Twin = Callable[..., Sequence[Step]]
@@ -200,7 +200,7 @@ class Sample:
     def apply_to(self, index: int, twin: Twin, arguments: dict[str, Any]) -> None:
         leaf = self.leaves[index]
         if "fill" in arguments and self.dialect is Dialect.V2:
-            arguments = {**arguments, "fill": _get_fill(self.transform._fill, exact_type(leaf))}
+            arguments = {**arguments, "fill": fill_for_type(self.transform._fill, exact_type(leaf))}
         if type(leaf) is not Picture:
             self.leaves[index] = self._call_functional(twin, leaf, arguments)
             return
@@ -237,12 +237,12 @@ class Sample:
 
     def _move_annotations(self, device: torch.device) -> None:
         """Moves masks, boxes and key points, and with them the labels that they may be filtered with."""
-        annotations = (tv_tensors.Mask, tv_tensors.BoundingBoxes, tv_tensors.KeyPoints)
+        annotations = (tv_tensors.Mask, tv_tensors.BoundingBoxes, KeyPoints)
         has_boxes = any(isinstance(leaf, annotations[1:]) for leaf in self.leaves)
         for index, leaf in enumerate(self.leaves):
             is_label = has_boxes and type(leaf) is torch.Tensor and leaf.ndim < 3 and not is_encoded(leaf)
             if is_label or isinstance(leaf, annotations):
-                self.leaves[index] = leaf.to(device)
+                self.leaves[index] = _cuda.moved(leaf, device)
 
 
 def exact_type(leaf: Any) -> type:
@@ -262,7 +262,7 @@ def describe(transform: Any) -> str:
 
 def _unwraps(picture: Picture, steps: Sequence[Step]) -> bool:
     """Whether v1 returns a plain tensor for an Image or a Video. Only `clone` and `to` keep the type."""
-    if picture.kind is PIL_IMAGE or _must_return_subclass():
+    if picture.kind is PIL_IMAGE or must_return_subclass():
         return False
     step = steps[0]
     is_cast = type(step) is Convert and step.factor == step.divisor == 1

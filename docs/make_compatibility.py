@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
+import nvidia.dali
 import torch
 
 import dalivision
@@ -85,7 +86,7 @@ def main():
     table = measure()
     lines = [
         INTRODUCTION.format(
-            torchvision=version("torchvision"), pillow=version("pillow"), dali=version("nvidia-dali-cuda120")
+            torchvision=version("torchvision"), pillow=version("pillow"), dali=nvidia.dali.__version__
         )
     ]
     lines += [f"| Transform | {' | '.join(COLUMNS)} |", "|---" + "|--:" * len(COLUMNS) + "|"]

@@ -25,7 +25,8 @@ class Case(NamedTuple):
 
 
 def _each(kind, name, *args, only=(v1, v2), scale_by=1, **kwargs):
-    with warnings.catch_warnings(action="ignore"):  # v2.ToTensor is deprecated
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # v2.ToTensor is deprecated
         return [
             Case(getattr(api, name)(*args, **kwargs), kind, scale_by) for api in only if hasattr(api, name)
         ]

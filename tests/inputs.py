@@ -7,7 +7,11 @@ import PIL.Image
 import skimage.data
 import torch
 from torchvision import tv_tensors
+from torchvision.transforms import v2
 
+from dalivision._versions import KeyPoints
+
+HAS_POINTS = hasattr(tv_tensors, "KeyPoints")  # and rotated boxes
 PHOTOS = ("coffee", "chelsea", "astronaut", "rocket")
 
 
@@ -58,6 +62,11 @@ INPUTS = {
 }
 
 
+def if_present(name, *args):
+    """A list of that v2 transform, which is empty if the installed torchvision has none."""
+    return [getattr(v2, name)(*args)] if hasattr(v2, name) else []
+
+
 def detection_sample(image=None, box_format="XYXY"):
     from torchvision.transforms.v2.functional import convert_bounding_box_format, get_size
 
@@ -75,7 +84,7 @@ def detection_sample(image=None, box_format="XYXY"):
     return image, {
         "boxes": convert_bounding_box_format(boxes, new_format=box_format),
         "masks": tv_tensors.Mask(masks),
-        "points": tv_tensors.KeyPoints(corners.view(3, 2, 2), canvas_size=(height, width)),
+        **({"points": KeyPoints(corners.view(3, 2, 2), canvas_size=(height, width))} if HAS_POINTS else {}),
         "labels": torch.tensor([4, 7, 9]),
         "name": "a sample",
     }

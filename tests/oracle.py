@@ -13,6 +13,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import dalivision
+from dalivision._versions import KeyPoints
 
 NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 LOWERINGS = {"kernels": {}, "builtin": {"operators": "builtin"}, "cuda": {"device": "cuda"}}
@@ -95,7 +96,7 @@ def image_pairs(ours, theirs):
             pairs.append(tuple(np.atleast_3d(np.asarray(x)).transpose(2, 0, 1) for x in (mine, other)))
         elif not torch.is_tensor(other):
             np.testing.assert_equal(mine, other)
-        elif other.ndim < 3 or isinstance(other, tv_tensors.Mask | tv_tensors.KeyPoints):
+        elif other.ndim < 3 or isinstance(other, tv_tensors.Mask | KeyPoints):
             assert vars(mine) == vars(other)  # format, canvas size and clamping mode
             torch.testing.assert_close(mine.cpu(), other.cpu(), rtol=0, atol=0, equal_nan=True)
         else:

@@ -16,6 +16,7 @@ from pathlib import Path
 import torch
 from torch.utils import data
 from torchvision import transforms as v1
+from torchvision.transforms import InterpolationMode as Mode
 from torchvision.transforms import v2
 
 import dalivision
@@ -215,7 +216,7 @@ def guard_pages():
 
     empty, checked = torch.empty, 0
     transforms = [case.transform for case in CASES if case.name.startswith("v2")]
-    transforms += [v2.Resize(size, "bicubic") for size in ((1, 1), (3, 33), (40, 5), (33, 32))]
+    transforms += [v2.Resize(size, Mode.BICUBIC) for size in ((1, 1), (3, 33), (40, 5), (33, 32))]
     for shape in ((1, 1), (2, 17), (33, 15), (32, 16), (71, 83)):
         for dtype, channels, is_interleaved, is_at_end in (
             (torch.uint8, 3, False, True), (torch.uint8, 3, True, True), (torch.uint8, 3, True, False),
@@ -283,9 +284,9 @@ def kernel_without_memory():
     import resource
 
     compose = dalivision.Compose(
-        [v2.Resize((20_000, 20_000), "nearest"), v2.GaussianBlur(3), v2.CenterCrop(4)]
+        [v2.Resize((20_000, 20_000), Mode.NEAREST), v2.GaussianBlur(3), v2.CenterCrop(4)]
     )
-    dalivision.Compose([v2.Resize(20, "nearest"), v2.GaussianBlur(3), v2.CenterCrop(4)])(photo())
+    dalivision.Compose([v2.Resize(20, Mode.NEAREST), v2.GaussianBlur(3), v2.CenterCrop(4)])(photo())
     for room in (2**28, 2**31):  # too little for a frame, and then for a kernel's own scratch
         resource.setrlimit(resource.RLIMIT_AS, (_status("VmSize") * 1024 + room, resource.RLIM_INFINITY))
         error = attempt(compose, [photo()], 0).error

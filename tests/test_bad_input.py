@@ -5,9 +5,11 @@ import PIL.Image
 import pytest
 import torch
 from torchvision import transforms as v1
+from torchvision.transforms import InterpolationMode as Mode
 from torchvision.transforms import v2
 
 import dalivision
+from dalivision._versions import add_note
 
 from .catalogue import CASES
 from .inputs import as_pil, noise, photo
@@ -48,8 +50,8 @@ def test_odd_inputs(case, lowering):
                     case.kind == "nearest warp"
                 )
         except Exception as error:
-            error.add_note(
-                f"{case.transform} on {getattr(value, 'shape', value)} {getattr(value, 'dtype', '')}"
+            add_note(
+                error, f"{case.transform} on {getattr(value, 'shape', value)} {getattr(value, 'dtype', '')}"
             )
             raise
 
@@ -117,7 +119,7 @@ def test_odd_arguments(api, lowering):
                 for mine, other in pairs if lowering == "kernels" else ():
                     assert error_of(mine, other).max(initial=0) <= (1e-4 if other.dtype.kind == "f" else 1)
             except Exception as error:
-                error.add_note(f"{transform} on {type(value).__name__} {getattr(value, 'dtype', '')}")
+                add_note(error, f"{transform} on {type(value).__name__} {getattr(value, 'dtype', '')}")
                 raise
 
 
@@ -150,7 +152,7 @@ def test_nan_and_infinity_stay_where_they_are_in_torchvision(case):
 )
 def test_strips_and_hundredfold_resizes(old, new, lowering):
     for value in (noise(3, *old), noise(1, *old, dtype=torch.float32), as_pil(noise(3, *old))):
-        for mode in ("bilinear", "bicubic", "nearest") if lowering == "kernels" else ():
+        for mode in (Mode.BILINEAR, Mode.BICUBIC, Mode.NEAREST) if lowering == "kernels" else ():
             assert assert_parity([v2.Resize(new, mode)], value, bound=ONE_LEVEL, strict=True) is not None
         ((mine, other),) = image_pairs(*both([v2.Resize(new)], value, lowering=lowering, strict=True))
         assert error_of(mine, other)[:, 1:-1, 1:-1].max(initial=0) <= (
@@ -159,7 +161,7 @@ def test_strips_and_hundredfold_resizes(old, new, lowering):
     if 1 in old:
         for transform in (
             v2.RandomHorizontalFlip(1),
-            v2.RandomRotation(3, "bilinear"),
+            v2.RandomRotation(3, Mode.BILINEAR),
             v2.ColorJitter(contrast=1),
         ):
             assert assert_parity([transform], noise(3, *old), bound=ONE_LEVEL, lowering=lowering) is not None
@@ -214,7 +216,7 @@ def test_a_gpu_that_is_not_there_is_one_plain_error():
 @pytest.mark.parametrize(
     "transform",
     [
-        v2.RandomRotation(50, "bilinear"),
+        v2.RandomRotation(50, Mode.BILINEAR),
         v1.RandomAffine(20, (0.1, 0.1), shear=9, interpolation=2),
         v2.RandomPerspective(p=1),
         *(v2.Resize((777, 3001), mode, antialias=on) for mode in (2, 3) for on in (True, False)),

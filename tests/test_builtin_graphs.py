@@ -1,22 +1,19 @@
-"""The GPU's graphs, as far as they can be checked without a GPU, and the few lines that need one."""
+"""The shape of the GPU's graphs, and the few tests that need a real GPU."""
 
 import io
 import re
 
 import pytest
 import torch
-from nvidia.dali import ops
 from torchvision.transforms import v2
 
 import dalivision
 from dalivision import _executor
 from dalivision._builtin import graphs, run
-from dalivision._picture import Picture
-from dalivision._steps import Convert, Crop
 
-from .catalogue import CASES, MEAN, STD
-from .inputs import INPUTS, as_pil, photo, photos
-from .oracle import NEEDS_CUDA, assert_parity, attempt, seed_all
+from .catalogue import MEAN, STD
+from .inputs import as_pil, photo, photos
+from .oracle import NEEDS_CUDA, attempt, seed_all
 
 NORM = [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
 CROP = [v2.RandomResizedCrop(32), v2.RandomHorizontalFlip()]
@@ -43,26 +40,6 @@ def operators_of(pipeline):
     ]
 
 
-def test_every_gpu_graph_is_made_of_gpu_operators(runs):
-    for case in CASES:
-        for name in ("photo", "gray", "float photo", "pil photo") if case.name.startswith("v2") else ():
-            for tail in ([], NORM):
-                attempt(dalivision.Compose([case.transform, *tail], operators="builtin"), [INPUTS[name]()], 3)
-    dalivision.Compose([dalivision.Decode(), *CROP, *NORM], operators="builtin")(jpeg())
-    distinct = {graph for graph, _ in runs}
-    assert len(distinct) > 80
-    registered = {"gpu": ops.gpu_ops(), "mixed": ops.mixed_ops(), "cpu": ops.cpu_ops()}
-    for graph in distinct:
-        pipeline = for_gpu(graph)
-        for schema, device in operators_of(pipeline):
-            assert schema in registered[device] | {"Copy"}, (schema, device)
-        assert [output.device for output in pipeline._graph_outputs] == ["gpu"]
-        # No pixels come back to the host on the way.
-        assert not any(
-            op._op.device == "cpu" and node.device == "gpu" for op in pipeline._ops for node in op.inputs
-        )
-
-
 @pytest.mark.parametrize(
     ("recipe", "value", "passes"),
     [
@@ -76,7 +53,7 @@ def test_every_gpu_graph_is_made_of_gpu_operators(runs):
         (
             [dalivision.Decode(), *CROP, *NORM],
             [jpeg()] * 8,
-            ["Transpose", "ExpandDims", "Resize", "CropMirrorNormalize"],
+            ["Slice", "Transpose", "ExpandDims", "Resize", "CropMirrorNormalize"],
         ),
     ],
 )
@@ -101,23 +78,16 @@ def test_random_branches_do_not_multiply_pipelines(operators, most, always_pipel
     assert len({graph for graph, _ in runs}) <= most
 
 
-def test_only_the_kept_bytes_are_uploaded():
-    """The meta device stands in for a GPU: it is another device than the source's."""
-    picture = Picture(photos(2), torch.device("meta"), builtin=True)
-    picture.extend([Convert(torch.float32), Crop(5, 6, 20, 30)])
-    frames = run._start(picture).frames
-    assert (frames.device.type, frames.dtype, frames.shape) == ("meta", torch.uint8, (2, 3, 20, 30))
-
-
-def test_the_way_of_running_that_a_gpu_takes(monkeypatch):
-    monkeypatch.setattr(
-        _executor, "_run_on_cpu", lambda pipe, inputs, _: _executor.run_on_stream(pipe, inputs, None)
+@pytest.mark.parametrize("transform", [v2.RandomHorizontalFlip(1), v2.RandomRotation(30), v2.AugMix()])
+def test_more_frames_than_one_run_takes(transform, runs, monkeypatch):
+    compose, clips = (
+        dalivision.Compose([transform], operators="builtin"),
+        photos(14, 20, 30).view(2, 7, 3, 20, 30),
     )
-    monkeypatch.setattr(_executor, "_idle", [])
-    assert (
-        assert_parity([v2.RandomCrop(40), v2.RandomInvert(1), *NORM], photos(3), lowering="builtin", scale=5)
-        is not None
-    )
+    expected, count = attempt(compose.batch, [clips], 1).value, len(runs)
+    monkeypatch.setattr(run, "MAX_PLANES", 7)
+    assert torch.equal(attempt(compose.batch, [clips], 1).value, expected)
+    assert len(runs) > 4 * count
 
 
 @NEEDS_CUDA

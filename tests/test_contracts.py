@@ -10,7 +10,7 @@ import numpy as np
 import PIL.Image
 import pytest
 import torch
-from nvidia.dali import Pipeline, fn, tensors, types
+from nvidia.dali import Pipeline, fn
 from nvidia.dali.plugin.numba import NumbaFunction
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.data._utils import collate, pin_memory
@@ -22,7 +22,7 @@ from torchvision.transforms.v2.functional import _geometry
 from torchvision.tv_tensors import _torch_function_helpers
 
 import dalivision
-from dalivision import _executor, _frames
+from dalivision import _executor, _frames, _versions
 
 from .inputs import as_pil, photo
 
@@ -117,7 +117,7 @@ CONTRACTS = {
     ),
     "_log_ratio": lambda: v2.RandomResizedCrop(8, ratio=(1.0, 1.0))._log_ratio.tolist() == [0, 0],
     "_geometry _check_interpolation": lambda: (
-        {_geometry._check_interpolation(x) for x in (2, "bilinear")} == {BILINEAR}
+        {_geometry._check_interpolation(x) for x in (2, BILINEAR)} == {BILINEAR}
     ),
     "_parse_pad_padding": lambda: _geometry._parse_pad_padding([1, 2, 3, 4]) == [1, 3, 2, 4],
     "_center_crop_parse_output_size": lambda: _geometry._center_crop_parse_output_size([3]) == [3, 3],
@@ -165,21 +165,13 @@ def test_no_private_name_is_used_without_a_contract():
                 used.update([*node.module.split("."), *(alias.name for alias in node.names)])
             elif isinstance(node, ast.Attribute) and getattr(node.value, "id", None) != "self":
                 used.add(node.attr)
+            elif isinstance(node, ast.Constant) and path.stem == "_versions":
+                used.update(str(node.value).split("."))
     private = {name for name in used - own if name.startswith("_") and not name.endswith("__")}
     assert private - {"_replace", "_make"} <= set(" ".join(CONTRACTS).split())
 
 
-def test_what_the_cuda_path_assumes_of_dali():
-    class Stream:
-        cuda_stream = 1234  # as on a torch.cuda.Stream
-
-    assert types._raw_cuda_stream_ptr(Stream()).value == 1234
-    assert "self.outputs(cuda_stream)" in inspect.getsource(Pipeline.run)
-    assert "cuda_stream" in inspect.signature(Pipeline.feed_input).parameters
-    assert {"as_reshaped_tensor", "shape"} <= set(dir(tensors.TensorListGPU))
-    assert {"__dlpack__", "__dlpack_device__"} <= set(dir(tensors.TensorGPU))
-
-
+@pytest.mark.skipif(not _versions.PILLOW_LENDS_PIXELS, reason="this Pillow has no Arrow interface")
 @pytest.mark.parametrize("channels", [1, 3])
 def test_pillow_lends_its_pixels(channels):
     image = as_pil(photo()[:channels]).copy()

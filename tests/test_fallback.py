@@ -7,12 +7,13 @@ import pytest
 import torch
 from torchvision import transforms as v1
 from torchvision import tv_tensors
+from torchvision.transforms import InterpolationMode as Mode
 from torchvision.transforms import _presets, v2
 
 import dalivision
 
 from .catalogue import MEAN, STD
-from .inputs import as_pil, detection_sample, photo, photos
+from .inputs import as_pil, detection_sample, if_present, photo, photos
 from .oracle import EACH_LOWERING, assert_parity, random_state
 
 
@@ -50,7 +51,7 @@ FALLBACKS = {
     "subclass of Tensor": (v2.RandomInvert(1), photo().as_subclass(Tagged)),
     "shape is": (v2.RandomInvert(1), photo()[0]),
     "one-column": (v2.Resize((9, 1)), photo() / 255),
-    "Hamming": (v2.Resize(30, "hamming"), as_pil(photo())),
+    "Hamming": (v2.Resize(30, Mode.HAMMING), as_pil(photo())),
     "torch.int16 is not translated": (v2.ToDtype(torch.int16, scale=True), photo()),
 }
 
@@ -89,8 +90,8 @@ def test_steps_around_a_fallback_stay_native(lowering, always_pipeline, runs):
         (v2.LinearTransformation(torch.eye(48), torch.ones(48)), (photo(4, 4) / 255,)),
         (v1.LinearTransformation(torch.eye(48), torch.ones(48)), (photo(4, 4) / 255,)),
         (_presets.OpticalFlow(), (tv_tensors.Image(photo()), tv_tensors.Image(photo(index=1)))),
-        (v2.SetClampingMode("hard"), detection_sample()),
-        (v2.SanitizeKeyPoints(), detection_sample()),
+        *((each, detection_sample()) for each in if_present("SetClampingMode", "hard")),
+        *((each, detection_sample()) for each in if_present("SanitizeKeyPoints")),
         (v2.SanitizeBoundingBoxes(min_size=40, labels_getter=lambda s: s[1]["labels"]), detection_sample()),
     ],
 )

@@ -6,8 +6,6 @@ import inspect
 import io
 import pickle
 import pickletools
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,6 +14,7 @@ import pytest
 import torch
 import torchvision.transforms
 from torchvision import tv_tensors
+from torchvision.transforms import InterpolationMode as Mode
 from torchvision.transforms import v2
 
 import dalivision
@@ -159,7 +158,7 @@ def test_autograd_and_autocast_contexts(context, lowering):
         assert assert_parity(RECIPE, photos(2), lowering=lowering, scale=5, strict=True) is not None
         for transform in (
             v2.GaussianBlur(3),
-            v2.RandomRotation(9, "bilinear"),
+            v2.RandomRotation(9, Mode.BILINEAR),
             v2.RandomAdjustSharpness(2, 1),
         ):
             assert assert_parity([transform], photo() / 255, bound=ONE_LEVEL, lowering=lowering) is not None
@@ -212,31 +211,6 @@ def test_another_default_dtype():
         torch.set_default_dtype(torch.float32)
 
 
-def test_where_dali_is_not_installed():
-    program = """
-import sys, warnings
-sys.modules["nvidia.dali"] = None
-import io, torch, dalivision
-from torchvision.transforms import v2
-from tests.inputs import as_pil, photo, photos
-from tests.oracle import assert_parity
-
-with warnings.catch_warnings(record=True, action="always") as caught:
-    recipe = [v2.RandomResizedCrop(20), v2.RandomApply([v2.ColorJitter(1)]), v2.ToDtype(torch.float32)]
-    file = io.BytesIO()
-    as_pil(photo()).save(file, "JPEG")
-    for value in (photos(2), as_pil(photo()), photo().permute(1, 2, 0).numpy()):
-        assert assert_parity([v2.ToImage(), *recipe], value) is not None
-    compose = dalivision.Compose([dalivision.Decode(), *recipe], num_threads=2)
-    (batch,) = dalivision.DataLoader([file.getvalue()] * 3, 3, transform=compose)
-    assert batch.shape == (3, 3, 20, 20)
-    assert compose.batch([file.getvalue()] * 3).shape == (3, 3, 20, 20)
-    assert "not available" in str(compose.explain(file.getvalue()))
-assert ["DALI is not available" in str(warning.message) for warning in caught] == [True]
-"""
-    subprocess.run([sys.executable, "-c", program], check=True, timeout=300, cwd=Path(__file__).parents[1])
-
-
 def test_preview_undoes_normalize():
     image = photo(224, 224)
     sheet = v2.functional.pil_to_tensor(dalivision.Compose(NORM).preview(image, n=2))
@@ -250,7 +224,7 @@ def test_preview_draws_annotations_and_strips():
         detection_sample(),
     )
     bare = compose.preview(image, n=1).tobytes()
-    for name in ("boxes", "masks", "points"):
+    for name in target.keys() - {"labels", "name"}:
         assert compose.preview(image, target[name], n=1).tobytes() != bare
     assert compose.preview(tv_tensors.Video(photos(5)), n=1).width == 5 * 129 - 1 + 2 * 6
     with pytest.raises(ValueError, match="at least 1"):

@@ -16,6 +16,7 @@ import pytest
 import torch
 from torch.utils import data
 from torchvision import transforms as v1
+from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import dalivision
@@ -207,7 +208,7 @@ def test_workers_send_a_batch_as_one_block():
 def test_typed_samples_come_through_workers_whole():
     samples = [
         detection_sample(),
-        detection_sample(box_format="CXCYWHR"),
+        detection_sample(box_format=list(tv_tensors.BoundingBoxFormat)[-1].name),
         (photo()[:, ::2], torch.zeros(0, 4)),
     ]
     recipe = [v2.RandomHorizontalFlip(1)]

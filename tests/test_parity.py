@@ -9,6 +9,7 @@ from torchvision.transforms import _presets, v2
 
 import dalivision
 from dalivision._translate.registry import ANNOTATION_UTILITIES, LEFT_TO_TORCHVISION
+from dalivision._versions import add_note
 
 from . import contract
 from .catalogue import CASES
@@ -39,7 +40,7 @@ def test_transform_meets_the_contract(case, lowering):
                     assert any(reason in str(refusal) for reason in allowed), refusal
                     accepted += contract.check(*arguments) is not None
             except Exception as error:
-                error.add_note(f"{case.transform} on {name!r} with seed {seed}")
+                add_note(error, f"{case.transform} on {name!r} with seed {seed}")
                 raise
     assert accepted
 
@@ -54,4 +55,4 @@ def test_every_public_transform_is_accounted_for():
     classes -= {v2.Transform, v1.InterpolationMode, v1.AutoAugmentPolicy}
     reasons = LEFT_TO_TORCHVISION | ANNOTATION_UTILITIES
     held = {type(case.transform) for case in CASES} - {torch.nn.Sequential}
-    assert classes == held | TESTED_APART | {cls for cls, reason in reasons.items() if reason}
+    assert classes == held | TESTED_APART | ({cls for cls, reason in reasons.items() if reason} & classes)

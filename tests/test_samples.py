@@ -8,12 +8,13 @@ import pytest
 import torch
 from torchvision import transforms as v1
 from torchvision import tv_tensors
+from torchvision.transforms import InterpolationMode as Mode
 from torchvision.transforms import v2
 
 import dalivision
 
 from .catalogue import CASES, MEAN, STD
-from .inputs import as_pil, detection_sample, noise, photo, photos
+from .inputs import as_pil, detection_sample, if_present, noise, photo, photos
 from .oracle import EACH_LOWERING, Bound, assert_parity, both, image_pairs
 
 Pair = collections.namedtuple("Pair", "image label")
@@ -40,7 +41,7 @@ def test_one_draw_moves_the_whole_sample(case):
 @pytest.mark.parametrize("lowering", EACH_LOWERING)
 @pytest.mark.parametrize("box_format", [box_format.name for box_format in tv_tensors.BoundingBoxFormat])
 def test_boxes_of_every_format(box_format, lowering):
-    recipe = [*GEOMETRY, v2.ClampBoundingBoxes(), v2.ClampKeyPoints(), v2.SanitizeBoundingBoxes()]
+    recipe = [*GEOMETRY, v2.ClampBoundingBoxes(), *if_present("ClampKeyPoints"), v2.SanitizeBoundingBoxes()]
     for seed in range(3):
         sample = detection_sample(box_format=box_format)
         assert assert_parity(recipe, *sample, lowering=lowering, seed=seed, strict=True)
@@ -130,7 +131,7 @@ def test_pil_colour_steps_are_identical_for_every_colour():
 
 
 @pytest.mark.parametrize("size", [(300, 2, 20, 5), (120, 40, 30, 38), (40, 120, 38, 30), (90, 20, 80, 60)])
-@pytest.mark.parametrize("mode", ["bilinear", "bicubic", "lanczos", "nearest"])
+@pytest.mark.parametrize("mode", ["bilinear", Mode.BICUBIC, Mode.LANCZOS, Mode.NEAREST])
 def test_pil_resize_is_identical_in_either_order_of_passes(size, mode):
     assert_parity(
         [v2.Resize(size[2:], mode), v2.RandomVerticalFlip(1)], as_pil(noise(3, *size[:2])), strict=True

@@ -168,4 +168,5 @@ def _build_jpeg(frames: DataNode, quality: DataNode) -> DataNode:
 
 
 def jpeg(step: steps.Jpeg, form: Form) -> Operator:
-    return Operator(_build_jpeg, (), {"quality": ints(step.quality)}, "FHWC")
+    # On a GPU this operator is another codec than libjpeg, up to 36 levels away.
+    return Operator(_build_jpeg, (), {"quality": ints(step.quality)}, "FHWC", is_host_only=True)

@@ -96,21 +96,25 @@ def _shift(x: float, y: float) -> np.ndarray:
     return np.array([[1, 0, x], [0, 1, y], [0, 0, 1]])
 
 
-def _build_erase(frames: DataNode, anchor: DataNode, shape: DataNode, fill: DataNode) -> DataNode:
-    return fn.erase(frames, anchor=anchor, shape=shape, axis_names="HW", fill_value=fill)
-
-
-def _build_paste(
-    frames: DataNode, anchor: DataNode, shape: DataNode, patch: DataNode, start: DataNode, size: DataNode
+def _build_erase(
+    frames: DataNode, dtype: torch.dtype, values: DataNode, shape: DataNode, start: DataNode, size: DataNode
 ) -> DataNode:
-    patch = patch.gpu() if frames.device == "gpu" else patch
-    return _build_erase(frames, anchor, shape, 0.0) + build_window(patch, "pad", (0.0,), start, size)
+    """Selects by bits, which keeps NaN where it is. The GPU's `fn.erase` would make the host wait."""
+    is_byte = dtype is torch.uint8
+    patch = build_window(values.gpu() if frames.device == "gpu" else values, "clamp", (0.0,), [0, 0], shape)
+    kept = build_window(patch ^ patch, "pad", (255.0 if is_byte else -1.0,), start, size)
+    bits = frames if is_byte else fn.reinterpret(frames, dtype=DALIDataType.INT32, layout="FCHW")
+    erased = (bits & kept) | build_window(patch, "pad", (0.0,), start, size)
+    return erased if is_byte else fn.reinterpret(erased, dtype=DALIDataType.FLOAT, layout="FCHW")
 
 
 def erase(step: Erase, form: Form) -> Operator:
     top, left, height, width = step.window
-    drawn = {"anchor": floats(top, left), "shape": floats(height, width)}
-    if step.values.shape[1:] == (1, 1):
-        return Operator(_build_erase, (), {**drawn, "fill": floats(step.values.flatten().tolist())})
-    placing = {"start": ints(-top, -left), "size": ints(form.height, form.width)}
-    return Operator(_build_paste, (), {**drawn, "patch": step.values[None].numpy(), **placing})
+    values = step.values[None].numpy()
+    drawn = {
+        "values": values if form.dtype is torch.uint8 else values.view(np.int32),
+        "shape": ints(height, width),
+        "start": ints(-top, -left),
+        "size": ints(form.height, form.width),
+    }
+    return Operator(_build_erase, (form.dtype,), drawn)

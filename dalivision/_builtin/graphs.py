@@ -18,6 +18,7 @@ DTYPES = {
     torch.float32: DALIDataType.FLOAT,
     torch.float64: DALIDataType.FLOAT64,
 }
+TORCH_DTYPES = {theirs: ours for ours, theirs in DTYPES.items()}
 
 
 class Operator(NamedTuple):
@@ -27,6 +28,7 @@ class Operator(NamedTuple):
     fixed: tuple[Hashable, ...]
     drawn: dict[str, np.ndarray]
     layout: str = "FCHW"
+    is_host_only: bool = False
 
 
 class Structure(NamedTuple):
@@ -48,7 +50,8 @@ def input_name(position: int, name: str) -> str:
 
 
 def frames_input(name: str, device: str, layout: str = "FCHW") -> DataNode:
-    return fn.external_source(name=name, device=device, layout=layout, no_copy=True)
+    # Memory that DALI shares on a GPU, it reads without waiting for the stream that writes it.
+    return fn.external_source(name=name, device=device, layout=layout, no_copy=device == "cpu")
 
 
 def define(structure: Structure) -> DataNode:

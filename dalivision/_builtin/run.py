@@ -1,29 +1,37 @@
 """Runs pictures through their stages, all those together that are due for the same graph."""
 
+import ctypes
 import dataclasses
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from nvidia.dali import fn
 from nvidia.dali.data_node import DataNode
 
-from .. import _executor
+from .. import _cuda, _executor
 from .._decoder import decoder_inputs
 from .._encoded import Encoded
 from .._frames import as_tensor, split_evenly
 from .._options import Settings
-from .._picture import Picture
+from .._picture import CPU, Picture
 from .._plan import fuse, split_leading_crop
 from .._steps import Crop, Form, Mix
 from . import graphs
+from .gpus import on_gpus
 from .stages import Stage, is_chained, lower
 
 # A pipeline's batch size is fixed when it is built. It holds this many samples, or a power of four more.
 _SMALLEST_CAPACITY = 64
+# GPU operators put a run's planes, or its tiles of 65,536 values, on an axis of the launch grid that
+# ends at 65,535. Past that they leave their output unwritten, or abort the process.
+MAX_PLANES, _MAX_VALUES = 65_535, 2**31
+
+Result = TypeVar("Result")
 
 
 @dataclasses.dataclass
@@ -39,20 +47,38 @@ class _Task:
 
 def run(pictures: Sequence[Picture], settings: Settings) -> list[torch.Tensor]:
     """The results, which after a JPEG step are not contiguous."""
-    tasks = _complete([_start(picture) for picture in pictures], settings)
-    # A part of a batch would keep all of it alive, and be saved with all of it.
-    owned = [task.frames if _is_whole_batch([task]) else task.frames.clone() for task in tasks]
-    return [frames.view(picture.shape) for frames, picture in zip(owned, pictures, strict=True)]
+
+    def separate(tasks: list[_Task]) -> list[torch.Tensor]:
+        # A part of a batch would keep all of it alive, and be saved with all of it.
+        owned = [task.frames if _is_whole_batch([task]) else task.frames.clone() for task in tasks]
+        return [frames.view(picture.shape) for frames, picture in zip(owned, pictures, strict=True)]
+
+    return _compute(pictures, settings, separate)
 
 
 def run_stacked(pictures: Sequence[Picture], settings: Settings) -> torch.Tensor:
-    tasks = _complete([_start(picture) for picture in pictures], settings)
-    batch: Any = (
-        tasks[0].batch
-        if _is_whole_batch(tasks) and tasks[0].frames.is_contiguous()
-        else torch.cat([task.frames for task in tasks])
-    )
-    return batch.contiguous().view(len(pictures), *pictures[0].shape)
+    def stack(tasks: list[_Task]) -> torch.Tensor:
+        batch: Any = (
+            tasks[0].batch
+            if _is_whole_batch(tasks) and tasks[0].frames.is_contiguous()
+            else torch.cat([task.frames for task in tasks])
+        )
+        return batch.contiguous().view(len(pictures), *pictures[0].shape)
+
+    return _compute(pictures, settings, stack)
+
+
+def _compute(
+    pictures: Sequence[Picture], settings: Settings, finish: Callable[[list[_Task]], Result]
+) -> Result:
+    def compute() -> Result:
+        tasks = [_start(picture) for picture in pictures]
+        _move(tasks, [task.device for task in tasks])
+        return finish(_complete(tasks, settings))
+
+    gpus = {picture.device for picture in pictures} - {CPU}
+    is_from_host = not any(isinstance(p.source, torch.Tensor) and p.source.is_cuda for p in pictures)
+    return on_gpus(compute, gpus, is_from_host) if gpus else compute()
 
 
 def _is_whole_batch(tasks: Sequence[_Task]) -> bool:
@@ -80,8 +106,24 @@ def _start(picture: Picture) -> _Task:
         steps, form = rest, cropped
     frames = frames.reshape(-1, *form[:3])
     if picture.selection is not None:
-        frames = frames[list(picture.selection)]
-    return _Task(frames.to(picture.device).contiguous(), picture.device, lower(steps, form))
+        # An index would have to be sent to a GPU first, which makes the host wait for it.
+        frames = torch.stack([frames[index] for index in picture.selection])
+    return _Task(frames, picture.device, lower(steps, form))
+
+
+def _move(tasks: Sequence[_Task], devices: Sequence[torch.device]) -> None:
+    """Puts each task's frames on its device, with one upload for each GPU."""
+    uploads = defaultdict(list)
+    for task, device in zip(tasks, devices, strict=True):
+        if task.window is None and task.frames.device != device:
+            task.batch = None
+            if task.frames.is_cpu:
+                uploads[device].append(task)
+            else:
+                task.frames = task.frames.to(device)
+    for device, group in uploads.items():
+        for task, frames in zip(group, _cuda.upload([task.frames for task in group], device), strict=True):
+            task.frames = frames
 
 
 def _complete(tasks: list[_Task], settings: Settings) -> list[_Task]:
@@ -93,27 +135,76 @@ def _complete(tasks: list[_Task], settings: Settings) -> list[_Task]:
             due[_next_structure(task), task.device, channels].append(task)
         # The longest way first, so that all meet for the last stage and leave it as one batch.
         (structure, *_), group = max(due.items(), key=lambda item: max(len(task.stages) for task in item[1]))
-        size = settings.batch_size or len(group)
-        for start in range(0, len(group), size):
-            if structure is None:
-                _mix(group[start : start + size], settings)
+        for part in _runs(group, settings):
+            if _is_too_much(_load(part[0])) and len(part[0].frames) > 1:
+                _run_in_halves(part[0], settings)
+            elif structure is None:
+                _mix(part, settings)
+            elif structure.device == _backend(part[0].device):
+                _run_stage(structure, part, part[0].device, settings)
             else:
-                _run_stage(structure, group[start : start + size], settings)
+                _run_on_host(structure, part, settings)
     return tasks
+
+
+def _runs(tasks: list[_Task], settings: Settings) -> list[list[_Task]]:
+    """The tasks in as few runs as the limits allow. One that is too much by itself stands alone."""
+    runs: list[list[_Task]] = [[]]
+    planes = values = 0
+    for task in tasks:
+        own_planes, own_values = _load(task)
+        planes, values = planes + own_planes, values + own_values
+        if runs[-1] and (len(runs[-1]) == settings.batch_size or _is_too_much((planes, values))):
+            runs.append([])
+            planes, values = own_planes, own_values
+        runs[-1].append(task)
+    return runs
+
+
+def _load(task: _Task) -> tuple[int, int]:
+    """Its planes and its values."""
+    if task.window:
+        return 3, 0
+    frames, channels, height, width = task.frames.shape
+    return frames * channels, frames * channels * height * width
+
+
+def _is_too_much(load: tuple[int, int]) -> bool:
+    return load[0] > MAX_PLANES or load[1] > _MAX_VALUES
+
+
+def _run_in_halves(task: _Task, settings: Settings) -> None:
+    stage, halves = task.stages.pop(0), []
+    for first, last in split_evenly(len(task.frames), 2):
+        own = stage._replace(weights=stage.weights[first:last]) if isinstance(stage, Mix) else stage
+        halves.append(_Task(task.frames[first:last], task.device, [own]))
+    task.frames, task.batch = torch.cat([half.frames for half in _complete(halves, settings)]), None
+
+
+def _run_on_host(structure: graphs.Structure, tasks: list[_Task], settings: Settings) -> None:
+    """Takes the frames off the GPU for one stage, in one copy each way."""
+    downloaded = torch.cat([task.frames.flatten() for task in tasks]).cpu()
+    for task, part in zip(tasks, downloaded.split([task.frames.numel() for task in tasks]), strict=True):
+        task.frames = part.view(task.frames.shape)
+    _run_stage(structure, tasks, CPU, settings)
+    _move(tasks, [task.device for task in tasks])
 
 
 def _next_structure(task: _Task) -> graphs.Structure | None:
     stage = task.stages[0]
     if isinstance(stage, Mix):
         return None
-    return graphs.structure_of(stage, _backend(task.device), None if task.window else task.frames.dtype)
+    backend = "cpu" if stage and stage[0].is_host_only else _backend(task.device)
+    return graphs.structure_of(stage, backend, None if task.window else task.frames.dtype)
 
 
 def _backend(device: torch.device) -> str:
     return "gpu" if device.type == "cuda" else "cpu"
 
 
-def _run_stage(structure: graphs.Structure, tasks: list[_Task], settings: Settings) -> None:
+def _run_stage(
+    structure: graphs.Structure, tasks: list[_Task], device: torch.device, settings: Settings
+) -> None:
     inputs: dict[str, Any]
     if structure.dtype is None:
         windows: Any = [task.window for task in tasks]
@@ -136,7 +227,7 @@ def _run_stage(structure: graphs.Structure, tasks: list[_Task], settings: Settin
             # All inputs of a run have one batch size, so the draws are padded to it.
             inputs[graphs.input_name(position, name)] = draws + draws[:1] * (len(owners) - len(draws))
             inputs["owners"] = np.array(owners, np.int32)
-    _collect(_execute(graphs.define, structure, inputs, tasks[0].device, settings), owners, tasks)
+    _collect(_execute(graphs.define, structure, inputs, device, settings), owners, tasks)
     if structure.layout == "FHWC":
         for task in tasks:
             task.frames = task.frames.permute(0, 3, 1, 2)
@@ -178,13 +269,20 @@ def _execute(
     while capacity < len(next(iter(inputs.values()))):
         capacity *= 4
     graph = _executor.Graph(define, structure, settings.threads, capacity, device.index)
-    return _executor.run(graph, inputs, _read)
+    return _executor.run(graph, inputs, functools.partial(_read, device=device))
 
 
-def _read(output: Any) -> tuple[torch.Tensor, list[tuple[int, ...]]]:
+def _read(output: Any, device: torch.device) -> tuple[torch.Tensor, list[tuple[int, ...]]]:
     """An output's samples, which lie end to end, as one flat tensor; and their shapes."""
     shapes = output.shape()
-    return torch.from_dlpack(output.as_reshaped_tensor([sum(map(math.prod, shapes))])), shapes
+    size = sum(map(math.prod, shapes))
+    if device == CPU:
+        return torch.from_dlpack(output.as_reshaped_tensor([size])), shapes
+    # When a tensor that borrows DALI's GPU memory is freed, DALI makes the whole device synchronize.
+    flat = torch.empty(size, dtype=graphs.TORCH_DTYPES[output.dtype], device=device)
+    stream = ctypes.c_void_p(_cuda.current_stream(device).cuda_stream)
+    output.copy_to_external(ctypes.c_void_p(flat.data_ptr()), stream, non_blocking=True)
+    return flat, shapes
 
 
 def _collect(

@@ -102,10 +102,10 @@ def _antialiased(axis: Axis, output: int, weights: Array, real: Pixel) -> tuple[
     taps = min(min(int(centre + support + 0.5), axis.size) - start, len(weights))
     total = largest = 0.0
     for tap in range(taps):
-        weights[tap] = _response(axis, (real(tap + start) - centre + 0.5) * shrink)
-        total += weights[tap]
+        weights[tap] = real(_response(axis, real((real(tap + start) - centre + 0.5) * shrink)))
+        total = real(total + weights[tap])
     for tap in range(taps):
-        weights[tap] /= total
+        weights[tap] = real(weights[tap] / total)
         largest = max(largest, weights[tap])
     return start, taps, largest
 

@@ -7,17 +7,16 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import PIL
 import torch
 
 from .. import _steps as steps
 from .._plan import fuse
 from .._steps import Crop, Dialect, Form, Step, form_after
+from .._versions import pillow_resizes_height_first
 from . import blends, blur, convert, filters, hue, layout, mix, resize, tones, warp
 from .interpreter import ANYTHING, CROP, LINES, PLANES, ROWS
 
 _PIXELS = {torch.uint8: np.uint8, torch.float32: np.float32}
-_PILLOW = tuple(int(part) for part in PIL.__version__.split(".")[:2])
 
 
 class Instruction(NamedTuple):
@@ -120,19 +119,11 @@ def _resize(step: steps.Resize, form: Form, result: Form) -> Iterator[Instructio
         yield Instruction(convert.round_to_bytes(), (), result)
         return
     kernel = resize.resample(pixel, 2 if step.dialect is Dialect.PIL else 1)
-    if step.dialect is Dialect.PIL and _pillow_resizes_height_first(form, step):
+    if step.dialect is Dialect.PIL and pillow_resizes_height_first(*form[1:3], *step[:2]):
         first = (step.height, form.width, window.top, 0, False, False, *args[6:])
         yield Instruction(kernel, first, form._replace(height=window.height), ROWS)
         args = (window.height, step.width, 0, *args[3:])
     yield Instruction(kernel, args, result, ROWS)
-
-
-def _pillow_resizes_height_first(form: Form, step: steps.Resize) -> bool:
-    if step.height >= form.height:
-        return False
-    if _PILLOW >= (13, 0):
-        return form.height - step.height > 2 * (form.width - step.width)
-    return _PILLOW >= (12, 2) and form.height > 100 * form.width
 
 
 def _mix(step: steps.Mix, form: Form, result: Form) -> Iterator[Instruction]:

@@ -5,17 +5,22 @@ import math
 from typing import Any
 
 import torch
-from torchvision.transforms.v2.functional._geometry import _check_interpolation
 
 from .._errors import Declined, require
 from .._picture import PIL_IMAGE, PIXEL_DTYPES, Picture
 from .._steps import Dialect
+from .._versions import check_interpolation
+
+# A frame's channels, and its blocks of 32 rows, each go on an axis of a CUDA launch grid.
+_LAUNCH_GRID_END = 65_535
 
 
 def arithmetic(picture: Picture, dialect: Dialect) -> Dialect:
     """Whose arithmetic applies, for a picture whose dtype the kernels compute in."""
     if picture.form.dtype not in PIXEL_DTYPES:
         raise Declined(f"the dtype is {picture.form.dtype} by then, not uint8 or float32; convert it later")
+    if picture.builtin and max(picture.form.channels, picture.form.height // 32) >= _LAUNCH_GRID_END:
+        raise Declined("the image has more channels or rows than a GPU can launch for; transform it in parts")
     return Dialect.PIL if picture.kind is PIL_IMAGE else dialect
 
 
@@ -39,7 +44,7 @@ def interpolation_name(interpolation: Any, dialect: Dialect) -> str:
 
 @functools.lru_cache(maxsize=None, typed=True)
 def _interpolation_name(interpolation: Any) -> str:
-    return _check_interpolation(interpolation).value
+    return check_interpolation(interpolation).value
 
 
 def fill_levels(fill: Any, picture: Picture) -> tuple[float, ...]:

@@ -9,13 +9,13 @@ import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional
-from torchvision.transforms.v2.functional._utils import _KERNEL_REGISTRY
 
 from .. import _steps as steps
 from .._errors import require
 from .._picture import Picture
 from .._sample import Sample, Twin
 from .._steps import Channels, Convert, Copy, Dialect, Step
+from .._versions import KERNEL_REGISTRY
 from .checks import arithmetic, finite, require_full_precision, require_one_leading_dim
 from .draws import channels_of, fires, make_params, uniform
 from .registry import translates
@@ -76,7 +76,7 @@ def adjust_sharpness(picture: Picture, dialect: Dialect, sharpness_factor: float
 
 def _is_passed_through(picture: Picture, dialect: Dialect, function: object) -> bool:
     """v2 has no Video kernel for some functionals, and its transforms then leave a Video as it is."""
-    return dialect is Dialect.V2 and picture.kind not in _KERNEL_REGISTRY[function]
+    return dialect is Dialect.V2 and picture.kind not in KERNEL_REGISTRY[function]
 
 
 def rgb_to_grayscale(picture: Picture, dialect: Dialect, num_output_channels: int) -> Sequence[Step]:

@@ -16,6 +16,7 @@ from .._errors import Declined, require
 from .._picture import CPU, PIL_IMAGE, PIXEL_DTYPES, Picture
 from .._sample import BARE, Sample, exact_type
 from .._steps import Channels, Convert, Copy, Dialect, Normalize, Step
+from .._versions import optional_class
 from .registry import translates
 from .repeats import Redraw, same_steps
 
@@ -95,9 +96,9 @@ def _convert_image_dtype(t: Any, sample: Sample) -> Redraw:
     return same_steps
 
 
-@translates(v2.ToDtype, v2.ConvertImageDtype)
+@translates(v2.ToDtype, optional_class(v2, "ConvertImageDtype"))
 def _to_dtype(t: Any, sample: Sample) -> Redraw:
-    scale = type(t) is v2.ConvertImageDtype or t.scale
+    scale = type(t) is not v2.ToDtype or t.scale
     for index in sample.targets:
         leaf, dtype = sample.leaves[index], t.dtype
         if type(leaf) is not Picture:
@@ -156,7 +157,7 @@ def _from_array(array: np.ndarray, sample: Sample) -> Any:
     return sample.picture(torch.from_numpy(np.atleast_3d(array)).permute(2, 0, 1))
 
 
-@translates(v1.ToTensor, v2.ToTensor, needs_picture=False)
+@translates(v1.ToTensor, optional_class(v2, "ToTensor"), needs_picture=False)
 def _to_tensor(t: Any, sample: Sample) -> Redraw | None:
     def change(picture: Picture, kind: type) -> None:
         picture.become(torch.Tensor)

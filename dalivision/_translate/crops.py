@@ -7,12 +7,12 @@ import torch
 from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
-from torchvision.transforms.v2.functional._geometry import _center_crop_parse_output_size, _parse_pad_padding
 
 from .._errors import require
 from .._picture import PIL_IMAGE, PIXEL_DTYPES, Picture
 from .._sample import Sample
 from .._steps import Copy, Crop, Dialect, Flip, Mix, Pad, Step
+from .._versions import parse_crop_size, parse_padding
 from .checks import arithmetic, fill_levels, require_one_leading_dim
 from .draws import below, fires, make_params, size_of, stand_in
 from .registry import translates
@@ -43,7 +43,7 @@ def crop(picture: Picture, dialect: Dialect, top: int, left: int, height: int, w
 
 
 def center_crop(picture: Picture, dialect: Dialect, output_size: Any) -> Sequence[Step]:
-    height, width = _center_crop_parse_output_size(output_size)
+    height, width = parse_crop_size(output_size)
     top, left = (
         round(spare / 2) if spare >= 0 else -(-spare // 2)
         for spare in (picture.form.height - height, picture.form.width - width)
@@ -53,7 +53,7 @@ def center_crop(picture: Picture, dialect: Dialect, output_size: Any) -> Sequenc
 
 def pad(picture: Picture, dialect: Dialect, padding: Any, fill: Any, padding_mode: str) -> Sequence[Step]:
     dialect, form = arithmetic(picture, dialect), picture.form
-    left, right, top, bottom = _parse_pad_padding(padding)
+    left, right, top, bottom = parse_padding(padding)
     require(type(left) is type(right) is type(top) is type(bottom) is int, "the padding is not made of ints")
     require(padding_mode in _PADDING_MODES, "the padding mode is unknown")
     if isinstance(fill, list | tuple) and dialect is not Dialect.PIL:

@@ -16,6 +16,7 @@ from .draws import fires, make_params, stand_in, uniform
 from .registry import translates
 
 _MAX_JPEG_SIDE = 65500
+_MAX_BUILTIN_BLUR = 509
 
 
 def gaussian_blur(picture: Picture, dialect: Dialect, kernel_size: Any, sigma: list[float]) -> Sequence[Step]:
@@ -24,6 +25,10 @@ def gaussian_blur(picture: Picture, dialect: Dialect, kernel_size: Any, sigma: l
     width, height = (kernel_size, kernel_size) if isinstance(kernel_size, int) else kernel_size
     for size, side in ((height, picture.form.height), (width, picture.form.width)):
         require(type(size) is int and size % 2 and 0 <= size // 2 < side, "the kernel does not fit the image")
+    require(
+        not picture.builtin or max(height, width) <= _MAX_BUILTIN_BLUR,
+        f"DALI blurs with a window of at most {_MAX_BUILTIN_BLUR}; use a smaller one",
+    )
     require(1e-15 < sigma[0] < 1e15, "sigma is out of range")
     return (Blur(height, width, sigma[0]),)
 

@@ -10,6 +10,7 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
+from .. import _cuda
 from .._errors import Declined
 from .._picture import PIL_IMAGE, PIXEL_DTYPES, Picture
 from .._sample import Sample, Twin
@@ -168,8 +169,7 @@ class _Branch(Sample):
 def _aug_mix(t: Any, sample: Sample, picture: Picture) -> None:
     generators = [torch.default_generator]
     if picture.device.type == "cuda":
-        torch.cuda.init()
-        generators.append(torch.cuda.default_generators[picture.device.index])
+        generators.append(_cuda.generator(picture.device))
     states = [generator.get_state() for generator in generators]
     try:
         mix = _draw_mix(t, sample, picture)

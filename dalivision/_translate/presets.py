@@ -3,8 +3,8 @@
 from typing import Any
 
 import torch
-from torchvision.transforms import _presets
 
+from .. import _versions
 from .._picture import PIL_IMAGE
 from .._sample import Sample
 from .convert import convert_image_dtype, normalize
@@ -20,13 +20,13 @@ def _to_float(sample: Sample) -> None:
     sample.apply(convert_image_dtype, dtype=torch.float32)
 
 
-@translates(_presets.ObjectDetection)
+@translates(_versions.ObjectDetection)
 def _detection(t: Any, sample: Sample) -> Redraw:
     _to_float(sample)
     return same_steps
 
 
-@translates(_presets.ImageClassification, _presets.SemanticSegmentation)
+@translates(_versions.ImageClassification, _versions.SemanticSegmentation)
 def _classification_or_segmentation(t: Any, sample: Sample) -> Redraw:
     if t.resize_size is not None:
         sample.apply(resize, size=t.resize_size, interpolation=t.interpolation, antialias=t.antialias)
@@ -37,7 +37,7 @@ def _classification_or_segmentation(t: Any, sample: Sample) -> Redraw:
     return same_steps
 
 
-@translates(_presets.VideoClassification)
+@translates(_versions.VideoClassification)
 def _video_classification(t: Any, sample: Sample) -> None:
     clips = sample.leaves[0]
     lead = clips.lead

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torchvision import transforms as v1
-from torchvision.transforms import _presets, v2
+from torchvision.transforms import v2
 
 from .._picture import Picture
 from .._sample import BARE, Sample
 from .._steps import Dialect
+from .._versions import OpticalFlow, optional_class
 from .repeats import Repeats, Translate
 
 Translator = TypeVar("Translator", bound=Translate)
@@ -35,17 +36,17 @@ LEFT_TO_TORCHVISION: dict[type, str] = {
     v2.LinearTransformation: _ONE_OPERATION,
     v2.MixUp: _ONE_OPERATION,
     v2.CutMix: _ONE_OPERATION,
-    _presets.OpticalFlow: _ONE_OPERATION,
+    OpticalFlow: _ONE_OPERATION,
 }
 # These stay too, but the pictures beside their boxes and key points need not be computed for them.
 ANNOTATION_UTILITIES: dict[type, str] = dict.fromkeys(
     [
         v2.ClampBoundingBoxes,
-        v2.ClampKeyPoints,
+        optional_class(v2, "ClampKeyPoints"),
         v2.ConvertBoundingBoxFormat,
         v2.SanitizeBoundingBoxes,
-        v2.SanitizeKeyPoints,
-        v2.SetClampingMode,
+        optional_class(v2, "SanitizeKeyPoints"),
+        optional_class(v2, "SetClampingMode"),
     ],
     _NO_PIXELS,
 )

@@ -8,15 +8,12 @@ from typing import Any
 import torch
 from torchvision import transforms as v1
 from torchvision.transforms import InterpolationMode, v2
-from torchvision.transforms.v2.functional._geometry import (
-    _compute_resized_output_size,
-    _do_native_uint8_resize_on_cpu,
-)
 
 from .._errors import require
 from .._picture import Picture
 from .._sample import Sample
 from .._steps import Crop, Dialect, Resize, Step
+from .._versions import TENSORS_HAVE_LANCZOS, resized_size, resizes_bytes_in_fixed_point
 from .checks import arithmetic, interpolation_name, require_one_leading_dim
 from .crops import crop
 from .draws import below, make_params, real_cell, size_of
@@ -32,7 +29,7 @@ def resize(
     require(dialect is Dialect.V2 or size is not None, "v1 needs a size")
     require(size is None or isinstance(size, int) or len(size) in (1, 2), "the size is not one or two ints")
     old_size = picture.form[1:3]
-    new_size = _compute_resized_output_size(old_size, size, max_size)
+    new_size = resized_size(old_size, size, max_size)
     return _scale(picture, dialect, old_size, new_size, interpolation, antialias)
 
 
@@ -47,11 +44,7 @@ def resized_crop(
     interpolation: Any,
     antialias: Any,
 ) -> Sequence[Step]:
-    new_size = (
-        size
-        if type(size) is tuple and len(size) == 2
-        else _compute_resized_output_size((height, width), size)
-    )
+    new_size = size if type(size) is tuple and len(size) == 2 else resized_size((height, width), size)
     return (
         *crop(picture, dialect, top, left, height, width),
         *_scale(picture, dialect, (height, width), new_size, interpolation, antialias),
@@ -71,7 +64,10 @@ def _scale(
         )
         antialias = True
     elif name == "lanczos":
-        require(dialect is Dialect.V2 and antialias, "Lanczos on a tensor takes v2 and antialias=True")
+        require(
+            TENSORS_HAVE_LANCZOS and dialect is Dialect.V2 and antialias,
+            "Lanczos on a tensor takes v2 from torchvision 0.27, and antialias=True",
+        )
     if (height, width) == old:
         return ()
     require_one_leading_dim(picture, dialect)
@@ -94,7 +90,7 @@ def _scale(
 @functools.cache
 def _has_fixed_point_bilinear() -> bool:
     """On some processors v2 goes through floats, as v1 does."""
-    return _do_native_uint8_resize_on_cpu(InterpolationMode.BILINEAR)
+    return resizes_bytes_in_fixed_point(InterpolationMode.BILINEAR)
 
 
 @translates(v1.Resize, v2.Resize)

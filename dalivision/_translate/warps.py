@@ -6,11 +6,9 @@ from typing import Any
 import torch
 from torchvision import transforms as v1
 from torchvision import tv_tensors
-from torchvision.transforms import _functional_tensor, v2
-from torchvision.transforms import functional as v1_functional
-from torchvision.transforms.v2._utils import _get_fill
-from torchvision.transforms.v2.functional import _geometry
+from torchvision.transforms import InterpolationMode, v2
 
+from .. import _versions
 from .._errors import require
 from .._picture import Picture
 from .._sample import DECLINED, Sample, Twin
@@ -63,11 +61,13 @@ def rotate(
             return (Flip(True, True) if angle else Copy(),)
         if center is None and angle in (90, 270) and (expand or height == width):
             sine = 1 if angle == 90 else -1
-            return _warp(picture, dialect, (0, -sine, 0, sine, 0, 0), (width, height), "nearest", None)
+            return _warp(
+                picture, dialect, (0, -sine, 0, sine, 0, 0), (width, height), InterpolationMode.NEAREST, None
+            )
     matrix = _inverse_matrix(picture, dialect, center, -angle, (0, 0), 1.0, (0.0, 0.0))
     if expand:
-        module = _functional_tensor if dialect is Dialect.V1 else _geometry
-        width, height = module._compute_affine_output_size(matrix, width, height)
+        expanded_size = _versions.v1_expanded_size if dialect is Dialect.V1 else _versions.v2_expanded_size
+        width, height = expanded_size(matrix, width, height)
         picture.check_size(height, width)
     return _warp(picture, dialect, matrix, (height, width), interpolation, fill)
 
@@ -81,7 +81,7 @@ def perspective(
     fill: Any,
     coefficients: Any = None,
 ) -> Sequence[Step]:
-    matrix = coefficients or v1_functional._get_perspective_coeffs(startpoints, endpoints)
+    matrix = coefficients or _versions.perspective_coefficients(startpoints, endpoints)
     return _warp(picture, dialect, matrix, picture.form[1:3], interpolation, fill)
 
 
@@ -92,10 +92,10 @@ def _inverse_matrix(
     if center is not None:
         require(isinstance(center, list | tuple), "the center is not a list or a tuple")
         pivot = [center[0] - picture.form.width * 0.5, center[1] - picture.form.height * 0.5]
-    module = v1_functional if dialect is Dialect.V1 else _geometry
-    return module._get_inverse_affine_matrix(
-        pivot, angle, [float(shift) for shift in translate], scale, shear
+    invert = (
+        _versions.v1_inverse_affine_matrix if dialect is Dialect.V1 else _versions.v2_inverse_affine_matrix
     )
+    return invert(pivot, angle, [float(shift) for shift in translate], scale, shear)
 
 
 def _warp(
@@ -137,8 +137,10 @@ def _warp_mask(mask: Any, sample: Sample, twin: Twin, arguments: dict[str, Any])
     require(type(mask) is tv_tensors.Mask, "it is no mask")
     picture = sample.picture(mask.as_subclass(torch.Tensor)[None])
     require(not picture.obstacle and not picture.builtin, "the kernels do not take it")
-    fill = _get_fill(sample.transform._fill, tv_tensors.Mask)
-    picture.extend(twin(picture, Dialect.V2, **{**arguments, "interpolation": "nearest", "fill": fill}))
+    fill = _versions.fill_for_type(sample.transform._fill, tv_tensors.Mask)
+    picture.extend(
+        twin(picture, Dialect.V2, **{**arguments, "interpolation": InterpolationMode.NEAREST, "fill": fill})
+    )
     return sample.compute([picture])[0][0].as_subclass(tv_tensors.Mask)
 
 

@@ -1,0 +1,275 @@
+"""torch's CUDA tensors and streams, on the stand-in. A "CUDA tensor" is a CPU tensor with a marked storage.
+
+Its operations are computed at once, and recorded as work of the current stream.
+"""
+
+import contextlib
+import dataclasses
+import threading
+import types
+import weakref
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from dalivision import _cuda, _executor
+
+from . import cuda_standin
+from .cuda_standin import DaliRun, TorchWork, Upload, control, log
+
+DEVICES = 2
+_thread = threading.local()
+_alive = None  # during a recording, its storages: so that an address names only one of them
+_generators = [torch.Generator() for _ in range(DEVICES)]
+
+
+def _index(device):
+    index = device if device is None or isinstance(device, int) else torch.device(device).index
+    return control().control_current_device() if index is None else index
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stream:
+    device: torch.device
+    cuda_stream: int
+
+    @property
+    def handle(self):
+        return self.cuda_stream or control().control_default_stream(self.device.index)
+
+    def wait_stream(self, other):
+        control().control_wait_stream(self.handle, other.handle)
+
+    def synchronize(self):
+        control().standin_cudaStreamSynchronize(self.handle)
+
+
+def new_stream(device=None):
+    index = _index(device)
+    return _Stream(torch.device("cuda", index), control().control_new_stream(index, True))
+
+
+def current_stream(device=None):
+    index = _index(device)
+    return vars(_thread).get(index) or _Stream(torch.device("cuda", index), 0)
+
+
+def _set_stream(stream):
+    control().standin_cudaSetDevice(stream.device.index)  # as torch does, which makes a context there
+    vars(_thread)[stream.device.index] = stream
+
+
+@contextlib.contextmanager
+def on_stream(stream):
+    before, there = current_stream(), current_stream(stream.device)
+    _set_stream(stream)
+    try:
+        yield
+    finally:
+        _set_stream(there)
+        _set_stream(before)
+
+
+@contextlib.contextmanager
+def on_device(device):
+    before = _index(None)
+    control().standin_cudaSetDevice(_index(device))
+    try:
+        yield
+    finally:
+        if before != _index(None):
+            control().control_select_device(before)
+
+
+@dataclasses.dataclass
+class Block:
+    """A storage on a GPU. torch would reuse it as soon as it is freed and its `guards` are done."""
+
+    address: int
+    size: int
+    device: torch.device
+    guards: set
+    users: set
+
+
+def _block(tensor):
+    return getattr(tensor.untyped_storage(), "block", None) if tensor.layout is torch.strided else None
+
+
+def _place(tensor, device):
+    storage = tensor.untyped_storage()
+    storage.block = Block(storage.data_ptr(), storage.nbytes(), device, {current_stream(device)}, set())
+    # Some of DALI's copies leave their direction to CUDA, which must know that this is device memory.
+    control().control_borrow(storage.data_ptr(), storage.nbytes())
+    weakref.finalize(storage, control().control_return_borrowed, storage.data_ptr())
+    return tensor
+
+
+def _use(tensors, stream):
+    for tensor in tensors:
+        _block(tensor).users.add(stream)
+        if _alive is not None:
+            _alive.append(tensor.untyped_storage())
+    return sorted({_block(tensor).address for tensor in tensors})
+
+
+def _work(label, device, reads, writes, kind=TorchWork, **fields):
+    stream = current_stream(device)
+    log(stream.handle, kind, label=label, reads=_use(reads, stream), writes=_use(writes, stream), **fields)
+
+
+def _tensors(*values):
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+
+
+def _is_cuda(device):
+    return isinstance(device, str | torch.device) and torch.device(device).type == "cuda"
+
+
+def _to(tensor, *args, **kwargs):
+    copy = kwargs.pop("copy", False)
+    if args and isinstance(args[0], torch.Tensor):
+        args = (_describe(args[0], "device"), args[0].dtype)
+    device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
+    source = _describe(tensor, "device")
+    target = torch.device("cuda", _index(device)) if _is_cuda(device) else device or source
+    if target == source:
+        return _call(torch.Tensor.to, (tensor, dtype or tensor.dtype), {"copy": copy})
+    result = tensor.to(dtype or tensor.dtype, copy=True)
+    if source.type == "cuda":
+        _work("download", source, [tensor], [])
+        current_stream(source).synchronize()
+    if target.type == "cuda":
+        is_pinned = hasattr(tensor.untyped_storage(), "is_marked_pinned")
+        _work(
+            "upload", target, [], [_place(result, target)], Upload, is_pinned=is_pinned, nbytes=result.nbytes
+        )
+        if not (is_pinned and non_blocking):
+            current_stream(target).synchronize()
+    return result
+
+
+def _describe(tensor, name):
+    block = _block(tensor)
+    if block is None:
+        return getattr(tensor, name)
+    return {"device": block.device, "is_cuda": True, "is_cpu": False}[name]
+
+
+def _array_interface(tensor):
+    if _block(tensor) is None:
+        raise AttributeError("__cuda_array_interface__")
+    interface = tensor.detach().as_subclass(torch.Tensor).numpy().__array_interface__
+    return {"version": 2, **{key: interface[key] for key in ("typestr", "shape", "strides", "data")}}
+
+
+def _pinned(tensor):
+    control().standin_cudaSetDevice(_index(None))  # pinned memory needs a context
+    tensor.untyped_storage().is_marked_pinned = True
+    return tensor
+
+
+_SPECIAL = {
+    torch.Tensor.to: _to,
+    torch.Tensor.cpu: lambda tensor: _to(tensor, "cpu"),
+    torch.Tensor.cuda: lambda tensor, device=None: _to(tensor, torch.device("cuda", _index(device))),
+    torch.Tensor.get_device: lambda tensor: _block(tensor).device.index if _block(tensor) else -1,
+    torch.Tensor.device.__get__: lambda tensor: _describe(tensor, "device"),
+    torch.Tensor.is_cuda.__get__: lambda tensor: _describe(tensor, "is_cuda"),
+    torch.Tensor.is_cpu.__get__: lambda tensor: _describe(tensor, "is_cpu"),
+    torch.Tensor.__cuda_array_interface__.__get__: _array_interface,
+}
+_READ_BY_THE_HOST = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "equal", "nonzero"}
+_TAKE_HOST_TENSORS = {"__getitem__", "__setitem__", "copy_"}
+_ONLY_DESCRIBE = {"__get__", "data_ptr", "stride", "size", "is_contiguous", "numel"}
+
+
+def _call(function, args, kwargs):
+    name, inputs = function.__name__, _tensors(args, kwargs)
+    reads = [tensor for tensor in inputs if _block(tensor)]
+    if kwargs.pop("pin_memory", False):
+        return _pinned(function(*args, **kwargs))
+    if _is_cuda(kwargs.get("device")):
+        if name in ("tensor", "as_tensor"):
+            return _to(function(*args, **{**kwargs, "device": None}), kwargs["device"])
+        device, kwargs["device"] = torch.device("cuda", _index(kwargs["device"])), "cpu"
+    elif reads:
+        device = _block(reads[0]).device
+    else:
+        return function(*args, **kwargs)
+    if name in ("numpy", "__array__") and not kwargs.get("force"):
+        raise TypeError("can't convert a CUDA tensor to numpy")
+    is_mixed = any(tensor.ndim and _describe(tensor, "device") != device for tensor in inputs)
+    if is_mixed and name not in _TAKE_HOST_TENSORS:
+        raise RuntimeError(f"{name} expected all tensors to be on the same device")
+    result = function(*args, **kwargs)
+    writes = [_place(tensor, device) for tensor in _tensors(result) if not _block(tensor)]
+    if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
+        writes += [tensor for tensor in inputs[:1] if _block(tensor)]
+    if name == "empty":
+        _use(writes, current_stream(device))
+    elif writes or name in _READ_BY_THE_HOST:
+        _work(name, device, reads, writes)
+    if is_mixed or name in _READ_BY_THE_HOST:
+        current_stream(device).synchronize()
+    return result
+
+
+class _CudaTensors(TorchFunctionMode):
+    def __torch_function__(self, function, kinds, args=(), kwargs=None):
+        if special := _SPECIAL.get(function):
+            return special(*args, **kwargs or {})
+        if function.__name__ in _ONLY_DESCRIBE:
+            return function(*args, **kwargs or {})
+        return _call(function, args, dict(kwargs or {}))
+
+
+@contextlib.contextmanager
+def record():
+    """`cuda_standin.record`, with the blocks of device memory that were used as its `blocks`."""
+    global _alive
+    _alive = []
+    try:
+        with cuda_standin.record() as recording:
+            yield recording
+        recording.blocks = {storage.block.address: storage.block for storage in _alive}
+    finally:
+        _alive = None
+
+
+def _note_runs():
+    run_on_stream = _executor._run_on_stream
+
+    def noted(pipeline, inputs, stream):
+        if _alive is not None:
+            with torch._C.DisableTorchFunction():
+                fed = [tensor for tensor in _tensors(inputs) if _block(tensor)]
+                log(None, DaliRun, reads=_use(fed, stream))
+        return run_on_stream(pipeline, inputs, stream)
+
+    _executor._run_on_stream = noted
+
+
+def install():
+    """Gives this process, and each thread that it starts from now on, two GPUs."""
+    cuda_standin.install()
+    _cuda.cuda = types.SimpleNamespace(
+        Stream=new_stream,
+        current_stream=current_stream,
+        stream=on_stream,
+        device=on_device,
+        device_count=lambda: DEVICES,
+        current_device=lambda: _index(None),
+        synchronize=lambda device: current_stream(device).synchronize(),
+        default_generators=_generators,
+        **dict.fromkeys(["is_available", "is_initialized"], lambda: True),
+        **dict.fromkeys(["init", "empty_cache", "_is_in_bad_fork"], lambda: False),
+    )
+    torch.Tensor.record_stream = lambda tensor, stream: _block(tensor).guards.add(stream)
+    _note_runs()
+    run_thread = threading.Thread.run
+    threading.Thread.run = lambda thread: _CudaTensors().__enter__() and run_thread(thread)
+    _CudaTensors().__enter__()
+    # The package takes a mode for a sign that torch's defaults were changed. This one changes none.
+    torch._C._is_torch_function_mode_enabled = lambda: False
