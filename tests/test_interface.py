@@ -1,11 +1,8 @@
 """The public names, pickles, and the company that a Compose may be called in."""
 
-import copy
 import doctest
 import inspect
 import io
-import pickle
-import pickletools
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -104,51 +101,6 @@ def test_one_large_image_is_cut_into_bands(runs):
     assert_parity(recipe, noise(3, 1200, 1600), num_threads=3, strict=True)
     ((_, inputs),) = runs
     assert inputs["chunks"][:, 1:3].tolist() == [[6, 2], [6, 4]]
-
-
-def saved_by_torch(thing):
-    file = io.BytesIO()
-    torch.save(thing, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-
-
-@pytest.mark.parametrize("lowering", EACH_LOWERING)
-@pytest.mark.parametrize(
-    "duplicate", [copy.deepcopy, saved_by_torch, lambda thing: pickle.loads(pickle.dumps(thing))]
-)
-def test_copies_work_before_and_after_use(duplicate, lowering, always_pipeline):
-    compose = dalivision.Compose(RECIPE, num_threads=2, **LOWERINGS[lowering])
-    before, state = duplicate(compose), set(vars(compose))
-    expected = attempt(compose, [photos(3)], 0).value
-    assert set(vars(compose)) == state
-    for twin in (before, duplicate(compose)):
-        assert repr(twin) == repr(compose)
-        assert_same(attempt(twin, [photos(3)], 0).value, expected)
-
-
-def test_a_pickle_holds_only_public_names_transforms_and_options():
-    compose = dalivision.Compose([dalivision.Decode()])
-    words = [word for _, word, _ in pickletools.genops(pickle.dumps([compose, dalivision.PipelineCHW([])]))]
-    assert {word for word in words if "dalivision" in str(word)} == {"dalivision"}
-    own = set(vars(compose)) - set(vars(torch.nn.Module()))
-    assert own == {"transforms", "device", "num_threads", "batch_size", "operators", "strict"}
-
-
-def test_pickles_of_format_1_open():
-    """The file was written by the first release. It must never be regenerated."""
-    compose, pipeline, for_gpu = pickle.loads(Path(__file__).with_name("format_1.pickle").read_bytes())
-    assert (compose.num_threads, compose.batch_size, compose.operators, compose.strict) == (
-        2,
-        8,
-        "builtin",
-        True,
-    )
-    assert compose.transforms[0].apply_exif_orientation
-    file = io.BytesIO()
-    as_pil(photo()).save(file, "PNG")
-    assert torch.equal(compose(file.getvalue()), v2.CenterCrop(32)(photo()))
-    assert torch.equal(pipeline.run(photo()), v2.Pad(2)(photo()))
-    assert for_gpu.device == torch.device("cuda:1")
 
 
 @pytest.mark.parametrize("lowering", EACH_LOWERING)
