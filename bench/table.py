@@ -10,7 +10,7 @@ from torchvision.io import decode_jpeg
 from torchvision.transforms import v2
 
 import dalivision
-from dalivision._check import compare
+from dalivision._cli.check import compare
 
 from . import peers
 from .timing import machine, print_row, race, restart_keeping_memory

@@ -1,10 +1,10 @@
 """torchvision's Compose on NVIDIA DALI: the same pictures for the same seed, several times sooner."""
 
 from . import transforms
-from ._compose import Compose
-from ._decode import Decode
-from ._errors import UnsupportedTransform
-from ._loader import DataLoader
-from ._pipeline import PipelineCHW
+from ._api.compose import Compose
+from ._api.loader import DataLoader
+from ._api.pipeline import PipelineCHW
+from ._base.errors import UnsupportedTransform
+from ._io.decode import Decode
 
 __all__ = ["Compose", "DataLoader", "Decode", "PipelineCHW", "UnsupportedTransform", "transforms"]

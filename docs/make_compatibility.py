@@ -12,7 +12,7 @@ import nvidia.dali
 import torch
 
 import dalivision
-from dalivision._translate.registry import ANNOTATION_UTILITIES, LEFT_TO_TORCHVISION
+from dalivision._translate.fallback import ANNOTATION_UTILITIES, LEFT_TO_TORCHVISION
 from tests import contract
 from tests.catalogue import CASES
 from tests.inputs import INPUTS

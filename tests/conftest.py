@@ -33,21 +33,19 @@ def one_torch_thread():
 @pytest.fixture
 def always_pipeline(monkeypatch):
     """Sends even the smallest call through DALI's threads, and cuts lone frames into bands."""
-    monkeypatch.setattr("dalivision._kernels.run.MIN_PIPELINE_VALUES", 0)
-    monkeypatch.setattr("dalivision._overlap.MIN_BATCH_VALUES", 0)
-    monkeypatch.setattr("dalivision._overlap.MIN_SAMPLE_VALUES", 0)
+    monkeypatch.setattr("dalivision._backends.cpu.jobs.MIN_PIPELINE_VALUES", 0)
 
 
 @pytest.fixture
 def runs(monkeypatch):
     """The graph and the inputs of each DALI run."""
-    from dalivision import _executor
+    from dalivision._backends.dali import pool
 
-    seen, run = [], _executor.run
+    seen, run = [], pool.run
 
     def record(graph, inputs, *args, **kwargs):
         seen.append((graph, inputs))
         return run(graph, inputs, *args, **kwargs)
 
-    monkeypatch.setattr(_executor, "run", record)
+    monkeypatch.setattr(pool, "run", record)
     return seen

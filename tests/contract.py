@@ -5,6 +5,8 @@ import PIL.Image
 import torch
 from torchvision.transforms import v2
 
+from dalivision._base.versions import resizes_bytes_in_fixed_point
+
 from .oracle import (
     BUILTIN,
     IDENTICAL,
@@ -21,7 +23,7 @@ from .oracle import (
 
 def check(case, value, lowering, seed, is_photo=True, **options):
     """Holds one call to the contract, and returns its errors in levels, or None if it was refused."""
-    ours, theirs = both([case.transform], value, lowering=lowering, seed=seed, **options)
+    ours, theirs = both([case.transform], value, lowering=lowering, seed=seed, may_refuse=True, **options)
     if theirs is None:
         return None
     errors = []
@@ -44,7 +46,7 @@ def _check_kernels(case, value, other, error, levels, seed):
         return _check_chain(levels, 0.995)
     bound = ONE_LEVEL
     if case.kind in ("exact", "nearest resize") or (
-        "resize" in case.kind and case.name[:2] == "v2" and not is_pil
+        "resize" in case.kind and case.name[:2] == "v2" and not is_pil and not _goes_through_floats(case)
     ):
         bound = (
             ONE_LEVEL
@@ -57,6 +59,11 @@ def _check_kernels(case, value, other, error, levels, seed):
     return None
 
 
+def _goes_through_floats(case):
+    """As v1 does everywhere, v2 does without AVX2, and with AVX-512 before torchvision 0.24."""
+    return case.kind == "bilinear resize" and not resizes_bytes_in_fixed_point(v2.InterpolationMode.BILINEAR)
+
+
 def _check_builtin(case, value, other, error, levels, lowering, seed, is_photo):
     if case.kind.startswith("nearest"):
         _check_ties(case, value, error, lowering, seed)
@@ -66,10 +73,24 @@ def _check_builtin(case, value, other, error, levels, lowering, seed, is_photo):
         assert levels.mean() < 1.5
     elif case.kind == "cubic resize":
         assert not is_photo or min(other.shape[-2:]) < 64 or levels.mean() < 0.5
+        _check_slope(case, value, lowering, seed)
     elif case.kind in ("bilinear resize", "preset"):
         assert levels[..., 1:-1, 1:-1].max(initial=0) <= 1.001
     else:
         assert error.max(initial=0) <= limit_of(BUILTIN, other, case.scale)
+
+
+def _check_slope(case, value, lowering, seed):
+    """Cubic filters differ on noise and at the edges. On a slope they agree where each pixel comes from."""
+    height, width = v2.functional.get_size(value)
+    rows, columns = torch.meshgrid(torch.arange(height), torch.arange(width), indexing="ij")
+    slope = torch.stack([rows, columns, rows]).float()
+    if isinstance(value, PIL.Image.Image):
+        slope = v2.functional.to_pil_image(slope.byte())
+    ((mine, other),) = image_pairs(*both([case.transform], slope, lowering=lowering, seed=seed))
+    # In source pixels: a tenth of an output pixel, or a level's rounding.
+    for error, old, new in zip(error_of(mine, other), (height, width), other.shape[1:], strict=False):
+        assert error.max() <= max(0.1 * old / new, 0.1) + (other.dtype.kind != "f")
 
 
 def _check_chain(levels, share):

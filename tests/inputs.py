@@ -9,7 +9,7 @@ import torch
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from dalivision._versions import KeyPoints
+from dalivision._base.versions import KeyPoints
 
 HAS_POINTS = hasattr(tv_tensors, "KeyPoints")  # and rotated boxes
 PHOTOS = ("coffee", "chelsea", "astronaut", "rocket")

@@ -13,7 +13,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import dalivision
-from dalivision._versions import KeyPoints
+from dalivision._base.versions import KeyPoints
 
 NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 LOWERINGS = {"kernels": {}, "builtin": {"operators": "builtin"}, "cuda": {"device": "cuda"}}
@@ -64,10 +64,11 @@ def moved(value, lowering):
     return tree_map(lambda leaf: leaf.cuda() if torch.is_tensor(leaf) else leaf, value)
 
 
-def both(transforms, *inputs, lowering="kernels", seed=0, **options):
+def both(transforms, *inputs, lowering="kernels", seed=0, may_refuse=False, **options):
     """Our result and torchvision's, after checking all that must always be identical.
 
-    If torchvision refuses the input, so must we, with the same type of exception; then both are None.
+    Only with `may_refuse` may torchvision refuse the input. We must then raise the same type of exception,
+    and both results are None.
     """
     before = tree_map(lambda leaf: leaf.clone() if torch.is_tensor(leaf) else leaf, inputs)
     ours = attempt(dalivision.Compose(transforms, **LOWERINGS[lowering], **options), inputs, seed)
@@ -76,6 +77,8 @@ def both(transforms, *inputs, lowering="kernels", seed=0, **options):
             torch.testing.assert_close(new, old, rtol=0, atol=0, equal_nan=True, msg="the input was modified")
     theirs = attempt(v2.Compose(transforms), moved(inputs, lowering), seed)
     if theirs.error is not None:
+        if not may_refuse:
+            raise theirs.error
         assert type(ours.error) is type(theirs.error), f"we gave {ours.error!r}, torchvision {theirs.error!r}"
         return None, None
     if ours.error is not None:
@@ -139,7 +142,16 @@ def assert_batch_ends_as_the_loop(compose, samples, seed):
 
 
 def assert_parity(transforms, *inputs, bound=IDENTICAL, scale=1, lowering="kernels", **options):
-    """Returns our result, or None if both refused the input."""
+    """Returns our result."""
     ours, theirs = both(transforms, *inputs, lowering=lowering, **options)
     assert_close(ours, theirs, bound if lowering == "kernels" else max(bound, BUILTIN), scale)
     return ours
+
+
+def assert_refused(transforms, *inputs, **options):
+    assert both(transforms, *inputs, may_refuse=True, **options) == (None, None)
+
+
+def accepted_by_torchvision(transforms, values, seeds):
+    compose = v2.Compose(transforms)
+    return [value for value in values if all(attempt(compose, [value], seed).error is None for seed in seeds)]

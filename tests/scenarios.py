@@ -12,6 +12,7 @@ import sys
 import threading
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch.utils import data
@@ -20,6 +21,7 @@ from torchvision.transforms import InterpolationMode as Mode
 from torchvision.transforms import v2
 
 import dalivision
+from dalivision._backends.cpu import jobs
 
 from .catalogue import CASES, MEAN, STD
 from .inputs import as_pil, noise, photo, photos
@@ -52,8 +54,7 @@ def run(scenario, *args, timeout=400, prefix=(), **environment):
 
 def through_pipeline(transforms, lowering, **options):
     """A Compose whose every call goes through DALI's threads, however small."""
-    dalivision._kernels.run.MIN_PIPELINE_VALUES = 0
-    dalivision._overlap.MIN_BATCH_VALUES = dalivision._overlap.MIN_SAMPLE_VALUES = 0
+    mock.patch.object(jobs, "MIN_PIPELINE_VALUES", 0).start()
     return dalivision.Compose(transforms, **{"num_threads": 2, **LOWERINGS[lowering], **options})
 
 
@@ -212,9 +213,7 @@ def _fenced(tensor, is_at_end):
 
 def guard_pages():
     """Inputs and outputs lie against guard pages. Each result is also that of ordinary memory."""
-    from unittest import mock
-
-    empty, checked = torch.empty, 0
+    empty, checked, fences = torch.empty, 0, []
     transforms = [case.transform for case in CASES if case.name.startswith("v2")]
     transforms += [v2.Resize(size, Mode.BICUBIC) for size in ((1, 1), (3, 33), (40, 5), (33, 32))]
     for shape in ((1, 1), (2, 17), (33, 15), (32, 16), (71, 83)):
@@ -228,6 +227,7 @@ def guard_pages():
             fenced = fenced.permute(2, 0, 1) if is_interleaved else fenced
 
             def fenced_empty(size, is_at_end=is_at_end, **options):
+                fences.append(size)
                 return _fenced(empty(size, **options), is_at_end)
 
             for transform in transforms:
@@ -235,12 +235,13 @@ def guard_pages():
                 expected = attempt(compose, [plain], 1)
                 if expected.error is None:
                     with mock.patch(
-                        "dalivision._render.torch",
+                        "dalivision._backends.cpu.backend.torch",
                         mock.Mock(wraps=torch, empty=fenced_empty, Tensor=torch.Tensor),
                     ):
                         assert_same(attempt(compose, [fenced], 1).value, expected.value)
                     checked += 1
     assert checked > 2000
+    assert len(fences) > 2000
 
 
 def digest():
@@ -258,7 +259,7 @@ def digest():
 
 
 def without_avx2():
-    from dalivision._kernels import vector
+    from dalivision._backends.cpu.native import vector
 
     assert vector.transpose is vector.portable_transpose
     for case in CASES:

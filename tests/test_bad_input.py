@@ -9,11 +9,22 @@ from torchvision.transforms import InterpolationMode as Mode
 from torchvision.transforms import v2
 
 import dalivision
-from dalivision._versions import add_note
+from dalivision._base.versions import add_note
 
+from . import contract
 from .catalogue import CASES
 from .inputs import as_pil, noise, photo
-from .oracle import EACH_LOWERING, LOWERINGS, ONE_LEVEL, assert_parity, both, error_of, image_pairs
+from .oracle import (
+    BUILTIN,
+    EACH_LOWERING,
+    LOWERINGS,
+    ONE_LEVEL,
+    assert_parity,
+    both,
+    error_of,
+    image_pairs,
+    limit_of,
+)
 
 ODD_INPUTS = [
     *(
@@ -43,12 +54,13 @@ ODD_INPUTS = [
 def test_odd_inputs(case, lowering):
     for value in ODD_INPUTS:
         try:
-            pairs = image_pairs(*both([case.transform], value, lowering=lowering, seed=3))
-            for mine, other in pairs if lowering == "kernels" and case.kind != "chain" else ():
+            pairs = image_pairs(*both([case.transform], value, lowering=lowering, seed=3, may_refuse=True))
+            if lowering == "builtin" and pairs and pairs[0][1].size:
+                contract.check(case, value, lowering, 3, is_photo=False)
+            for mine, other in pairs if lowering == "kernels" else ():
                 limit = case.scale / 255 * 1.001 if other.dtype.kind == "f" else 1
-                assert (error_of(mine, other) > limit).sum() <= 0.02 * other.size * (
-                    case.kind == "nearest warp"
-                )
+                share = {"nearest warp": 0.02, "chain": 0.005}.get(case.kind, 0)
+                assert (error_of(mine, other) > limit).sum() <= share * other.size
         except Exception as error:
             add_note(
                 error, f"{case.transform} on {getattr(value, 'shape', value)} {getattr(value, 'dtype', '')}"
@@ -106,6 +118,13 @@ def test_odd_arguments(api, lowering):
         api.RandomAffine(0, fill=(1, 2)),
         edited(api.RandomAffine(0), scale=(0, 0)),
         api.RandAugment(magnitude=99),
+        api.RandAugment(2, 19.0),
+        edited(api.GaussianBlur(3), kernel_size=(3, 3, 3)),
+        edited(api.CenterCrop(3), size=(3, None)),
+        edited(api.Pad(1), padding="1"),
+        edited(api.RandomSolarize(1, 1), threshold=None),
+        edited(api.RandomAdjustSharpness(1, 1), sharpness_factor="2"),
+        edited(api.RandomRotation(9), center=(1,)),
         api.AugMix(interpolation=api.InterpolationMode.BICUBIC, chain_depth=9),
         api.ToPILImage("CMYK"),
         api.ToPILImage("HSV"),
@@ -115,9 +134,13 @@ def test_odd_arguments(api, lowering):
     for transform in transforms:
         for value in (photo(30, 40), photo(30, 40) / 255, as_pil(photo(30, 40))):
             try:
-                pairs = image_pairs(*both([transform], value, lowering=lowering))
-                for mine, other in pairs if lowering == "kernels" else ():
-                    assert error_of(mine, other).max(initial=0) <= (1e-4 if other.dtype.kind == "f" else 1)
+                for mine, other in image_pairs(*both([transform], value, lowering=lowering, may_refuse=True)):
+                    error = error_of(mine, other)
+                    if lowering == "builtin" and "Resize" in type(transform).__name__:
+                        error = error[..., 1:-1, 1:-1]
+                    assert error.max(initial=0) <= limit_of(
+                        ONE_LEVEL if lowering == "kernels" else BUILTIN, other
+                    )
             except Exception as error:
                 add_note(error, f"{transform} on {type(value).__name__} {getattr(value, 'dtype', '')}")
                 raise
@@ -128,8 +151,8 @@ def test_nan_and_infinity_stay_where_they_are_in_torchvision(case):
     """Whether a spoilt value is NaN or infinite depends on the order of a sum, so that is left open."""
     image = photo() / 255
     image[0, 40, 50], image[1, 20, 90], image[2, 60, 60] = float("nan"), float("inf"), -float("inf")
-    both([case.transform], image, lowering="builtin", seed=3)
-    for mine, other in image_pairs(*both([case.transform], image, seed=3)):
+    both([case.transform], image, lowering="builtin", seed=3, may_refuse=True)
+    for mine, other in image_pairs(*both([case.transform], image, seed=3, may_refuse=True)):
         is_spoilt = ~np.isfinite(other)
         assert (~np.isfinite(mine) != is_spoilt).sum() <= 0.002 * other.size * (
             "resize" in case.kind or case.kind == "preset"
@@ -153,7 +176,7 @@ def test_nan_and_infinity_stay_where_they_are_in_torchvision(case):
 def test_strips_and_hundredfold_resizes(old, new, lowering):
     for value in (noise(3, *old), noise(1, *old, dtype=torch.float32), as_pil(noise(3, *old))):
         for mode in (Mode.BILINEAR, Mode.BICUBIC, Mode.NEAREST) if lowering == "kernels" else ():
-            assert assert_parity([v2.Resize(new, mode)], value, bound=ONE_LEVEL, strict=True) is not None
+            assert_parity([v2.Resize(new, mode)], value, bound=ONE_LEVEL, strict=True)
         ((mine, other),) = image_pairs(*both([v2.Resize(new)], value, lowering=lowering, strict=True))
         assert error_of(mine, other)[:, 1:-1, 1:-1].max(initial=0) <= (
             1 / 255 if other.dtype.kind == "f" else 1
@@ -164,7 +187,7 @@ def test_strips_and_hundredfold_resizes(old, new, lowering):
             v2.RandomRotation(3, Mode.BILINEAR),
             v2.ColorJitter(contrast=1),
         ):
-            assert assert_parity([transform], noise(3, *old), bound=ONE_LEVEL, lowering=lowering) is not None
+            assert_parity([transform], noise(3, *old), bound=ONE_LEVEL, lowering=lowering)
 
 
 @pytest.mark.parametrize("lowering", EACH_LOWERING)
@@ -225,4 +248,4 @@ def test_a_gpu_that_is_not_there_is_one_plain_error():
 def test_float_bounds_hold_in_large_images(transform):
     """There the last bit of a coordinate is more than the bound."""
     image = noise(1, 2160, 3840, dtype=torch.float32)
-    assert assert_parity([transform], image, bound=ONE_LEVEL, strict=True) is not None
+    assert_parity([transform], image, bound=ONE_LEVEL, strict=True)

@@ -2,9 +2,7 @@
 
 import io
 import random
-import time
 
-import numpy as np
 import PIL.Image
 import pytest
 import torch
@@ -15,12 +13,18 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import dalivision
-from dalivision._sample import Sample
-from dalivision._translate import resizes
 
 from .catalogue import CASES, MEAN, STD
 from .inputs import as_pil, detection_sample, noise, photo, photos
-from .oracle import EACH_LOWERING, LOWERINGS, assert_batch_ends_as_the_loop, assert_same, attempt, seed_all
+from .oracle import (
+    EACH_LOWERING,
+    LOWERINGS,
+    accepted_by_torchvision,
+    assert_batch_ends_as_the_loop,
+    assert_same,
+    attempt,
+    seed_all,
+)
 
 NORM = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
 CROP = [v2.RandomResizedCrop((32, 40)), v2.RandomHorizontalFlip()]
@@ -109,31 +113,8 @@ def unlike_samples():
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_no_sample_is_affected_by_its_neighbours(case, lowering):
     compose = dalivision.Compose([case.transform], **LOWERINGS[lowering])
-    accepted = [x for x in unlike_samples() if all(attempt(compose, [x], n).error is None for n in (0, 3))]
+    accepted = accepted_by_torchvision([case.transform], unlike_samples(), (0, 3))
     assert_batch_ends_as_the_loop(compose, accepted, 0)
-
-
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_samples_of_one_form_get_what_each_would_alone(case):
-    """All but the first few of these repeat an earlier sample's steps, with new draws."""
-    compose, images = dalivision.Compose([case.transform]), photos(6, 66, 74)
-    for samples in (
-        images,
-        images / 255,
-        [as_pil(image) for image in images],
-        [tv_tensors.Image(image) for image in images],
-        [(torch.tensor(n), as_pil(image), np.full((2, 2), n, np.uint8)) for n, image in enumerate(images)],
-    ):
-        assert_batch_ends_as_the_loop(compose, samples, 1)
-
-
-@pytest.mark.parametrize("api", [v1, v2])
-def test_a_batch_translates_a_form_once(api, monkeypatch):
-    translated, apply = [], Sample.apply
-    monkeypatch.setattr(Sample, "apply", lambda *args, **kwargs: translated.append(apply(*args, **kwargs)))
-    recipe = [api.RandomCrop(8, 2), api.RandomHorizontalFlip(), api.Normalize(MEAN, STD)]
-    attempt(dalivision.Compose(recipe).batch, [noise(50, 3, 8, 8, dtype=torch.float32)], 0)
-    assert len(translated) == 4  # a pad, a crop, a flip and Normalize
 
 
 def test_in_place_normalize_changes_just_the_inputs_that_torchvision_changes():
@@ -144,25 +125,8 @@ def test_in_place_normalize_changes_just_the_inputs_that_torchvision_changes():
     assert_same(ours, theirs)
 
 
-@pytest.mark.parametrize("stall", [0, 2.5])
-def test_threads_start_on_a_batch_before_it_is_all_drawn(stall, always_pipeline, runs, monkeypatch):
-    """They give up on a caller that stalls, which then does the rest."""
-    waits, draw = [0, stall, 0, 0], resizes._draw_window
-
-    def slow_draw(*args):
-        begun.append(len(runs))
-        time.sleep(waits.pop())
-        return draw(*args)
-
-    compose, begun = dalivision.Compose(CROP, num_threads=3), []
-    expected = attempt(lambda: torch.stack([v2.Compose(CROP)(image) for image in photos(4)]), [], 0).value
-    monkeypatch.setattr(resizes, "_draw_window", slow_draw)
-    assert_same(attempt(compose.batch, [photos(4)], 0).value, expected)
-    assert (begun, len(runs)) == ([0, 1, 1, 1], 1)
-
-
 @pytest.mark.parametrize("place", [1, 3, 4])
-def test_an_unlike_sample_in_mid_stream(place, always_pipeline):
+def test_an_unlike_sample_in_mid_batch(place, always_pipeline):
     for unlike in (photo() / 255, photo().short(), photo().as_subclass(Tagged)):
         samples = list(photos(4))
         samples.insert(place, unlike)

@@ -8,8 +8,8 @@ import torch
 from torchvision.transforms import v2
 
 import dalivision
-from dalivision import _executor
-from dalivision._builtin import graphs, run
+from dalivision._backends.builtin import graphs
+from dalivision._backends.dali import pool
 
 from .catalogue import MEAN, STD
 from .inputs import as_pil, photo, photos
@@ -26,9 +26,7 @@ def jpeg():
 
 
 def for_gpu(graph):
-    structure = graph.structure
-    structure = structure._replace(device="gpu") if graph.define is graphs.define else ("gpu", *structure[1:])
-    return _executor.construct(graph._replace(structure=structure))
+    return pool.construct(graph._replace(structure=graph.structure._replace(device="gpu")))
 
 
 def operators_of(pipeline):
@@ -43,7 +41,7 @@ def operators_of(pipeline):
 @pytest.mark.parametrize(
     ("recipe", "value", "passes"),
     [
-        ([*CROP, *NORM], photos(8), ["Slice", "Resize", "CropMirrorNormalize"]),
+        ([*CROP, *NORM], photos(8), ["Resize", "CropMirrorNormalize"]),
         ([v2.Resize(64), v2.CenterCrop(56), *NORM], photos(8), ["Resize", "CropMirrorNormalize"]),
         (
             [v2.RandomCrop(32, 4), v2.RandomHorizontalFlip(), *NORM],
@@ -63,13 +61,18 @@ def test_passes_over_the_image(recipe, value, passes, runs):
     ((graph, _),) = runs
     on_gpu = [schema for schema, device in operators_of(for_gpu(graph)) if device == "gpu"]
     assert [schema for schema in on_gpu if schema != "ExternalSource"] == passes
+
+
+def test_the_chunks_of_a_clip_share_their_draw(runs):
+    dalivision.Compose([*CROP, *NORM], operators="builtin", num_threads=2)(photos(3))
+    ((graph, _),) = runs
     assert re.search(b"PermuteBatch", for_gpu(graph).serialize())
 
 
 @pytest.mark.parametrize(("operators", "most"), [("auto", 1), ("builtin", 16)])
 def test_random_branches_do_not_multiply_pipelines(operators, most, always_pipeline, runs, monkeypatch):
-    built, construct = [], _executor.construct
-    monkeypatch.setattr(_executor, "construct", lambda graph: built.append(graph) or construct(graph))
+    built, construct = [], pool.construct
+    monkeypatch.setattr(pool, "construct", lambda graph: built.append(graph) or construct(graph))
     compose, image = dalivision.Compose([*CROP, v2.RandAugment(), *NORM], operators=operators), photo(40, 50)
     seed_all(0)
     for _ in range(1000):
@@ -85,7 +88,7 @@ def test_more_frames_than_one_run_takes(transform, runs, monkeypatch):
         photos(14, 20, 30).view(2, 7, 3, 20, 30),
     )
     expected, count = attempt(compose.batch, [clips], 1).value, len(runs)
-    monkeypatch.setattr(run, "MAX_PLANES", 7)
+    monkeypatch.setattr(graphs, "MAX_PLANES", 7)
     assert torch.equal(attempt(compose.batch, [clips], 1).value, expected)
     assert len(runs) > 4 * count
 

@@ -5,15 +5,16 @@ import sys
 
 import pytest
 
-from dalivision import _check, _cli
+from dalivision._cli import check
+from dalivision._cli.main import main
 
 from .inputs import as_pil, photo
 
 
 @pytest.fixture
 def quick(monkeypatch):
-    monkeypatch.setattr(_check, "_BATCH", 3)
-    monkeypatch.setattr(_check, "_ROUNDS", 2)
+    monkeypatch.setattr(check, "_BATCH", 3)
+    monkeypatch.setattr(check, "_ROUNDS", 2)
 
 
 def test_the_command_on_its_generated_picture():
@@ -30,15 +31,16 @@ def test_files_and_folders(tmp_path, capsys, quick):
     as_pil(photo(9, 14)).convert("P").save(tmp_path / "deep" / "b.png")
     as_pil(photo()[:1]).save(tmp_path / "c.webp")
     (tmp_path / "deep" / "notes.txt").write_text("no picture")
-    assert _cli.main(["check", str(tmp_path / "deep"), str(tmp_path / "c.webp")]) == 0
+    assert main(["check", str(tmp_path / "deep"), str(tmp_path / "c.webp")]) == 0
     assert "3 picture(s)" in capsys.readouterr().out
 
 
 def test_a_wrong_picture_fails_the_check(monkeypatch, capsys, quick):
-    from dalivision._translate import crops
+    from dalivision._translate.rules import crops
 
     monkeypatch.setattr(crops, "_HORIZONTAL", crops._VERTICAL)
-    assert _cli.main(["check"]) == 1
+    monkeypatch.setattr("dalivision._translate.plans._plans", {})  # which would outlive the fault
+    assert main(["check"]) == 1
     assert "FAILED" in capsys.readouterr().out
 
 
@@ -47,15 +49,15 @@ def test_bad_paths_are_named(name, tmp_path, capsys):
     (tmp_path / "empty").mkdir()
     (tmp_path / "broken.jpg").write_text("no picture")
     with pytest.raises(SystemExit) as stop:
-        _cli.main(["check", str(tmp_path / name)])
+        main(["check", str(tmp_path / name)])
     assert stop.value.code == 2
     assert name in capsys.readouterr().err
 
 
 def test_it_says_when_it_compiles(monkeypatch, capsys, quick):
-    from dalivision._kernels import jit
+    from dalivision._backends.cpu.native import jit
 
-    run = _check.run
-    monkeypatch.setattr(_check, "run", lambda *args: jit._log.info("compiling the kernel x") or run(*args))
-    _cli.main(["check"])
+    run = check.run
+    monkeypatch.setattr(check, "run", lambda *args: jit._log.info("compiling the kernel x") or run(*args))
+    main(["check"])
     assert capsys.readouterr().err.count("Compiling kernels") == 1

@@ -22,7 +22,9 @@ from torchvision.transforms.v2.functional import _geometry
 from torchvision.tv_tensors import _torch_function_helpers
 
 import dalivision
-from dalivision import _executor, _frames, _versions
+from dalivision._backends.dali import pool
+from dalivision._base import versions
+from dalivision._io import frames
 
 from .inputs import as_pil, photo
 
@@ -30,13 +32,13 @@ BILINEAR, QUARTER_TURN = v1.InterpolationMode.BILINEAR, [0.0, 1.0, 0.0, -1.0, 0.
 
 
 def echo():
-    pipeline = _executor.construct(_executor.Graph(lambda _: fn.external_source(name="x"), None, 1, 1))
+    pipeline = pool.construct(pool.Graph(lambda _: fn.external_source(name="x"), None, 1, 1))
     pipeline.build()
     return pipeline
 
 
 def native_run():
-    (output,) = _executor._run_on_cpu(echo(), {"x": [np.arange(3)]}, None)
+    (output,) = pool._run_on_cpu(echo(), {"x": [np.arange(3)]}, None)
     return output.at(0).tolist() == [0, 1, 2]
 
 
@@ -92,6 +94,11 @@ CONTRACTS = {
         numba.cfunc("void()")(lambda: None)._library.serialize_using_object_code()[1] == "object"
     ),
     "_getvalue": lambda: callable(numba.core.cgutils._StructProxy._getvalue),
+    "_conditional": lambda: callable(fn._conditional.split) and callable(fn._conditional.merge),
+    "_python_dispatch _schema": lambda: (
+        hasattr(torch.utils._python_dispatch, "TorchDispatchMode")
+        and "generator" in [argument.name for argument in torch.ops.aten.rand.generator._schema.arguments]
+    ),
     "_pytree": lambda: tree_unflatten(*tree_flatten({"a": (1, [2])})) == {"a": (1, [2])},
     "_utils": lambda: torch.Tensor in collate.default_collate_fn_map and pin_memory.pin_memory([1]) == [1],
     "_C _is_tracing": lambda: torch._C._is_tracing() is False,
@@ -165,17 +172,17 @@ def test_no_private_name_is_used_without_a_contract():
                 used.update([*node.module.split("."), *(alias.name for alias in node.names)])
             elif isinstance(node, ast.Attribute) and getattr(node.value, "id", None) != "self":
                 used.add(node.attr)
-            elif isinstance(node, ast.Constant) and path.stem == "_versions":
+            elif isinstance(node, ast.Constant) and path.stem == "versions":
                 used.update(str(node.value).split("."))
     private = {name for name in used - own if name.startswith("_") and not name.endswith("__")}
     assert private - {"_replace", "_make"} <= set(" ".join(CONTRACTS).split())
 
 
-@pytest.mark.skipif(not _versions.PILLOW_LENDS_PIXELS, reason="this Pillow has no Arrow interface")
+@pytest.mark.skipif(not versions.PILLOW_LENDS_PIXELS, reason="this Pillow has no Arrow interface")
 @pytest.mark.parametrize("channels", [1, 3])
 def test_pillow_lends_its_pixels(channels):
     image = as_pil(photo()[:channels]).copy()
-    memory = _frames.locate(image)
+    memory = frames.locate(image)
     assert type(memory.owner).__name__ == "PyCapsule"
     at = memory.frames[0] + 5 * memory.strides[1] + 7 * memory.strides[2]
     assert list(ctypes.string_at(at, channels)) == photo()[:channels, 5, 7].tolist()

@@ -135,7 +135,7 @@ def test_a_window_of_a_progressive_jpeg_that_lacks_scans(operators):
     whole = encode(as_pil(photo()), progressive=True)
     second_scan = whole.index(b"\xff\xda", whole.index(b"\xff\xda") + 2)
     file = whole[:second_scan] + b"\xff\xd9"
-    assert assert_parity([Decode(), v2.CenterCrop(16)], file, operators=operators) is not None
+    assert_parity([Decode(), v2.CenterCrop(16)], file, operators=operators)
 
 
 @CPU_LOWERINGS

@@ -13,7 +13,7 @@ from torchvision.transforms import _presets, v2
 import dalivision
 
 from .catalogue import MEAN, STD
-from .inputs import as_pil, detection_sample, if_present, photo, photos
+from .inputs import as_pil, detection_sample, if_present, noise, photo, photos
 from .oracle import EACH_LOWERING, assert_parity, random_state
 
 
@@ -59,7 +59,7 @@ FALLBACKS = {
 @pytest.mark.parametrize("reason", FALLBACKS)
 def test_a_fallback_gives_torchvisions_result_and_is_reported(reason):
     transform, value = FALLBACKS[reason]
-    assert assert_parity([v2.RandomCrop(60), transform, v2.RandomVerticalFlip()], value) is not None
+    assert_parity([v2.RandomCrop(60), transform, v2.RandomVerticalFlip()], value)
     with pytest.raises(dalivision.UnsupportedTransform, match=reason) as refusal:
         dalivision.Compose([transform], strict=True)(value)
     assert getattr(transform, "__name__", type(transform).__name__) in str(refusal.value)
@@ -96,7 +96,7 @@ def test_steps_around_a_fallback_stay_native(lowering, always_pipeline, runs):
     ],
 )
 def test_strict_accepts_what_stays_in_torchvision_by_design(transform, inputs):
-    assert assert_parity([v2.RandomHorizontalFlip(1), transform], *inputs, strict=True) is not None
+    assert_parity([v2.RandomHorizontalFlip(1), transform], *inputs, strict=True)
 
 
 def test_box_utilities_do_not_break_fusion(always_pipeline, runs):
@@ -110,27 +110,53 @@ def test_explain_pins_the_plan():
     recipe += [v2.RandomApply([v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)], p=0.01)]
     plan = dalivision.Compose(recipe, num_threads=3).explain(photos(7))
     assert [row.runs_in for row in plan.rows] == [
-        *["DALI kernels"] * 3,
+        *["kernels"] * 3,
         "torchvision",
         "(container)",
-        *["DALI kernels"] * 2,
+        *["kernels"] * 2,
     ]
     assert plan.runs == [
-        "fused on the CPU, 7 frames in chunks of 2 + 2 + 3: resize+crop+flip",
-        "fused on the CPU, 7 frames in chunks of 2 + 2 + 3: convert+normalize",
+        "fused kernels on the calling thread, 7 frames: resize+crop+flip",
+        "fused kernels on the calling thread, 7 frames: convert+normalize",
     ]
-    assert "sample by sample up to transform 4" in plan.batching
+    assert "each sample in turn, because of _VariableFunctionsClass.clone" in plan.batching
+    assert "one by one up to transform 4" in plan.batching
+
+
+@pytest.mark.parametrize(
+    ("value", "threads", "schedule"),
+    [
+        (photos(7), 3, "on the calling thread, 7 frames:"),
+        (noise(7, 3, 300, 400), 3, "in a DALI pipeline, 7 frames in chunks of 2 + 2 + 3:"),
+        (noise(7, 3, 300, 400), 1, "in a DALI pipeline, 7 frames:"),
+        (noise(3, 1200, 1600), 2, "in a DALI pipeline, 4 bands of rows in chunks of 2 + 2:"),
+    ],
+)
+def test_explain_tells_the_schedule_that_runs(value, threads, schedule, runs):
+    compose = dalivision.Compose([v2.Resize(64)], num_threads=threads)
+    (told,) = compose.explain(value).runs
+    compose(value)
+    assert schedule in told
+    assert ("DALI" in told) == bool(runs)
+
+
+@pytest.mark.parametrize("error", [KeyError, TypeError, ValueError, ZeroDivisionError])
+@pytest.mark.parametrize("call", ["__call__", "batch"])
+def test_a_fault_of_ours_is_no_fallback(error, call, monkeypatch):
+    def faulty(*arguments):
+        raise error("our own fault")
+
+    monkeypatch.setattr("dalivision._translate.rules.crops.fill_levels", faulty)
+    with pytest.raises(error, match="our own fault"):
+        getattr(dalivision.Compose([v2.Pad(17)]), call)(photos(4))
 
 
 def test_explain_shows_every_choice_and_does_not_mind_strict():
     choice = v2.RandomChoice([v2.Pad(1), torch.clone, v2.RandomInvert()])
     plan = dalivision.Compose([choice], strict=True).explain(photo())
-    assert sorted(row.runs_in for row in plan.rows) == [
-        "(container)",
-        "DALI kernels",
-        "DALI kernels",
-        "torchvision",
-    ]
+    assert sorted(row.runs_in for row in plan.rows) == ["(container)", "kernels", "kernels", "torchvision"]
+    (row,) = dalivision.Compose([v2.RandAugment(1)]).explain(as_pil(photo())).rows
+    assert "PIL warps" in row.note
 
 
 @pytest.mark.parametrize("method", ["explain", "preview"])

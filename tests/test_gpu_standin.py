@@ -12,7 +12,9 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import dalivision
-from dalivision import Compose, Decode, _executor
+from bench.workloads import WORKLOADS
+from dalivision import Compose, Decode
+from dalivision._backends.dali import pool
 
 from .catalogue import CASES, MEAN, STD
 from .inputs import INPUTS, as_pil, noise, photo, photos
@@ -69,7 +71,7 @@ def warm_record(step):
 
 def drop_pipelines():
     with torch_cuda.on_device(0):  # DALI leaves the last device that it visits current
-        _executor.release_gpu_memory()
+        pool.release_gpu_memory()
 
 
 def forms(value):
@@ -83,12 +85,14 @@ def test_the_gpus_operators_accept_the_catalogue(number):
     compose = Compose([transform], device="cuda")
     for seed, name in enumerate(("photo", "gray", "float photo", "float videos", "pil photo")):
         value = INPUTS[name]()
-        expected = attempt(lambda x=value: tree_leaves([transform(x) for _ in range(4)]), [], seed)
+        expected = attempt(lambda x=value: tree_leaves([transform(x) for _ in range(7)]), [], seed)
         if expected.error is None:
             with record() as recording:
                 there = tree_map_only(torch.Tensor, torch.Tensor.cuda, value)
                 seed_all(seed)
-                results = tree_leaves([compose(there), compose.batch([value, there, value], collate=False)])
+                # Samples on two devices are traced one by one, and those on one device together.
+                batches = ([value, there], [there if seed % 2 else value] * 4)
+                results = tree_leaves([compose(there), *(compose.batch(x, collate=False) for x in batches)])
             assert forms(results) == forms(expected.value), name
             assert all(leaf.is_cuda for leaf in results if torch.is_tensor(leaf)), name
             assert not recording.of(BadLaunch), name
@@ -119,7 +123,7 @@ def test_all_work_is_ordered_after_what_wrote_its_input(recipe, call, source, st
 def test_the_loader_orders_its_work(options, source, stream):
     class Made:
         def __len__(self):
-            return 6
+            return 10  # two batches that are traced once, and one too small for that
 
         def __getitem__(self, index):
             return jpeg() if source == "file" else photo().to(source) + 1, index
@@ -131,7 +135,7 @@ def test_the_loader_orders_its_work(options, source, stream):
                 tree_leaves(next(batches))[0].sum()
 
     compose = Compose([Decode()] * (source == "file") + RECIPES["stages"], device="cuda")
-    loader = dalivision.DataLoader(Made(), 2, transform=compose, **options)
+    loader = dalivision.DataLoader(Made(), 4, transform=compose, **options)
     recording = warm_record(epoch)
     assert len(recording.of(DaliRun)) >= 3
     assert not races(recording)
@@ -140,9 +144,11 @@ def test_the_loader_orders_its_work(options, source, stream):
 @EACH_STREAM
 @pytest.mark.parametrize("through", ["batch", "loader"])
 @pytest.mark.parametrize("recipe", ["train", "stages", "crop"])
+@pytest.mark.parametrize("tracing", ["once", "in turn"])
 @on_standin
-def test_a_batch_is_one_upload_that_does_not_wait_for_the_training_step(recipe, through, stream):
-    samples = [(photo(60 + n, 90 - n), n) for n in range(5)] + [(as_pil(photo()), 5)]
+def test_a_batch_is_one_upload_that_does_not_wait_for_the_training_step(tracing, recipe, through, stream):
+    samples = [(photo(60 + n, 90 - n), n) for n in range(5)]
+    samples += [(as_pil(photo()), 5)] * (tracing == "in turn")
     compose = Compose([v2.ToImage(), *RECIPES.get(recipe, [v2.RandomCrop(30)])], device="cuda")
 
     def step():
@@ -159,6 +165,32 @@ def test_a_batch_is_one_upload_that_does_not_wait_for_the_training_step(recipe, 
     # Between two of its own kernels, DALI may wait for a stream of its own.
     waits = {wait.on for wait in recording.of(HostWait) if wait.blocks}
     assert waits <= ({"stream"} if recipe == "stages" else set())
+
+
+@pytest.mark.parametrize(
+    ("name", "runs", "most_launches", "most_copies"),
+    [("train", 1, 5, 6), ("simclr", 1, 330, 400), ("randaugment", 3, 300, 350), ("augmix", 80, 900, 1200)],
+)
+@on_standin
+def test_a_batch_takes_a_fixed_number_of_runs_launches_and_copies(name, runs, most_launches, most_copies):
+    recipe = [*CROP, v2.AugMix(), *NORM] if name == "augmix" else WORKLOADS[name].recipe
+    compose, samples = Compose(recipe, device="cuda"), [(photo(40, 50), n) for n in range(256)]
+    recording = warm_record(lambda: compose.batch(samples))
+    print(
+        name,
+        len(recording.of(DaliRun)),
+        len(recording.of(Launch)),
+        len(recording.of(Copy)),
+        len(recording.of(TorchWork)),
+    )
+    assert len(recording.of(DaliRun)) == runs if name != "augmix" else len(recording.of(DaliRun)) <= runs
+    assert len(recording.of(Launch)) <= most_launches
+    assert len(recording.of(Copy)) <= most_copies
+    assert len([upload for upload in recording.of(Upload) if upload.nbytes > 8 * len(samples)]) <= 1 + (
+        name == "augmix"
+    )
+    assert not [wait for wait in recording.of(HostWait) if wait.on in ("device", "free")]
+    assert not races(recording)
 
 
 @on_standin
@@ -217,9 +249,9 @@ def test_only_a_files_own_fault_sends_it_to_pil():
             raise RuntimeError("CUDA error: an illegal memory access")
         return run(pipeline, inputs, stream)
 
-    run = _executor._run_on_stream
+    run = pool._run_on_stream
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_executor, "_run_on_stream", fail)
+        patch.setattr(pool, "_run_on_stream", fail)
         with pytest.raises(RuntimeError, match="illegal memory access"):
             compose.batch([jpeg()] * 3)
 
@@ -236,12 +268,12 @@ def test_jpeg_artefacts_are_torchvisions():
 @pytest.mark.parametrize("source", ["cpu", "cuda:1", "file"])
 @on_standin
 def test_a_loader_on_gpu_1_leaves_gpu_0_alone(source):
-    dataset = [jpeg() if source == "file" else photo().to(source)] * 4
+    dataset = [jpeg() if source == "file" else photo().to(source)] * 6
     options = {} if source == "cuda:1" else {"device": "cuda:1"}
     compose = Compose([Decode()] * (source == "file") + RECIPES["stages"], **options)
     drop_pipelines()  # so that building the pipelines counts too
     control().control_take_contexts_used()
-    batches = list(dalivision.DataLoader(dataset, 2, transform=compose))
+    batches = list(dalivision.DataLoader(dataset, 4, transform=compose))
     assert control().control_take_contexts_used() == 1 << 1
     assert [batch.device for batch in batches] == [torch.device("cuda:1")] * 2
 
@@ -252,10 +284,10 @@ def test_a_loader_on_gpu_1_leaves_gpu_0_alone(source):
         (v2.RandomHorizontalFlip(1), (21_846, 3, 2, 2), "__call__"),
         (v2.RandomRotation(30), (21_846, 3, 2, 2), "__call__"),
         (v2.RandomRotation(30), (3, 8_000, 3, 2, 2), "batch"),
+        (v2.RandomRotation(30), (4, 6_000, 3, 2, 2), "batch"),
         (v2.RandomRotation(30), (66_000, 2, 2), "__call__"),
-        (v2.RandomHorizontalFlip(1), (1, 2_100_000, 2), "__call__"),
-        (v2.GaussianBlur((509, 3)), (1, 4, 300), "__call__"),
-        (v2.GaussianBlur((511, 3)), (1, 4, 300), "__call__"),
+        (v2.RandomVerticalFlip(1), (1, 2_100_000, 2), "__call__"),
+        *((v2.GaussianBlur(window), (3, 300, 300), "__call__") for window in (509, 511, 513)),
     ],
 )
 @on_standin

@@ -15,7 +15,7 @@ from torchvision.transforms import InterpolationMode as Mode
 from torchvision.transforms import v2
 
 import dalivision
-from dalivision._frames import split_evenly
+from dalivision._io.frames import split_evenly
 
 from . import scenarios
 from .catalogue import MEAN, STD
@@ -107,13 +107,13 @@ def test_one_large_image_is_cut_into_bands(runs):
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
 def test_autograd_and_autocast_contexts(context, lowering):
     with context():
-        assert assert_parity(RECIPE, photos(2), lowering=lowering, scale=5, strict=True) is not None
+        assert_parity(RECIPE, photos(2), lowering=lowering, scale=5, strict=True)
         for transform in (
             v2.GaussianBlur(3),
             v2.RandomRotation(9, Mode.BILINEAR),
             v2.RandomAdjustSharpness(2, 1),
         ):
-            assert assert_parity([transform], photo() / 255, bound=ONE_LEVEL, lowering=lowering) is not None
+            assert_parity([transform], photo() / 255, bound=ONE_LEVEL, lowering=lowering)
 
 
 @pytest.mark.parametrize("lowering", EACH_LOWERING)
@@ -140,7 +140,7 @@ def test_draws_work_in_each_context_whichever_came_first():
     def draw_in_each():
         for context in (torch.inference_mode, torch.enable_grad, lambda: torch.device("cpu")):
             with context():
-                assert assert_parity(recipe, image, bound=ONE_LEVEL, strict=True) is not None
+                assert_parity(recipe, image, bound=ONE_LEVEL, strict=True)
         maybe_invert = dalivision.Compose([v2.RandomApply([v2.RandomInvert(1)], p=1)])
         assert torch.func.grad(lambda x: maybe_invert(x).sum())(image).unique().tolist() == [-1]
 

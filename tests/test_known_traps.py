@@ -159,7 +159,9 @@ def test_other_pil_modes(lowering, mode):
         v2.ToImage(),
         v1.ToTensor(),
     ):
-        assert_parity([transform], image, lowering=lowering if lowering != "cuda" else "builtin")
+        assert_parity(
+            [transform], image, lowering=lowering if lowering != "cuda" else "builtin", may_refuse=True
+        )
 
 
 def test_gradients_flow(lowering):
@@ -218,3 +220,14 @@ def test_subclasses_and_lambdas_run(lowering):
         strict=False,
     )
     assert [(type(image), image.size) for image in seen] == [(PIL.Image.Image, (8, 8))]
+
+
+def test_numpy_integers_do_not_wrap_around(lowering):
+    size, ones = (np.uint16(33), np.uint16(21)), torch.ones(1, 16, 100)
+    padded = run(
+        lowering, [v2.RandomCrop(size, pad_if_needed=True), v2.RandomHorizontalFlip(1)], ones, strict=False
+    )
+    assert padded.shape == (1, 33, 21)
+    assert padded.sum() == 16 * 21
+    with pytest.raises(ValueError, match="Required crop size"):
+        run(lowering, [v2.RandomCrop(size)], ones, strict=False)

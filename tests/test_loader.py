@@ -20,6 +20,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import dalivision
+from dalivision._api.batch import EagerBatch
 
 from .inputs import as_pil, detection_sample, noise, photo
 from .oracle import EACH_LOWERING, LOWERINGS, assert_same, seed_all
@@ -96,12 +97,8 @@ def test_batches_are_those_of_batch():
 
 
 def test_the_next_batch_is_computed_while_the_model_works(monkeypatch):
-    computed, compute = threading.Semaphore(0), dalivision._batch.compute_collated
-    monkeypatch.setattr(
-        dalivision._batch,
-        "compute_collated",
-        lambda *args, **kwargs: (compute(*args, **kwargs), computed.release())[0],
-    )
+    computed, compute = threading.Semaphore(0), EagerBatch.collated
+    monkeypatch.setattr(EagerBatch, "collated", lambda batch: (compute(batch), computed.release())[0])
     batches = iter(loader(PHOTOS, batch_size=2))
     next(batches)
     assert computed.acquire(timeout=60)
@@ -114,6 +111,7 @@ def test_breaking_out_leaks_nothing():
             break
 
     gc.collect()
+    others = set(multiprocessing.active_children())
     gc.disable()  # reference counting alone has to end them
     try:
         for _ in range(5):
@@ -122,7 +120,7 @@ def test_breaking_out_leaks_nothing():
         for thread in helpers:
             thread.join(30)
         assert not any(thread.is_alive() for thread in helpers)
-        assert not multiprocessing.active_children()
+        assert set(multiprocessing.active_children()) <= others
     finally:
         gc.enable()
 

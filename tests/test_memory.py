@@ -4,8 +4,8 @@ import numba
 import numpy as np
 import pytest
 
-from dalivision._kernels import vector
-from dalivision._kernels.jit import has_avx2
+from dalivision._backends.cpu.native import vector
+from dalivision._backends.cpu.native.jit import has_avx2
 
 from . import scenarios
 from .oracle import EACH_LOWERING
@@ -41,7 +41,7 @@ def test_more_than_two_billion_values(lowering):
     run(scenarios.huge_tensors, lowering)
 
 
-def assert_twins(vectorized, portable, make_arguments):
+def assert_alike(vectorized, portable, make_arguments):
     callers = [_caller(vectorized), _caller(portable)]
     for seed in range(30):
         ours, theirs = (make_arguments(np.random.default_rng(seed)) for _ in callers)
@@ -59,7 +59,7 @@ def values(generator, dtype, count=4000):
 
 @NEEDS_AVX2
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32])
-def test_shuffles_match_their_twins(dtype):
+def test_shuffles_match_their_scalar_versions(dtype):
     def arguments(g):
         return (
             values(g, dtype),
@@ -70,22 +70,22 @@ def test_shuffles_match_their_twins(dtype):
             g.integers(32, 99),
         )
 
-    assert_twins(vector.avx2_transpose, vector.portable_transpose, arguments)
-    assert_twins(
+    assert_alike(vector.avx2_transpose, vector.portable_transpose, arguments)
+    assert_alike(
         vector.avx2_reverse, vector.portable_reverse, lambda g: (values(g, dtype), 7, values(g, dtype), 3)
     )
 
 
 @NEEDS_AVX2
-def test_load_pair_matches_its_twin():
-    assert_twins(
+def test_load_pair_matches_its_scalar_version():
+    assert_alike(
         vector.avx2_load_pair, vector.portable_load_pair, lambda g: (values(g, np.uint32), g.integers(99))
     )
 
 
 @NEEDS_AVX2
 @pytest.mark.parametrize("parts", [1, 2])
-def test_fixed_point_sums_match_their_twins(parts):
+def test_fixed_point_sums_match_their_scalar_versions(parts):
     def arguments(g):
         taps = g.integers(1, 9)
         weights = g.integers(-2000, 5000, (5, parts, 2)).astype(np.int16)
@@ -102,13 +102,13 @@ def test_fixed_point_sums_match_their_twins(parts):
             3,
         )
 
-    assert_twins(vector.avx2_weigh_bytes(parts), vector.portable_weigh_bytes(parts), arguments)
+    assert_alike(vector.avx2_weigh_bytes(parts), vector.portable_weigh_bytes(parts), arguments)
 
 
 @NEEDS_AVX2
-def test_float_sums_match_their_twin():
+def test_float_sums_match_their_scalar_version():
     def arguments(g):
         weights = g.normal(size=9).astype(np.float32)
         return values(g, np.float32), 5, g.integers(99), weights, g.integers(1, 9), values(g, np.float32), 3
 
-    assert_twins(vector.avx2_weigh_floats, vector.portable_weigh_floats, arguments)
+    assert_alike(vector.avx2_weigh_floats, vector.portable_weigh_floats, arguments)

@@ -8,8 +8,8 @@ from torchvision import transforms as v1
 from torchvision.transforms import _presets, v2
 
 import dalivision
-from dalivision._translate.registry import ANNOTATION_UTILITIES, LEFT_TO_TORCHVISION
-from dalivision._versions import add_note
+from dalivision._base.versions import add_note
+from dalivision._translate.fallback import ANNOTATION_UTILITIES, LEFT_TO_TORCHVISION
 
 from . import contract
 from .catalogue import CASES
@@ -19,7 +19,7 @@ from .oracle import EACH_LOWERING
 # The only reasons for which a transform of the catalogue may run in torchvision.
 FALLBACKS = {
     "kernels": ("PIL warps by rules of its own", "PIL always antialiases"),
-    "builtin": ("PIL warps", "PIL always antialiases", "DALI has no", "DALI's equalize"),
+    "builtin": ("PIL warps", "PIL always antialiases", "DALI has no"),
 }
 # Held to the contract in test_samples.py and test_fallback.py, since they need boxes or a function.
 TESTED_APART = {v2.RandomIoUCrop, v1.Lambda, v2.Lambda}

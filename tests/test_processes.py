@@ -9,7 +9,7 @@ import torch
 from torchvision.transforms import v2
 
 import dalivision
-from dalivision import _executor
+from dalivision._backends.dali import pool
 
 from . import scenarios
 from .inputs import photos
@@ -45,12 +45,12 @@ def test_no_result_is_swapped_or_stale(scenario, lowering):
 @pytest.mark.parametrize("lowering", EACH_LOWERING)
 def test_the_call_after_a_failure_inside_dali_is_right(lowering, always_pipeline, monkeypatch):
     compose = dalivision.Compose([v2.RandomInvert(1), v2.Pad(1)], num_threads=2, **LOWERINGS[lowering])
-    first, second, real_run = photos(4), photos(4).flip(0), _executor.run
+    first, second, real_run = photos(4), photos(4).flip(0), pool.run
     compose(first)
     with monkeypatch.context() as patch:
         # The last input has the wrong dtype, so those before it have been fed when DALI fails.
         patch.setattr(
-            _executor,
+            pool,
             "run",
             lambda graph, inputs, *a, **k: real_run(
                 graph, {**inputs, "owners": inputs["owners"] + 0.5}, *a, **k
@@ -76,12 +76,12 @@ def test_the_kernel_cache_survives_races_damage_and_age(tmp_path):
 
 
 def test_an_edited_kernel_is_not_taken_from_the_cache(tmp_path, monkeypatch):
-    from dalivision._kernels import jit
+    from dalivision._backends.cpu.native import jit
 
     copy = shutil.copytree(os.path.dirname(jit.__file__), tmp_path / "kernels")
     monkeypatch.setattr(jit, "__file__", str(copy / "jit.py"))
     assert jit._fingerprint.__wrapped__() == jit._fingerprint()
-    with open(copy / "levels.py", "a") as callee:
+    with open(copy / "kernels" / "levels.py", "a") as callee:
         callee.write("# edited\n")
     assert jit._fingerprint.__wrapped__() != jit._fingerprint()
 

@@ -14,7 +14,15 @@ import dalivision
 from . import contract
 from .catalogue import CASES, RESIZE_KINDS, Case
 from .inputs import as_pil, noise
-from .oracle import EACH_LOWERING, LOWERINGS, assert_batch_ends_as_the_loop, assert_same, attempt, moved
+from .oracle import (
+    EACH_LOWERING,
+    LOWERINGS,
+    accepted_by_torchvision,
+    assert_batch_ends_as_the_loop,
+    assert_same,
+    attempt,
+    moved,
+)
 
 sides = st.one_of(st.integers(1, 9), st.integers(1, 100), st.sampled_from([15, 16, 17, 31, 32, 33, 64]))
 sizes = st.tuples(sides, sides)
@@ -145,7 +153,9 @@ def test_strides_threads_and_chunks_change_no_bit(
 ):
     options = {**LOWERINGS[lowering], "strict": True}
     plain = attempt(dalivision.Compose(recipe, num_threads=1, **options), [tensor.contiguous()], seed)
-    if plain.error is None:
+    assume(not isinstance(plain.error, dalivision.UnsupportedTransform))  # torchvision's bits go by strides
+    if attempt(v2.Compose(recipe), [moved(tensor, lowering)], seed).error is None:
+        assert plain.error is None
         other = dalivision.Compose(recipe, num_threads=threads, batch_size=batch_size, **options)
         assert_same(attempt(other, [tensor], seed).value, plain.value)
 
@@ -159,5 +169,25 @@ def test_strides_threads_and_chunks_change_no_bit(
 )
 def test_a_batch_of_unlike_samples_equals_the_loop(lowering, always_pipeline, recipe, values, seed, threads):
     compose = dalivision.Compose(recipe, num_threads=threads, **LOWERINGS[lowering])
-    values = [value for value in values if attempt(compose, [value], seed).error is None] * 2
+    values = accepted_by_torchvision(recipe, values, [seed]) * 2
     assert_batch_ends_as_the_loop(compose, values, seed)
+
+
+@st.composite
+def like_samples(draw):
+    """They differ in their sizes alone, so that their batch may be traced once."""
+    first, shapes = draw(pictures()), draw(st.lists(sizes, min_size=4, max_size=7))
+    if not torch.is_tensor(first):
+        return [as_pil(noise(len(first.mode), *shape, seed=n)) for n, shape in enumerate(shapes)]
+    others = [noise(*first.shape[:-2], *shape, dtype=first.dtype, seed=n) for n, shape in enumerate(shapes)]
+    return [first, *(other.as_subclass(type(first)) for other in others)]
+
+
+optional_transforms = st.lists(any_transforms, min_size=1, max_size=2).map(v2.RandomApply)
+
+
+@pytest.mark.parametrize("lowering", EACH_LOWERING)
+@given(st.lists(any_transforms | optional_transforms, min_size=1, max_size=4), like_samples(), seeds)
+def test_a_batch_of_like_samples_equals_the_loop(lowering, recipe, values, seed):
+    compose = dalivision.Compose(recipe, **LOWERINGS[lowering])
+    assert_batch_ends_as_the_loop(compose, accepted_by_torchvision(recipe, values, [seed]) * 2, seed)

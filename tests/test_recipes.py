@@ -14,6 +14,7 @@ from torchvision.transforms import InterpolationMode as Mode
 from torchvision.transforms import v2
 
 import dalivision
+from dalivision._base.versions import TENSORS_HAVE_LANCZOS
 
 from .catalogue import MEAN, STD
 from .inputs import as_pil, detection_sample, photo, photos
@@ -88,7 +89,8 @@ RECIPES = {
     ),
     "CIFAR": ([v2.RandomCrop(32, 4), v2.RandomHorizontalFlip(), *NORM], lambda seed: (photo(32, 32, seed),)),
     "diffusion": (
-        [v2.Resize(256, Mode.LANCZOS), v2.RandomCrop(256), v2.RandomHorizontalFlip(), NORM[0],
+        [v2.Resize(256, Mode.LANCZOS if TENSORS_HAVE_LANCZOS else Mode.BICUBIC),
+         v2.RandomCrop(256), v2.RandomHorizontalFlip(), NORM[0],
          v2.Normalize([0.5], [0.5])],
         usual,
     ),
@@ -117,10 +119,7 @@ def test_recipe_is_native_and_matches(name):
 @pytest.mark.parametrize("name", RECIPES)
 def test_recipe_matches_with_dalis_operators(name, lowering):
     recipe, make = RECIPES[name]
-    has_equalize = "Aug" in name
-    results = [
-        both(recipe, *make(seed), seed=seed, lowering=lowering, strict=not has_equalize) for seed in range(6)
-    ]
+    results = [both(recipe, *make(seed), seed=seed, lowering=lowering, strict=True) for seed in range(6)]
     levels = np.concatenate([levels_apart(*pair) for pair in results])
     assert levels.mean() < 0.5
     assert (levels <= 1.001).mean() >= 0.9

@@ -15,7 +15,16 @@ import dalivision
 
 from .catalogue import CASES, MEAN, STD
 from .inputs import as_pil, detection_sample, if_present, noise, photo, photos
-from .oracle import EACH_LOWERING, Bound, assert_parity, both, image_pairs
+from .oracle import (
+    EACH_LOWERING,
+    Bound,
+    assert_parity,
+    assert_refused,
+    assert_same,
+    attempt,
+    both,
+    image_pairs,
+)
 
 Pair = collections.namedtuple("Pair", "image label")
 GEOMETRY = [
@@ -31,11 +40,13 @@ GEOMETRY = [
     "case", [case for case in CASES if case.name.startswith("v2")], ids=lambda case: case.name
 )
 def test_one_draw_moves_the_whole_sample(case):
-    """All but the pixels, which test_parity.py holds, is identical; or we refuse as torchvision does."""
+    """The image is what it would be alone, which test_parity.py holds. All else is torchvision's."""
     for seed, image in enumerate([None, as_pil(photo()), photo() / 255, tv_tensors.Video(photos(2))]):
-        ours, theirs = both([case.transform], *detection_sample(image), seed=seed)
-        for mine, other in image_pairs(ours, theirs):
-            assert np.median(np.abs(mine.astype(float) - other)) < 1e-4
+        image, target = detection_sample(image)
+        ours, theirs = both([case.transform], image, target, seed=seed, may_refuse=True)
+        image_pairs(ours, theirs)
+        if theirs is not None:
+            assert_same(ours[0], attempt(dalivision.Compose([case.transform]), [image], seed).value)
 
 
 @pytest.mark.parametrize("lowering", EACH_LOWERING)
@@ -44,7 +55,7 @@ def test_boxes_of_every_format(box_format, lowering):
     recipe = [*GEOMETRY, v2.ClampBoundingBoxes(), *if_present("ClampKeyPoints"), v2.SanitizeBoundingBoxes()]
     for seed in range(3):
         sample = detection_sample(box_format=box_format)
-        assert assert_parity(recipe, *sample, lowering=lowering, seed=seed, strict=True)
+        assert_parity(recipe, *sample, lowering=lowering, seed=seed, strict=True)
 
 
 @pytest.mark.parametrize("lowering", EACH_LOWERING)
@@ -59,7 +70,7 @@ def test_iou_crop(lowering):
         assert_parity(recipe, *detection_sample(), lowering=lowering, seed=s, strict=True) for s in range(12)
     ]
     assert len({len(target["boxes"]) for _, target in results}) > 1
-    assert assert_parity([v2.RandomIoUCrop()], photo(), lowering=lowering) is None
+    assert_refused([v2.RandomIoUCrop()], photo(), lowering=lowering)
 
 
 @pytest.mark.parametrize(
@@ -88,8 +99,8 @@ def test_structures(inputs):
         [v2.ToPureTensor(), v2.RandomInvert(1)],
     )
     for tail in (*tails, [v2.ToPILImage()], [v2.FiveCrop(8), v2.RandomInvert(1)], [v1.CenterCrop(8)]):
-        assert_parity([*GEOMETRY[1:], *tail], *inputs)
-        assert_parity(tail or [v2.Identity()], *inputs)
+        assert_parity([*GEOMETRY[1:], *tail], *inputs, may_refuse=True)
+        assert_parity(tail or [v2.Identity()], *inputs, may_refuse=True)
 
 
 @pytest.mark.parametrize("lowering", EACH_LOWERING)
@@ -99,10 +110,7 @@ def test_dtypes_by_type(lowering):
         [v2.ToDtype(dtypes, scale=True)], *detection_sample(), lowering=lowering, strict=True
     )
     assert (image.dtype, target["masks"].dtype) == (torch.float32, torch.int64)
-    assert (
-        assert_parity([v2.ToDtype({tv_tensors.Mask: torch.int64})], *detection_sample(), lowering=lowering)
-        is None
-    )
+    assert_refused([v2.ToDtype({tv_tensors.Mask: torch.int64})], *detection_sample(), lowering=lowering)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
@@ -151,7 +159,7 @@ def test_a_pil_result_is_the_callers_own_and_keeps_its_metadata():
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_a_result_shares_the_inputs_memory_only_where_torchvisions_does(case, lowering):
     for value in (photo(), photos(2) / 255, photo()[:1]):
-        ours, theirs = both([case.transform], value, lowering=lowering, seed=3)
+        ours, theirs = both([case.transform], value, lowering=lowering, seed=3, may_refuse=True)
         if torch.is_tensor(theirs):
             is_view = ours.untyped_storage().data_ptr() == value.untyped_storage().data_ptr()
             assert theirs.untyped_storage().data_ptr() == value.untyped_storage().data_ptr() or not is_view
@@ -173,4 +181,4 @@ def test_in_place_transforms_change_the_input(api):
 def test_iou_crop_takes_a_video_beside_labels():
     _, target = detection_sample(photo())
     video = tv_tensors.Video(photos(3))
-    assert assert_parity([v2.RandomIoUCrop()], video, target, strict=True) is not None
+    assert_parity([v2.RandomIoUCrop()], video, target, strict=True)

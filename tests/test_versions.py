@@ -21,7 +21,7 @@ with warnings.catch_warnings(record=True) as caught:
     file = io.BytesIO()
     as_pil(photo()).save(file, "JPEG")
     for value in (photos(2), as_pil(photo()), photo().permute(1, 2, 0).numpy(), detection_sample()):
-        assert assert_parity([v2.ToImage(), *recipe], value, bound=ONE_LEVEL) is not None
+        assert_parity([v2.ToImage(), *recipe], value, bound=ONE_LEVEL)
     compose = dalivision.Compose([dalivision.Decode(), *recipe], num_threads=2)
     (batch,) = dalivision.DataLoader([file.getvalue()] * 3, 3, transform=compose)
     assert batch.shape == (3, 3, 20, 20)

@@ -1,97 +1,140 @@
-"""Draws from torch's generator, and stand-ins for torchvision's own drawing functions to measure."""
+"""Draws from torch's generator, one at a time: the global one, or one that the caller gave."""
 
+import contextlib
 import functools
 import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torchvision import tv_tensors
-from torchvision.transforms.v2 import query_chw, query_size
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from .._picture import PIL_IMAGE, Picture
-from .._sample import Sample
-
-# A tensor of one value to draw into, and a way to read that value by the index 0.
-Cell = tuple[torch.Tensor, Any]
+from .._base.forks import no_fork
 
 
-class _Cells(threading.local):
-    """Making a tensor for a draw, and reading it with `item`, take twice as long as the draw itself."""
+class _PerThread(threading.local):
+    """Making a tensor for a draw, and reading it with `item`, take twice as long as the draw itself.
+
+    So each thread keeps a tensor of one value to draw into, and a view that reads it.
+    """
 
     def __init__(self) -> None:
         real, whole = np.zeros(1, np.float32), np.zeros(1, np.int64)
         with torch.inference_mode(False):
             self.real = torch.from_numpy(real), real.data
             self.whole = torch.from_numpy(whole), whole.data
+        self.generator: torch.Generator | None = None  # that of the call which this thread is inside
 
 
-_cells = _Cells()
+_thread = _PerThread()
+_swap_lock = threading.RLock()
 
 
-def _has_usual_defaults() -> bool:
+def has_usual_defaults() -> bool:
     """Whether `torch.rand` would give a plain float32 tensor on the CPU."""
     return torch.get_default_dtype() is torch.float32 and not (
         torch._C._is_torch_function_mode_enabled() or torch._C._are_functorch_transforms_active()
     )
 
 
-def real_cell() -> Cell:
-    return _cells.real if _has_usual_defaults() else (fresh := torch.empty(1), fresh)
+class Draws:
+    """What a sampler draws from when it runs as plain Python. Each method is one of torchvision's draws."""
+
+    def __init__(self, generator: torch.Generator | None = None) -> None:
+        if generator is not None and not isinstance(generator, torch.Generator):
+            raise TypeError(f"generator must be a torch.Generator or None, not {type(generator).__name__}")
+        if generator is not None and generator.device.type != "cpu":
+            raise ValueError("generator must be on the CPU, where torchvision draws, even for a GPU's images")
+        self.generator = generator or _thread.generator
+
+    def is_below(self, chance: float) -> bool:
+        cell, value = self._uniform(0.0, 1.0)
+        # Near a tie, torch compares in the draw's precision.
+        return value < chance if abs(value - chance) > 1e-6 else bool(cell < chance)
+
+    def is_at_most(self, chance: float) -> bool:
+        cell, value = self._uniform(0.0, 1.0)
+        return value < chance if abs(value - chance) > 1e-6 else bool(cell <= chance)
+
+    def uniform(self, low: float, high: float) -> float:
+        return self._uniform(low, high)[1]
+
+    def log_uniform(self, low: float, high: float) -> float:
+        cell, values = _real_cell()
+        cell.uniform_(low, high, generator=self.generator).exp_()
+        return float(values[0])
+
+    def below(self, bound: int) -> int:
+        if not has_usual_defaults():
+            return int(torch.randint(bound, (), generator=self.generator))
+        cell, values = _thread.whole
+        cell.random_(bound, generator=self.generator)
+        return values[0]
+
+    def order(self, count: int) -> tuple[int, ...]:
+        """A permutation of up to four places, followed by those of the four that it leaves out."""
+        return (*torch.randperm(count, generator=self.generator).tolist(), *range(count, 4))
+
+    def _uniform(self, low: float, high: float) -> tuple[torch.Tensor, float]:
+        cell, values = _real_cell()
+        cell.uniform_(low, high, generator=self.generator)
+        return cell, float(values[0])
+
+    def lent(self) -> contextlib.AbstractContextManager[None]:
+        """A context in which other code, on this thread alone, draws from this generator too."""
+        is_global = self.generator is None or self.generator is torch.default_generator
+        return contextlib.nullcontext() if is_global else self._lent()
+
+    @contextlib.contextmanager
+    def _lent(self) -> Iterator[None]:
+        outer, _thread.generator = _thread.generator, self.generator
+        try:
+            with _Lending():
+                yield
+        finally:
+            _thread.generator = outer
 
 
-def fires(sample: Sample, p: float, on_tie: bool = False) -> bool:
-    """Whether a transform of probability `p` applies. It draws even when `p` is 0 or 1."""
-    return sample.flip_coin(is_below(p, on_tie))
+def _real_cell() -> tuple[torch.Tensor, Any]:
+    return _thread.real if has_usual_defaults() else (fresh := torch.empty(1), fresh)
 
 
-def is_below(p: float, on_tie: bool = False) -> bool:
-    cell, values = real_cell()
-    cell.uniform_()
-    value = float(values[0])
-    if abs(value - p) > 1e-6:
-        return value < p
-    return bool(cell <= p if on_tie else cell < p)  # torch compares in the draw's precision
+class _Lending(TorchDispatchMode):
+    """Gives the thread's generator to each of torch's operators that would draw from the global one."""
+
+    def __torch_dispatch__(
+        self, operator: Any, types: object, args: Sequence[object] = (), kwargs: dict[str, Any] | None = None
+    ) -> object:
+        kwargs, generator = kwargs or {}, _thread.generator
+        if generator is None or not _draws_from_global(operator, args, kwargs):
+            return operator(*args, **kwargs)
+        if overload := _with_generator(operator):
+            return overload(*args, **{**kwargs, "generator": generator})
+        # A few operators take no generator, so the global one has to stand in for it.
+        with no_fork(), _swap_lock, torch.random.fork_rng(devices=()):
+            torch.set_rng_state(generator.get_state())
+            result = operator(*args, **kwargs)
+            generator.set_state(torch.get_rng_state())
+        return result
 
 
-def below(bound: int) -> int:
-    if not _has_usual_defaults():
-        return int(torch.randint(bound, ()))
-    cell, values = _cells.whole
-    cell.random_(bound)
-    return values[0]
+def _draws_from_global(operator: Any, args: Sequence[object], kwargs: dict[str, Any]) -> bool:
+    if torch.Tag.nondeterministic_seeded not in operator.tags:
+        return False
+    values = (*args, *kwargs.values())
+    device = kwargs.get("device") or next((x.device for x in values if isinstance(x, torch.Tensor)), "cpu")
+    return torch.device(device).type == "cpu" and not any(isinstance(x, torch.Generator) for x in values)
 
 
-def uniform(low: float, high: float) -> float:
-    cell, values = real_cell()
-    cell.uniform_(low, high)
-    return float(values[0])
+@functools.cache
+def _with_generator(operator: Any) -> Callable[..., object] | None:
+    """The overload that takes the same arguments, and a generator."""
 
+    def arguments(overload: Any) -> dict[str, str]:
+        return {argument.name: str(argument.type) for argument in overload._schema.arguments}
 
-@functools.lru_cache(maxsize=256)
-def _hollow(shape: tuple[int, ...], kind: type) -> torch.Tensor:
-    return torch.empty(shape, device="meta").as_subclass(tv_tensors.Image if kind is PIL_IMAGE else kind)
-
-
-def stand_in(leaf: Any) -> Any:
-    """Something of the leaf's type and shape."""
-    if type(leaf) is not Picture:
-        return leaf
-    return _hollow(leaf.shape, leaf.kind) if leaf.original is None else leaf.original
-
-
-def stand_ins(sample: Sample) -> list[Any]:
-    return [stand_in(sample.leaves[index]) for index in sample.targets]
-
-
-def make_params(transform: Any, sample: Sample) -> dict[str, Any]:
-    return transform.make_params(stand_ins(sample))
-
-
-def size_of(sample: Sample) -> tuple[int, int]:
-    """The height and width that all targets share."""
-    return query_size(stand_ins(sample)) if sample.only is None else sample.only.form[1:3]
-
-
-def channels_of(sample: Sample) -> int:
-    return query_chw(stand_ins(sample))[0] if sample.only is None else sample.only.form.channels
+    wanted, family = arguments(operator), operator.overloadpacket
+    wanted["generator"] = "Optional[Generator]"
+    overloads = (getattr(family, name) for name in family.overloads())
+    return next((overload for overload in overloads if arguments(overload) == wanted), None)

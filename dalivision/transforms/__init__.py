@@ -10,8 +10,8 @@ import typing as _typing
 
 import torchvision.transforms as _original
 
-from .._compose import Compose as Compose
-from .._namespace import mirror as _mirror
+from .._api.compose import Compose as Compose
+from .._api.namespace import mirror as _mirror
 from . import v2 as v2
 
 if _typing.TYPE_CHECKING:

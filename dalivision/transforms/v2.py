@@ -10,8 +10,8 @@ import typing as _typing
 
 import torchvision.transforms.v2 as _original
 
-from .._compose import Compose as Compose
-from .._namespace import mirror as _mirror
+from .._api.compose import Compose as Compose
+from .._api.namespace import mirror as _mirror
 
 if _typing.TYPE_CHECKING:
     from torchvision.transforms.v2 import *  # noqa: F403

@@ -1,6 +1,6 @@
 """Finds work in a recording that a real GPU could do in the wrong order."""
 
-from .cuda_standin import Copy, DaliRun, Launch, NvjpegDecode, TorchWork, happens_before
+from .cuda_standin import DaliResult, DaliRun, Launch, NvjpegDecode, TorchWork, happens_before
 
 
 def races(recording):
@@ -22,17 +22,11 @@ def races(recording):
             launches.append(event)
             for writer in fed:
                 expect(writer, event)
-        elif isinstance(event, Copy) and (block := _block_at(recording, event.target)):
-            # DALI copies the run's output into a tensor of torch's.
+        elif isinstance(event, DaliResult):
             for earlier in (*fed, *launches):
                 expect(earlier, event)
-            writers[block.address] = event
+            writers[event.writes] = event
     for block in recording.blocks.values():
         if not block.users <= block.guards:
             found.append(f"torch may reuse {block} while another stream reads it")
     return found
-
-
-def _block_at(recording, address):
-    blocks = recording.blocks.values()
-    return next((block for block in blocks if block.address <= address < block.address + block.size), None)

@@ -10,13 +10,16 @@ import types
 import weakref
 
 import torch
+from nvidia.dali.tensors import TensorGPU
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from dalivision import _cuda, _executor
+from dalivision._backends.builtin import graphs
+from dalivision._backends.dali import pool
+from dalivision._base import cuda
 
 from . import cuda_standin
-from .cuda_standin import DaliRun, TorchWork, Upload, control, log
+from .cuda_standin import DaliResult, DaliRun, TorchWork, Upload, control, log
 
 DEVICES = 2
 _thread = threading.local()
@@ -91,6 +94,9 @@ class Block:
     device: torch.device
     guards: set
     users: set
+
+    def holds(self, address):
+        return self.address <= address < self.address + self.size
 
 
 def _block(tensor):
@@ -182,7 +188,7 @@ _SPECIAL = {
 }
 _READ_BY_THE_HOST = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "equal", "nonzero"}
 _TAKE_HOST_TENSORS = {"__getitem__", "__setitem__", "copy_"}
-_ONLY_DESCRIBE = {"__get__", "data_ptr", "stride", "size", "is_contiguous", "numel"}
+_ONLY_DESCRIBE = {"__get__", "data_ptr", "stride", "size", "is_contiguous", "numel", "is_neg"}
 
 
 def _call(function, args, kwargs):
@@ -239,22 +245,31 @@ def record():
 
 
 def _note_runs():
-    run_on_stream = _executor._run_on_stream
+    run_on_stream, read = pool._run_on_stream, graphs._read
 
     def noted(pipeline, inputs, stream):
         if _alive is not None:
             with torch._C.DisableTorchFunction():
                 fed = [tensor for tensor in _tensors(inputs) if _block(tensor)]
-                log(None, DaliRun, reads=_use(fed, stream))
+                parts = [leaf.data_ptr() for leaf in tree_leaves(inputs) if isinstance(leaf, TensorGPU)]
+                wholes = [each.block.address for each in _alive if any(map(each.block.holds, parts))]
+                log(None, DaliRun, reads=sorted({*_use(fed, stream), *wholes}))
         return run_on_stream(pipeline, inputs, stream)
 
-    _executor._run_on_stream = noted
+    def read_noted(output, device):
+        frames = read(output, device)
+        if _alive is not None and device.type == "cuda":
+            with torch._C.DisableTorchFunction():
+                log(current_stream(device).handle, DaliResult, writes=_block(frames.flat).address)
+        return frames
+
+    pool._run_on_stream, graphs._read = noted, read_noted
 
 
 def install():
     """Gives this process, and each thread that it starts from now on, two GPUs."""
     cuda_standin.install()
-    _cuda.cuda = types.SimpleNamespace(
+    cuda.cuda = types.SimpleNamespace(
         Stream=new_stream,
         current_stream=current_stream,
         stream=on_stream,

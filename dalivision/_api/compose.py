@@ -1,0 +1,132 @@
+"""The public Compose."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import PIL.Image
+import torch
+
+from .._base.options import Options, Transform, changed_options, resolve, set_options
+from .._translate.draws import Draws
+from .._translate.fallback import Fallback
+from .._translate.registry import translates
+from .._translate.tracer import Tracer
+from .batch import draw
+from .explain import Explanation, explain
+from .pipeline import check_transforms, run_sample
+from .preview import preview
+
+
+class Compose(torch.nn.Module, Options):
+    """Stands in for torchvision's `Compose`, v1 or v2: the same results for the same seed, sooner.
+
+    Args:
+        transforms: torchvision transforms, containers, `weights.transforms()` presets or any
+            callables. The list is kept as `.transforms` and read afresh at each call.
+        device: where to run, and where the results live. None follows the input.
+        num_threads: CPU threads. None follows `torch.get_num_threads()`.
+        batch_size: the most samples in one DALI run. It never limits the input.
+        operators: "builtin" runs the GPU's graph of DALI operators on any device.
+        strict: raise `UnsupportedTransform` where torchvision would take over.
+
+    Example:
+        >>> t = dalivision.Compose([v2.RandomResizedCrop(32), v2.ToDtype(torch.float32, scale=True)])
+        >>> t(torch.zeros(3, 48, 64, dtype=torch.uint8)).shape
+        torch.Size([3, 32, 32])
+    """
+
+    __module__ = "dalivision"  # pickles then hold no private name
+
+    def __init__(
+        self,
+        transforms: Sequence[Transform],
+        *,
+        device: str | torch.device | None = None,
+        num_threads: int | None = None,
+        batch_size: int | None = None,
+        operators: str = "auto",
+        strict: bool = False,
+    ) -> None:
+        super().__init__()
+        check_transforms(transforms)
+        self.transforms = transforms
+        set_options(self, device, num_threads, batch_size, operators, strict)
+
+    @torch.compiler.disable
+    def forward(self, *inputs: object, generator: torch.Generator | None = None) -> Any:
+        """Transforms one sample with one draw, which all its frames, masks and boxes share.
+
+        Args:
+            generator: what to draw from, in place of torch's global generator.
+
+        Example:
+            >>> t = dalivision.Compose([v2.RandomHorizontalFlip(p=1)])
+            >>> t(torch.tensor([[[1.0, 2.0]]]), "label")
+            (tensor([[[2., 1.]]]), 'label')
+        """
+        return run_sample(self, *_as_one_value(inputs), generator)
+
+    @torch.compiler.disable
+    def batch(
+        self, samples: Iterable[object], *, collate: bool = True, generator: torch.Generator | None = None
+    ) -> Any:
+        """Transforms each sample with a draw of its own: `default_collate([t(s) for s in samples])`.
+
+        Args:
+            samples: a tensor of shape (N, ..., C, H, W), or a sequence of whatever `t` takes.
+            collate: False returns the list of results, which may then differ in size.
+            generator: what to draw from, in place of torch's global generator.
+
+        Example:
+            >>> t = dalivision.Compose([v2.RandomResizedCrop(16)])
+            >>> images, labels = t.batch([(torch.rand(3, 20, 30), 4), (torch.rand(3, 50, 40), 9)])
+            >>> images.shape, labels
+            (torch.Size([2, 3, 16, 16]), tensor([4, 9]))
+        """
+        drawn = draw(self.transforms, samples, resolve(self), Draws(generator))
+        return drawn.collated() if collate else drawn.each()
+
+    def explain(self, *inputs: object) -> Explanation:
+        """The plan for this input: what runs where, what is fused, and what falls back and why.
+
+        It leaves the input and the random state alone. Print the result, or show it in Jupyter; its
+        wording and layout may change between releases.
+
+        Example:
+            >>> t = dalivision.Compose([v2.Resize(40), v2.CenterCrop(32)])
+            >>> "resize+crop" in str(t.explain(torch.rand(3, 48, 64)))
+            True
+        """
+        return explain(self.transforms, *_as_one_value(inputs), resolve(self))
+
+    def preview(self, *inputs: object, n: int = 8) -> PIL.Image.Image:
+        """A contact sheet of the input and `n` draws, with Normalize undone and annotations drawn.
+
+        It leaves the input and the random state alone. Its layout may change between releases.
+
+        Example:
+            >>> dalivision.Compose([v2.RandomRotation(30)]).preview(torch.rand(3, 48, 64), n=4).mode
+            'RGB'
+        """
+        return preview(self.transforms, *_as_one_value(inputs), resolve(self), n)
+
+    def extra_repr(self) -> str:
+        lines = [f"    {transform}" for transform in self.transforms]
+        if options := changed_options(self):
+            lines.append("    " + ", ".join(f"{name}={value!r}" for name, value in options.items()))
+        return "\n".join(lines)
+
+
+def _as_one_value(inputs: tuple[object, ...]) -> tuple[object, bool]:
+    """The arguments of a call as one value, and whether that is several of them."""
+    if not inputs:
+        raise TypeError("Compose needs an image, or a sample that holds one")
+    return (inputs, True) if len(inputs) > 1 else (inputs[0], False)
+
+
+@translates(Compose, needs_picture=False)
+def _nested(t: Compose, s: Tracer) -> None:
+    if not changed_options(t) or s.runs_as(resolve(t)):
+        s.trace(t.transforms)
+    else:
+        s.fall_back_transform(Fallback("it is a Compose with options of its own", by_design=True))

@@ -1,0 +1,184 @@
+"""The explanation of a call: what runs where, what is fused, and what falls back and why."""
+
+import contextlib
+import dataclasses
+import html
+import random
+import shutil
+import textwrap
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves
+
+from .._backends.backend import Schedule
+from .._backends.render import backend_for, schedules
+from .._base import availability, cuda
+from .._base.errors import NotStaged
+from .._base.options import Settings, Transform
+from .._io.encoded import Encoded
+from .._io.frames import CPU, copied
+from .._ir.passes import split_decoded_window
+from .._ir.picture import PIL_IMAGE, Picture
+from .._ir.steps import NO_FLIP, Convert, Resize, Step
+from .._translate.batch import Batch
+from .._translate.draws import Draws
+from .._translate.eager import EveryBranch
+from .._translate.fallback import Fallback, describe
+from .._translate.registry import members
+from .._translate.sample import Sample
+from .batch import MIN_STAGED_SAMPLES
+
+if availability.UNAVAILABLE_REASON is None:
+    from .._translate.plans import plan_for
+
+
+@dataclasses.dataclass
+class _Row:
+    transform: str
+    runs_in: str = ""
+    note: str = ""
+
+
+@dataclasses.dataclass
+class Explanation:
+    """Prints as text, and shows as a table in Jupyter."""
+
+    subject: str
+    rows: list[_Row]
+    runs: list[str]
+    batching: str
+
+    def __repr__(self) -> str:
+        width = max(shutil.get_terminal_size((100, 24)).columns, 60)
+        lines = [f"Plan for {self.subject}, with every random branch taken:"]
+        for number, row in enumerate(self.rows, 1):
+            lines.append(f"{number:>3}  {row.runs_in:<12} {textwrap.shorten(row.transform, width - 19)}")
+            lines += textwrap.wrap(row.note, width, initial_indent=" " * 18, subsequent_indent=" " * 18)
+        for line in self._summary():
+            lines += textwrap.wrap(line, width, subsequent_indent="    ")
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        def table_row(tag: str, *cells: object) -> str:
+            return "<tr>" + "".join(
+                f'<{tag} style="text-align:left">{html.escape(str(c))}</{tag}>' for c in cells
+            )
+
+        rows = [table_row("th", "", "Runs in", "Transform", "Note")]
+        rows += [
+            table_row("td", n, row.runs_in, row.transform, row.note) for n, row in enumerate(self.rows, 1)
+        ]
+        heading = f"<p>Plan for {html.escape(self.subject)}, with every random branch taken:</p>"
+        summary = "<br>".join(html.escape(line) for line in self._summary())
+        return f"{heading}<table>{'</tr>'.join(rows)}</tr></table><p>{summary}</p>"
+
+    def _summary(self) -> list[str]:
+        return [*(f"Run {number}, {run}" for number, run in enumerate(self.runs, 1)), self.batching]
+
+
+class _Notes:
+    """Watches a copy of the sample go through every branch."""
+
+    def __init__(self, value: object, is_varargs: bool, settings: Settings) -> None:
+        self.rows: list[_Row] = []
+        self.runs: list[str] = []
+        self.last_computed = 0  # the row before which pixels were last needed
+        sample = Sample(copied(value), settings.device, is_varargs)
+        self.tracer = EveryBranch(sample, Batch(settings, Draws()), observer=self)
+
+    def entered(self, transform: Transform, sample: Sample) -> None:
+        settings = self.tracer.settings
+        if members(transform):
+            self.rows.append(_Row(type(transform).__name__, "(container)"))
+        elif availability.UNAVAILABLE_REASON:
+            self.rows.append(_Row(describe(transform), "torchvision"))
+        else:
+            tensors = (x for x in tree_leaves(sample.value()) if isinstance(x, Picture | torch.Tensor))
+            device = settings.device or next((x.device for x in tensors if x.device.type == "cuda"), CPU)
+            self.rows.append(_Row(describe(transform), backend_for(device, settings).name))
+
+    def fell_back(self, fallback: Fallback) -> None:
+        reason, row = fallback.reason, self.rows[-1]
+        row.runs_in = "torchvision"
+        row.note = f"{reason[:1].upper()}{reason[1:]}." + " That is by design." * fallback.by_design
+
+    def computed(self, pictures: Sequence[Picture]) -> None:
+        self.last_computed = len(self.rows)
+        if not self.tracer.is_aside:
+            self.note_runs(pictures)
+
+    def note_runs(self, pictures: Sequence[Picture]) -> None:
+        pairs = [pair for picture in pictures for pair in schedules(picture, self.tracer.settings)]
+        self.runs += [_describe_run(segment, schedule) for segment, schedule in pairs]
+
+
+def explain(
+    transforms: Sequence[Transform], value: object, is_varargs: bool, settings: Settings
+) -> Explanation:
+    notes = _Notes(value, is_varargs, settings)
+    with random_state_kept():
+        torch.default_generator.manual_seed(0)
+        random.seed(0)
+        notes.tracer.trace(transforms)
+    notes.note_runs(notes.tracer.sample.pictures())
+    batching = _describe_batching(transforms, copied(value), settings, notes.last_computed)
+    return Explanation(_describe_value(value), notes.rows, notes.runs, batching)
+
+
+def _describe_batching(
+    transforms: Sequence[Transform], value: object, settings: Settings, last_computed: int
+) -> str:
+    if not availability.UNAVAILABLE_REASON:
+        try:
+            plan_for(transforms, [value] * MIN_STAGED_SAMPLES, settings, first_item=False)
+        except NotStaged as refusal:
+            because = f", because {refusal}"
+        else:
+            return "batch() traces such samples once, and draws for all of them in one compiled loop."
+    else:
+        because = ""
+    computing = f"It computes them one by one up to transform {last_computed}, and the rest together."
+    together = "It computes them together."
+    return f"batch() traces each sample in turn{because}. {computing if last_computed else together}"
+
+
+@contextlib.contextmanager
+def random_state_kept() -> Iterator[None]:
+    """Restores the generators of torch, Python and NumPy, any of which a callable may draw from."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    states = {each: each.get_state() for each in (torch.default_generator, *cuda.generators_in_use())}
+    try:
+        yield
+    finally:
+        for generator, state in states.items():
+            generator.set_state(state)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def _describe_run(segment: Picture, schedule: Schedule) -> str:
+    names = [_describe_step(step) for step in schedule.fused]
+    if isinstance(source := segment.source, Encoded):
+        rest = split_decoded_window(schedule.fused, segment.start, source.is_progressive)[1]
+        names = ["decode+crop", *names[1:]] if len(rest) < len(names) else ["decode", *names]
+    return f"{schedule.place}: {' > '.join(names) or 'copy'}"
+
+
+def _describe_step(step: Step) -> str:
+    name = type(step).__name__.lower()
+    if type(step) is Resize:
+        is_cropped = (step.window.height, step.window.width) != (step.height, step.width)
+        name += "+crop" * is_cropped + "+flip" * (step.flip != NO_FLIP)
+    return name + "+normalize" * (type(step) is Convert and step.normalize is not None)
+
+
+def _describe_value(value: object) -> str:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return f"{type(value).__name__} {tuple(value.shape)} {str(value.dtype).removeprefix('torch.')}"
+    if isinstance(value, PIL_IMAGE):
+        return f"PIL image {value.width}x{value.height} {value.mode}"
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(_describe_value, value))})"
+    return type(value).__name__

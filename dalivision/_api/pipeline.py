@@ -1,0 +1,82 @@
+"""The driver, and PipelineCHW, its face for plain tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .._base import availability
+from .._base.options import Options, Transform, resolve, set_options
+from .._translate.batch import Batch
+from .._translate.draws import Draws
+from .._translate.eager import Eager
+from .._translate.registry import RULES
+from .._translate.sample import Sample
+
+
+def check_transforms(transforms: object) -> None:
+    if not isinstance(transforms, Sequence | torch.nn.ModuleList | torch.nn.Sequential):
+        raise TypeError(f"transforms must be a list of callables, not {type(transforms).__name__}")
+    for index, transform in enumerate(transforms):
+        if not callable(transform):
+            raise TypeError(f"transforms[{index}] is not callable: {transform!r}")
+        if isinstance(transform, type) and transform in RULES:
+            raise TypeError(f"transforms[{index}] is a class; did you mean {transform.__name__}()?")
+    availability.warn_once()
+
+
+def run_sample(
+    options: Options, value: object, is_varargs: bool = False, generator: torch.Generator | None = None
+) -> Any:
+    settings = resolve(options)
+    tracer = Eager(Sample(value, settings.device, is_varargs), Batch(settings, Draws(generator)))
+    tracer.trace(options.transforms)  # draw, and translate into steps
+    return tracer.finish()  # fuse, lower and run
+
+
+class PipelineCHW(Options):
+    """The tensor-only layer of `Compose`, with the same arguments.
+
+    Leading dims are flattened into frames, which share one draw. On a GPU they are one FCHW sample.
+    On the CPU they are cut into a chunk for each thread.
+
+    Example:
+        >>> pipeline = dalivision.PipelineCHW([v2.RandomResizedCrop(32)], num_threads=2)
+        >>> pipeline.run(torch.zeros(2, 7, 3, 48, 64, dtype=torch.uint8)).shape
+        torch.Size([2, 7, 3, 32, 32])
+    """
+
+    __module__ = "dalivision"
+
+    def __init__(
+        self,
+        transforms: Sequence[Transform],
+        *,
+        device: str | torch.device | None = None,
+        num_threads: int | None = None,
+        batch_size: int | None = None,
+        operators: str = "auto",
+        strict: bool = False,
+    ) -> None:
+        check_transforms(transforms)
+        self.transforms = transforms
+        set_options(self, device, num_threads, batch_size, operators, strict)
+
+    @torch.compiler.disable
+    def run(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Transforms a tensor of shape (..., C, H, W).
+
+        Example:
+            >>> dalivision.PipelineCHW([v2.Pad(1)]).run(torch.ones(3, 2, 2)).shape
+            torch.Size([3, 4, 4])
+        """
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(
+                f"PipelineCHW takes a tensor, not {type(tensor).__name__}; Compose takes anything"
+            )
+        result = run_sample(self, tensor)
+        if not isinstance(result, torch.Tensor):
+            raise TypeError(
+                f"PipelineCHW returns a tensor, but these transforms give a {type(result).__name__}"
+            )
+        return result

@@ -1,0 +1,167 @@
+"""A contact sheet of an input and of several draws."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import PIL.ImageDraw
+import torch
+from torch.utils._pytree import tree_leaves
+from torchvision import transforms as v1
+from torchvision import tv_tensors, utils
+from torchvision.transforms import v2
+from torchvision.transforms.v2 import functional
+
+from .._base import versions
+from .._base.options import Settings, Transform
+from .._io.decode import Decode
+from .._io.frames import copied
+from .._ir.picture import Picture
+from .._translate.batch import Batch
+from .._translate.draws import Draws
+from .._translate.eager import Eager
+from .._translate.fallback import Fallback
+from .._translate.sample import Sample
+from .explain import random_state_kept
+
+_TILE, _STRIP_TILE, _MAX_FRAMES = 224, 128, 8
+_SHEET_WIDTH, _GAP, _CAPTION = 1160, 6, 18
+_COLORS = [(255, 64, 64), (64, 224, 96), (64, 144, 255), (255, 208, 0), (224, 96, 255), (0, 224, 224)]
+_NORMALIZERS = (
+    v1.Normalize,
+    v2.Normalize,
+    versions.ImageClassification,
+    versions.SemanticSegmentation,
+    versions.VideoClassification,
+)
+
+
+class _Seen(list[Transform]):
+    """The transforms that a sample went through."""
+
+    def entered(self, transform: Transform, sample: Sample) -> None:
+        self.append(transform)
+
+    def fell_back(self, fallback: Fallback) -> None:
+        pass
+
+    def computed(self, pictures: Sequence[Picture]) -> None:
+        pass
+
+
+def preview(
+    transforms: Sequence[Transform], value: object, is_varargs: bool, settings: Settings, n: int
+) -> PIL.Image.Image:
+    if isinstance(n, bool) or not isinstance(n, int) or n < 1:
+        raise ValueError(f"n must be a whole number of draws, at least 1, not {n!r}")
+    # A last ToPureTensor would only hide which tensors are boxes and masks.
+    shown = transforms[:-1] if transforms and type(transforms[-1]) is v2.ToPureTensor else transforms
+    tiles = []
+    with random_state_kept():
+        for number in range(1, n + 1):
+            seen, sample = _Seen(), Sample(copied(value), settings.device, is_varargs)
+            tracer = Eager(sample, Batch(settings, Draws()), observer=seen)
+            tracer.trace(shown)
+            tiles.append((f"draw {number}", _tile(tracer.finish(), seen)))
+    decoders = [transform for transform in seen if type(transform) is Decode]
+    return _sheet([("input", _tile(decoders[0](value) if decoders else value, [])), *tiles])
+
+
+def _tile(value: object, seen: Sequence[Any]) -> PIL.Image.Image:
+    """The sample's frames side by side, with its annotations on them."""
+    leaves = [leaf.detach().cpu() if type(leaf) is torch.Tensor else leaf for leaf in tree_leaves(value)]
+    frames = [frame for image in _images(leaves) for frame in _as_rgb_frames(image, seen)]
+    if not frames:
+        raise TypeError("preview found no image in the sample")
+    side = _TILE if len(frames) == 1 else _STRIP_TILE
+    chosen = np.linspace(0, len(frames) - 1, min(len(frames), _MAX_FRAMES)).round().astype(int)
+    pictures = [_annotated(frames[index], leaves, side) for index in chosen]
+    strip = PIL.Image.new(
+        "RGB", (sum(p.width + 1 for p in pictures) - 1, max(p.height for p in pictures)), "white"
+    )
+    left = 0
+    for picture in pictures:
+        strip.paste(picture, (left, 0))
+        left += picture.width + 1
+    return strip
+
+
+def _images(leaves: list[Any]) -> list[Any]:
+    typed = [
+        leaf for leaf in leaves if isinstance(leaf, PIL.Image.Image | tv_tensors.Image | tv_tensors.Video)
+    ]
+    plain = [leaf for leaf in leaves if type(leaf) in (torch.Tensor, np.ndarray)]
+    return (
+        typed or [leaf for leaf in plain if leaf.ndim > 2] or [leaf for leaf in plain if leaf.ndim == 2][:1]
+    )
+
+
+def _as_rgb_frames(image: Any, seen: Sequence[Any]) -> Iterator[torch.Tensor]:
+    if isinstance(image, PIL.Image.Image):
+        image = image.convert("RGB")
+    frames = functional.to_image(image).as_subclass(torch.Tensor).detach().cpu()
+    if frames.shape[-1] == 3 and frames.shape[-3] > 4:  # a callable has made it HWC
+        frames = frames.movedim(-1, -3)
+    for transform in reversed(seen):
+        if isinstance(transform, versions.VideoClassification):
+            frames = frames.transpose(-4, -3)
+        if isinstance(transform, _NORMALIZERS) and frames.is_floating_point():
+            mean, std = (torch.as_tensor(x).cpu().reshape(-1, 1, 1) for x in (transform.mean, transform.std))
+            frames = frames * std + mean
+    if frames.is_floating_point():
+        is_in_levels = frames.nan_to_num().max() > 16  # converted without scaling
+        frames = (frames.float().nan_to_num() * (1 if is_in_levels else 255)).round().clamp(0, 255).byte()
+    frames = functional.to_dtype(frames, torch.uint8, scale=True)
+    for frame in frames.reshape(-1, *frames.shape[-3:]):
+        yield frame[:3] if len(frame) >= 3 else frame[:1].expand(3, -1, -1)
+
+
+def _annotated(frame: torch.Tensor, leaves: list[Any], side: int) -> PIL.Image.Image:
+    size = tuple(frame.shape[-2:])
+    for mask in (leaf for leaf in leaves if isinstance(leaf, tv_tensors.Mask) and leaf.shape[-2:] == size):
+        layers = mask.cpu().reshape(-1, *size)
+        if len(layers) == 1:  # a map of labels; each keeps its colour from draw to draw
+            labels = [int(label) for label in layers.unique() if label]
+            layers = layers == torch.tensor(labels).reshape(-1, 1, 1)
+        else:
+            labels = list(range(1, len(layers) + 1))
+        if labels:
+            colors = [_COLORS[(label - 1) % len(_COLORS)] for label in labels]
+            frame = utils.draw_segmentation_masks(frame, layers.bool(), alpha=0.4, colors=colors)
+    scale = side / max(size)
+    shrunk = [max(round(length * scale), 1) for length in reversed(size)]
+    picture = functional.to_pil_image(frame).resize(shrunk, PIL.Image.Resampling.BICUBIC if scale < 2 else 0)
+    pen = PIL.ImageDraw.Draw(picture)
+    for leaf in leaves:
+        if isinstance(leaf, tv_tensors.BoundingBoxes):
+            for number, corners in enumerate(_corners(leaf)):
+                pen.polygon([c * scale for c in corners], outline=_COLORS[number % len(_COLORS)], width=2)
+        elif isinstance(leaf, versions.KeyPoints):
+            for x, y in (leaf.reshape(-1, 2) * scale).tolist():
+                pen.ellipse((x - 3, y - 3, x + 3, y + 3), fill="white", outline="black")
+    return picture
+
+
+def _corners(boxes: tv_tensors.BoundingBoxes) -> list[list[float]]:
+    plain = boxes.as_subclass(torch.Tensor).float()
+    if versions.is_rotated_format(boxes.format):
+        return functional.convert_bounding_box_format(plain, boxes.format, "XYXYXYXY").tolist()
+    return functional.convert_bounding_box_format(plain, boxes.format, "XYXY")[
+        :, [0, 1, 2, 1, 2, 3, 0, 3]
+    ].tolist()
+
+
+def _sheet(tiles: list[tuple[str, PIL.Image.Image]]) -> PIL.Image.Image:
+    width = max(max(tile.width for _, tile in tiles), 48) + _GAP
+    height = max(tile.height for _, tile in tiles) + _CAPTION + _GAP
+    rows = math.ceil(len(tiles) / max(_SHEET_WIDTH // width, 1))
+    columns = math.ceil(len(tiles) / rows)
+    sheet = PIL.Image.new("RGB", (columns * width + _GAP, rows * height), "white")
+    pen, font = PIL.ImageDraw.Draw(sheet), versions.default_font(12)
+    for number, (caption, tile) in enumerate(tiles):
+        left, top = number % columns * width + _GAP, number // columns * height
+        pen.text((left, top + 2), caption, fill="black", font=font)
+        sheet.paste(tile, (left, top + _CAPTION))
+    return sheet

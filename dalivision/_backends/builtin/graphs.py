@@ -1,0 +1,157 @@
+"""Graphs of operators: what they are built from, and how one is run."""
+
+import ctypes
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Literal, NamedTuple
+
+import torch
+from nvidia.dali import fn
+from nvidia.dali.data_node import DataNode
+
+from ..._base import cuda
+from ..._base.options import Settings
+from ..._io.frames import CPU
+from ..dali import pool
+from ..dali.decoder import decoded_window
+from .ops.color import build_jpeg
+from .ops.operator import TORCH_DTYPES, Operator, clamped
+
+# GPU operators put a run's planes, or its tiles of 65,536 values, on an axis of the launch grid that
+# ends at 65,535. Past that they leave their output unwritten, or abort the process.
+MAX_PLANES, MAX_VALUES = 65_535, 2**31
+# A pipeline's batch size is fixed when it is built. It holds this many samples, or a power of four more.
+_SMALLEST_CAPACITY = 64
+
+
+class Node(NamedTuple):
+    """An operator without the values of its parameters."""
+
+    build: Callable[..., DataNode]
+    fixed: tuple[Hashable, ...]
+    names: tuple[str, ...]
+
+
+class Block(NamedTuple):
+    """Operators in a row. If it is optional, a flag that is fed says which samples go through it."""
+
+    nodes: tuple[Node, ...]
+    is_optional: bool = False
+
+
+class Structure(NamedTuple):
+    """All that a graph depends on."""
+
+    device: str
+    source: torch.dtype | Literal["files"]
+    blocks: tuple[Block, ...]
+    shares_draws: bool  # whether one input may be several samples of the run
+
+    @property
+    def is_jpeg(self) -> bool:
+        return any(node.build is build_jpeg for block in self.blocks for node in block.nodes)
+
+
+class MixStructure(NamedTuple):
+    device: str
+    dtype: torch.dtype
+    terms: int
+
+
+class Frames(NamedTuple):
+    """FCHW samples that lie end to end in one flat tensor."""
+
+    flat: torch.Tensor
+    shapes: Sequence[tuple[int, ...]]
+
+    def split(self) -> list[torch.Tensor]:
+        parts = self.flat.split(list(map(math.prod, self.shapes)))
+        return [part.view(shape) for part, shape in zip(parts, self.shapes, strict=True)]
+
+
+def nodes_of(operators: Sequence[Operator]) -> tuple[Node, ...]:
+    return tuple(Node(each.build, each.fixed, tuple(each.drawn)) for each in operators)
+
+
+def dali_device(device: torch.device) -> str:
+    return "cpu" if device == CPU else "gpu"
+
+
+def input_name(block: int, position: int, name: str) -> str:
+    return f"{name}_{block}_{position}"
+
+
+def flag_name(block: int) -> str:
+    return f"flag_{block}"
+
+
+def _frames_input(name: str, device: str, layout: str = "FCHW") -> DataNode:
+    # Memory that DALI shares on a GPU, it reads without waiting for the stream that writes it.
+    return fn.external_source(name=name, device=device, layout=layout, no_copy=device == "cpu")
+
+
+def define(structure: Structure) -> DataNode:
+    if structure.source == "files":
+        image = fn.transpose(decoded_window(structure.device), perm=[2, 0, 1])
+        frames = fn.expand_dims(image, axes=0, new_axis_names="F")
+    else:
+        frames = _frames_input("frames", structure.device, "FHWC" if structure.is_jpeg else "FCHW")
+    owners = fn.external_source(name="owners")
+
+    def parameter(name: str, flag: DataNode | None) -> DataNode:
+        fed = fn.external_source(name=name, no_copy=True)
+        fed = pool.share_random_value(fed, owners) if structure.shares_draws else fed
+        return fed if flag is None else fn._conditional.split(fed, predicate=flag)[0]
+
+    for number, block in enumerate(structure.blocks):
+        flag = parameter(flag_name(number), None) if block.is_optional else None
+        if flag is not None:
+            frames, others = fn._conditional.split(frames, predicate=flag)
+        for position, (build, fixed, names) in enumerate(block.nodes):
+            drawn = {name: parameter(input_name(number, position, name), flag) for name in names}
+            frames = build(frames, *fixed, **drawn)
+        if flag is not None:
+            # Not every operator names the axes of its output.
+            frames = fn._conditional.merge(fn.reshape(frames, layout="FCHW"), others, predicate=flag)
+    return frames
+
+
+def define_mix(structure: MixStructure) -> DataNode:
+    weights = fn.external_source(name="weights")
+    products = [_frames_input(f"term_{n}", structure.device) * weights[n] for n in range(structure.terms)]
+    total = sum(products[1:], products[0])
+    return clamped(total, structure.dtype) if structure.dtype is torch.uint8 else total
+
+
+def as_input(frames: torch.Tensor) -> pool.Array:
+    # Given a CPU tensor, DALI would ask torch for a CUDA stream, which fails without a driver.
+    return frames.contiguous() if frames.is_cuda else frames.contiguous().numpy()
+
+
+def execute(
+    structure: Structure | MixStructure, inputs: pool.Inputs, device: torch.device, settings: Settings
+) -> Frames:
+    capacity = _SMALLEST_CAPACITY
+    while capacity < len(next(iter(inputs.values()))):
+        capacity *= 4
+    definition = define if isinstance(structure, Structure) else define_mix
+    graph = pool.Graph(definition, structure, settings.threads, capacity, device.index)
+    return pool.run(graph, inputs, functools.partial(_read, device=device))
+
+
+def _read(output: pool.Output, device: torch.device) -> Frames:
+    shapes = output.shape()
+    size = sum(map(math.prod, shapes))
+    # When a tensor that borrows DALI's GPU memory is freed, DALI makes the whole device synchronize.
+    # And after a merge, the samples do not lie end to end.
+    flat = torch.empty(size, dtype=TORCH_DTYPES[output.dtype], device=device)
+    if device == CPU:
+        start = flat.data_ptr()
+        for index, shape in enumerate(shapes):
+            ctypes.memmove(start, output[index].data_ptr(), length := math.prod(shape) * flat.itemsize)
+            start += length
+    else:
+        stream = ctypes.c_void_p(cuda.current_stream(device).cuda_stream)
+        output.copy_to_external(ctypes.c_void_p(flat.data_ptr()), stream, True, use_copy_kernel=True)
+    return Frames(flat, shapes)

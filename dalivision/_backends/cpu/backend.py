@@ -1,0 +1,122 @@
+"""The CPU backend's face: it turns pictures into jobs, and runs them."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, cast
+
+import torch
+
+from ..._base.options import Settings
+from ..._io.encoded import Encoded
+from ..._io.frames import CPU, Memory, Pixels, locate, split_evenly
+from ..._ir.columns import require
+from ..._ir.passes import fuse, is_divisible, split_decoded_window
+from ..._ir.picture import Picture
+from ..._ir.steps import Crop, Form, Step, Warp
+from ..backend import Backend, Lowered, Schedule, describe_chunks
+from . import jobs
+from .jobs import Jobs, Part
+from .lowered import LoweredPrograms
+
+_MAX_WARPED_PIXELS = 2**30  # the kernel indexes with 32 bits
+Placed = tuple[Picture, int]  # a picture, and the address of its result
+
+
+class _Division(NamedTuple):
+    """How one run's work is shared out: into how many bands of rows each picture's frames are cut."""
+
+    threads: int
+    bands: list[int]
+    is_small: bool
+
+
+class Kernels(Backend):
+    name = "kernels"
+    breaks_ties_exactly = True
+
+    def check(self, step: Step, form: Form) -> None:
+        if type(step) is Warp:
+            require((form.height + 4) * (form.width + 4) < _MAX_WARPED_PIXELS, "the image is too large")
+
+    def schedule(self, picture: Picture, settings: Settings) -> Schedule:
+        fused = fuse(picture.steps, picture.start, into_resize=True)
+        if isinstance(picture.source, Encoded):
+            return Schedule("fused kernels in a DALI pipeline", fused)
+        threads, (bands,), is_small = _divide([picture], settings)
+        place = "on the calling thread" if is_small else "in a DALI pipeline"
+        count, unit = picture.frame_count * bands, "frames" if bands == 1 else "bands of rows"
+        return Schedule(
+            f"fused kernels {place}{describe_chunks(count, unit, 1 if is_small else threads)}", fused
+        )
+
+    def run(self, pictures: Sequence[Picture], settings: Settings) -> list[torch.Tensor]:
+        results = [torch.empty(picture.shape, dtype=picture.form.dtype, device=CPU) for picture in pictures]
+        _write(pictures, [result.data_ptr() for result in results], results, settings)
+        return results
+
+    def run_stacked(self, pictures: Sequence[Picture], settings: Settings) -> torch.Tensor:
+        batch = torch.empty((len(pictures), *pictures[0].shape), dtype=pictures[0].form.dtype, device=CPU)
+        start = batch.data_ptr()
+        _write(pictures, range(start, start + batch.nbytes, batch.nbytes // len(pictures)), batch, settings)
+        return batch
+
+    def lower(self, picture: Picture) -> Lowered:
+        return LoweredPrograms(picture)
+
+
+KERNELS = Kernels()
+
+
+def _write(pictures: Sequence[Picture], outputs: Sequence[int], owner: object, settings: Settings) -> None:
+    """Writes each picture to its address in `outputs`, which `owner` keeps valid."""
+    placed = list(zip(pictures, outputs, strict=True))
+    in_memory = [pair for pair in placed if type(pair[0].source) is not Encoded]
+    for group in _groups(in_memory, settings.batch_size or len(placed)):
+        _run_in_memory(group, owner, settings)
+    if len(in_memory) < len(placed):
+        encoded = [pair for pair in placed if type(pair[0].source) is Encoded]
+        for group in _groups(encoded, jobs.files_per_run(settings)):
+            _run_encoded(group, owner, settings)
+
+
+def _groups(placed: list[Placed], size: int) -> Iterator[list[Placed]]:
+    return (placed[start : start + size] for start in range(0, len(placed), size))
+
+
+def _divide(pictures: Sequence[Picture], settings: Settings) -> _Division:
+    threads, bands, values, size = settings.threads_per_run, [], 0, 0
+    for picture in pictures:
+        frames, start, form = picture.frame_count, picture.start.values, picture.form
+        values, size = values + frames * start, size + frames * form.values * form.dtype.itemsize
+        # A few large frames would leave threads idle.
+        is_cut = (
+            max(len(pictures), frames) < threads
+            and start + form.values >= 2 * jobs.MIN_PIPELINE_VALUES
+            and is_divisible(fuse(picture.steps, picture.start, into_resize=True))
+        )
+        bands.append(min(2 * threads, form.height) if is_cut else 1)
+    return _Division(threads, bands, jobs.is_small(values, size, pictures[0].steps, threads))
+
+
+def _run_in_memory(placed: list[Placed], owner: object, settings: Settings) -> None:
+    division, parts = _divide([picture for picture, _ in placed], settings), []
+    for (picture, output), bands in zip(placed, division.bands, strict=True):
+        memory, result = locate(cast(Pixels, picture.source), picture.selection), picture.form
+        for top, bottom in split_evenly(result.height, bands):
+            steps = (
+                picture.steps if bands == 1 else (*picture.steps, Crop(top, 0, bottom - top, result.width))
+            )
+            address = output + top * result.width * result.dtype.itemsize
+            parts.append(Part(steps, picture.start, memory, address, result, bottom - top))
+    Jobs.of(parts, owner).run(division.threads, division.is_small)
+
+
+def _run_encoded(placed: list[Placed], owner: object, settings: Settings) -> None:
+    files, windows, parts = [cast(Encoded, picture.source) for picture, _ in placed], [], []
+    for (picture, output), file in zip(placed, files, strict=True):
+        fused = fuse(picture.steps, picture.start, into_resize=False)
+        window, steps = split_decoded_window(fused, picture.start, file.is_progressive)
+        start = picture.start._replace(height=window.height, width=window.width)
+        memory = Memory([0], (1, 3 * window.width, 3), None)  # from the start of the decoder's HWC output
+        parts.append(Part(tuple(steps), start, memory, output, picture.form, picture.form.height))
+        windows.append((window.top, window.left, window.height, window.width))
+    Jobs.of(parts, owner).run_on_files(files, windows, settings.threads)

@@ -1,0 +1,121 @@
+"""The kernel that changes the dtype and normalizes, in one pass."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ....._ir import steps
+from ....._ir.steps import Form
+from ..casts import f32, i32, u8, u16, u32
+from ..instructions import Body, Instruction, NoArguments, kernel
+from ..jit import helper
+from ..memory import Frame, Work, flat
+
+
+@helper
+def _same(value: float) -> float:
+    return value
+
+
+@helper
+def _to_byte(value: float) -> int:
+    """Truncates, and wraps around as torch's cast does."""
+    return u8(i32(value if abs(value) < f32(2**31) else f32(0)))
+
+
+@helper
+def _to_bfloat16(value: float) -> int:
+    bits = f32(value).view(u32)
+    rounded = u32(bits + u32(0x7FFF) + ((bits >> u32(16)) & u32(1))) >> u32(16)
+    return u16(rounded if value == value else u32(0x7FC0))
+
+
+@helper
+def _from_bfloat16(bits: int) -> float:
+    return u32(u32(bits) << u32(16)).view(f32)
+
+
+@helper
+def _to_float16(value: float) -> int:
+    bits, size = f32(abs(value)).view(u32), abs(value)
+    # Adding 0.5 leaves a subnormal's rounded mantissa in the low bits.
+    subnormal = u32(f32(size + f32(0.5)).view(u32) - u32(0x3F000000))
+    normal = u32(bits - u32(112 << 23) + u32(0xFFF) + ((bits >> u32(13)) & u32(1))) >> u32(13)
+    finite = subnormal if size < f32(2**-14) else u32(normal)
+    overflow = u32(0x7C00) if size == size else u32(0x7E00)
+    sign = (f32(value).view(u32) >> u32(16)) & u32(0x8000)
+    return u16(sign | (finite if size < f32(65536) else overflow))
+
+
+@helper
+def _from_float16(bits: int) -> float:
+    shifted = u32((u32(bits) & u32(0x7FFF)) << u32(13))
+    finite = shifted.view(f32) * f32(2.0**112)
+    size = finite if shifted < u32(0x7C00 << 13) else u32(shifted | u32(0x7F800000)).view(f32)
+    return -size if bits & 0x8000 else size
+
+
+# For each dtype: how it is stored, what it is computed in, and the ways between the two.
+_DTYPES: dict[torch.dtype, tuple[Any, Any, Any, Any]] = {
+    torch.uint8: (np.uint8, f32, _same, _to_byte),
+    torch.float32: (f32, f32, _same, _same),
+    torch.float64: (np.float64, np.float64, _same, _same),
+    torch.float16: (np.uint16, f32, _from_float16, _to_float16),
+    torch.bfloat16: (np.uint16, f32, _from_bfloat16, _to_bfloat16),
+}
+
+
+class Scaling(NamedTuple):
+    scale: float
+    statistics: Sequence[float]  # each channel's mean, then each channel's std
+
+
+@kernel(Scaling)
+def convert(source_dtype: torch.dtype, target_dtype: torch.dtype, divides: bool, normalizes: bool) -> Body:
+    """Rounds to the target's dtype after each operation, so that fusing changes no bit."""
+    source_pixel, _, read, _ = _DTYPES[source_dtype]
+    target_pixel, real, reread, write = _DTYPES[target_dtype]
+
+    def run(source: Frame, target: Frame, args: Scaling, work: Work) -> None:
+        scale = real(args.scale)
+        for channel in range(source.channels):
+            values, out = flat(source, channel, source_pixel), flat(target, channel, target_pixel)
+            mean = std = real(0)
+            if normalizes:
+                mean = real(reread(write(real(args.statistics[channel]))))
+                std = real(reread(write(real(args.statistics[source.channels + channel]))))
+            for i in range(len(out)):
+                value = real(read(values[i]))
+                result = write(value / scale if divides else value * scale)
+                if normalizes:
+                    result = write(reread(write(reread(result) - mean)) / std)
+                out[i] = result
+
+    return run
+
+
+def encode_convert(step: steps.Convert, form: Form) -> Iterator[Instruction]:
+    divides, normalize = step.divisor != 1, step.normalize
+    statistics = () if normalize is None else normalize.mean + normalize.std
+    yield Instruction(
+        convert(form.dtype, step.dtype, divides, normalize is not None),
+        Scaling(step.divisor if divides else step.factor, statistics),
+        Form(form.channels, form.height, form.width, step.dtype),
+    )
+
+
+def encode_normalize(step: steps.Normalize, form: Form) -> Iterator[Instruction]:
+    return encode_convert(steps.Convert(form.dtype, normalize=step), form)
+
+
+@kernel(NoArguments)
+def round_to_bytes() -> Body:
+    def run(source: Frame, target: Frame, args: NoArguments, work: Work) -> None:
+        for channel in range(source.channels):
+            values, out = flat(source, channel, f32), flat(target, channel, np.uint8)
+            for i in range(len(out)):
+                out[i] = i32(np.rint(min(max(values[i], f32(0)), f32(255))))
+
+    return run

@@ -1,0 +1,209 @@
+"""Kernels that move pixels without computing with them."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ....._ir import steps
+from ....._ir.steps import Form
+from ..casts import u64
+from ..instructions import ANYTHING, CROP, LINES, PIXELS, Body, Instruction, NoArguments, kernel
+from ..jit import helper
+from ..memory import Array, Frame, Pixel, Work, copy_values, flat, line, plane, rgb, view
+from ..vector import LANES, reverse
+
+PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
+_CONSTANT, _EDGE, _REFLECT, _SYMMETRIC = range(4)
+
+
+@helper
+def _deinterleave(source: Frame, target: Frame, step: int, pixel: Pixel) -> None:
+    """Called with a literal `step`, which lets the loop vectorize."""
+    reds, greens, blues = rgb(target, pixel)
+    width = source.width
+    for y in range(source.height):
+        row = view(source.address + y * source.row_stride, (width - 1) * step + 3, pixel)
+        red, green, blue = reds[y * width :], greens[y * width :], blues[y * width :]
+        for x in range(width):
+            at = u64(x * step)
+            red[x], green[x], blue[x] = row[at], row[at + u64(1)], row[at + u64(2)]
+
+
+@kernel(NoArguments)
+def gather(pixel: Pixel) -> Body:
+    """Copies a frame of any strides."""
+
+    def run(source: Frame, target: Frame, args: NoArguments, work: Work) -> None:
+        step, width = source.pixel_stride // source.itemsize, source.width
+        is_rgb = source.channels == 3 and source.channel_stride == source.itemsize
+        if is_rgb and step == 3:
+            _deinterleave(source, target, 3, pixel)
+        elif is_rgb and step == 4:
+            _deinterleave(source, target, 4, pixel)
+        elif step == 1 and source.row_stride == target.row_stride:
+            for channel in range(source.channels):
+                copy_values(flat(source, channel, pixel), flat(target, channel, pixel))
+        else:
+            for channel in range(source.channels):
+                rows = plane(target, channel, pixel)
+                for y in range(source.height):
+                    address = source.address + channel * source.channel_stride + y * source.row_stride
+                    row, out = view(address, (width - 1) * step + 1, pixel), rows[y]
+                    if step == 1:
+                        copy_values(row, out)
+                    else:
+                        for x in range(width):
+                            out[x] = row[u64(x * step)]
+
+    return run
+
+
+def encode_copy(step: steps.Copy, form: Form) -> Iterator[Instruction]:
+    yield Instruction(gather(PIXELS[form.dtype]), (), form, ANYTHING)
+
+
+class Corner(NamedTuple):
+    top: int
+    left: int
+
+
+def encode_crop(step: steps.Crop, form: Form) -> Iterator[Instruction]:
+    yield Instruction(CROP, Corner(step.top, step.left), steps.form_after(form, (step,)))
+
+
+class Axes(NamedTuple):
+    horizontal: bool
+    vertical: bool
+
+
+@kernel(Axes)
+def flip(pixel: Pixel) -> Body:
+    def run(source: Frame, target: Frame, args: Axes, work: Work) -> None:
+        horizontal, vertical = args
+        height, width = source.height, source.width
+        for channel in range(source.channels):
+            for y in range(height):
+                row = line(source, channel, y, pixel)
+                out = line(target, channel, height - 1 - y if vertical else y, pixel)
+                if not horizontal:
+                    copy_values(row, out)
+                elif width < LANES:
+                    for x in range(width):
+                        out[x] = row[u64(width - 1 - x)]
+                else:
+                    for x in range(0, width - LANES, LANES):
+                        reverse(row, width - LANES - x, out, x)
+                    reverse(row, 0, out, width - LANES)
+
+    return run
+
+
+def encode_flip(step: steps.Flip, form: Form) -> Iterator[Instruction]:
+    axes = Axes(step.horizontal, step.vertical)
+    yield Instruction(flip(PIXELS[form.dtype]), axes, form, LINES, is_active=axes.horizontal | axes.vertical)
+
+
+@helper
+def _fold(index: int, size: int, mode: int) -> int:
+    """The index inside an axis that a padding mode puts at `index`."""
+    if 0 <= index < size:
+        return index
+    if mode == _EDGE or size == 1:
+        return 0 if index < 0 else size - 1
+    period = 2 * size - 2 if mode == _REFLECT else 2 * size
+    index %= period
+    return index if index < size else period - index - (mode == _SYMMETRIC)
+
+
+@helper
+def _fill(values: Array, value: float) -> None:
+    for i in range(len(values)):
+        values[i] = value
+
+
+class Padding(NamedTuple):
+    top: int
+    left: int
+    mode: int
+    fills: Sequence[float]
+
+
+@kernel(Padding)
+def pad(pixel: Pixel) -> Body:
+    def run(source: Frame, target: Frame, args: Padding, work: Work) -> None:
+        top, left, mode, fills = args
+        first = min(max(-left, 0), target.width)
+        last = max(min(source.width - left, target.width), first)
+        for channel in range(source.channels):
+            fill = pixel(fills[channel])
+            for y in range(target.height):
+                out = line(target, channel, y, pixel)
+                if mode == _CONSTANT and not 0 <= top + y < source.height:
+                    _fill(out, fill)
+                    continue
+                row = line(source, channel, _fold(top + y, source.height, mode), pixel)
+                copy_values(row[max(left, 0) :], out[first:last])
+                if mode == _CONSTANT:
+                    _fill(out[:first], fill)
+                    _fill(out[last:], fill)
+                else:
+                    for x in range(first):
+                        out[x] = row[_fold(left + x, source.width, mode)]
+                    for x in range(last, target.width):
+                        out[x] = row[_fold(left + x, source.width, mode)]
+
+    return run
+
+
+def encode_pad(step: steps.Pad, form: Form) -> Iterator[Instruction]:
+    args = Padding(step.top, step.left, PADDING_MODES.index(step.mode), step.fill)
+    yield Instruction(pad(PIXELS[form.dtype]), args, steps.form_after(form, (step,)), LINES)
+
+
+class Picks(NamedTuple):
+    order: Sequence[float]
+
+
+@kernel(Picks)
+def pick_channels(pixel: Pixel) -> Body:
+    def run(source: Frame, target: Frame, args: Picks, work: Work) -> None:
+        for channel in range(target.channels):
+            copy_values(flat(source, int(args.order[channel]), pixel), flat(target, channel, pixel))
+
+    return run
+
+
+def encode_channels(step: steps.Channels, form: Form) -> Iterator[Instruction]:
+    yield Instruction(pick_channels(PIXELS[form.dtype]), Picks(step.order), steps.form_after(form, (step,)))
+
+
+class Patch(NamedTuple):
+    top: int
+    left: int
+    height: int
+    width: int
+    values_at: int
+    is_flat: bool  # one value for each channel
+
+
+@kernel(Patch)
+def erase(pixel: Pixel) -> Body:
+    def run(source: Frame, target: Frame, args: Patch, work: Work) -> None:
+        top, left, height, width, values_at, is_flat = args
+        values = view(values_at, (source.channels, 1 if is_flat else height, 1 if is_flat else width), pixel)
+        for channel in range(source.channels):
+            copy_values(flat(source, channel, pixel), flat(target, channel, pixel))
+            rows, fill = plane(target, channel, pixel), values[channel, 0, 0]
+            for y in range(height):
+                out = rows[top + y][left : left + width]
+                if is_flat:
+                    _fill(out, fill)
+                else:
+                    copy_values(values[channel, y], out)
+
+    return run
+
+
+def encode_erase(step: steps.Erase, form: Form) -> Iterator[Instruction]:
+    window, is_flat = step.window, step.values.shape[1:] == (1, 1)
+    args = Patch(window.top, window.left, window.height, window.width, step.values.data_ptr(), is_flat)
+    yield Instruction(erase(PIXELS[form.dtype]), args, form)

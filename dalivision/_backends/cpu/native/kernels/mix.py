@@ -1,0 +1,59 @@
+"""The kernel that stands before, between and after the branches of a `Mix`."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ....._ir import steps
+from ....._ir.steps import Form
+from ..casts import f32
+from ..instructions import PIXELS, Body, Instruction, kernel
+from ..memory import (
+    MIX_ORIGINAL,
+    MIX_SUM,
+    Frame,
+    Pixel,
+    Work,
+    copy_values,
+    flat,
+    scratch,
+    view,
+)
+
+
+class Term(NamedTuple):
+    term: int
+    terms: int
+    weights_at: int  # a row for each frame
+    frames: int
+
+
+@kernel(Term)
+def mix(pixel: Pixel) -> Body:
+    """Adds the source to the sum. The target gets the original frame or, after the last term, the sum."""
+    whole = np.int32 if pixel is np.uint8 else np.float32
+
+    def run(source: Frame, target: Frame, args: Term, work: Work) -> None:
+        term, terms, weights_at, frames = args
+        weight = view(weights_at, (frames, terms), np.float32)[work.frame_index, term]
+        shape = (source.channels, source.height * source.width)
+        originals = view(scratch(work, MIX_ORIGINAL, shape[0] * shape[1] * source.itemsize), shape, pixel)
+        sums = view(scratch(work, MIX_SUM, shape[0] * shape[1] * 4), shape, np.float32)
+        for channel in range(source.channels):
+            values, out, total = flat(source, channel, pixel), flat(target, channel, pixel), sums[channel]
+            if term == 0:
+                copy_values(values, originals[channel])
+            for i in range(len(total)):
+                total[i] = (total[i] if term else f32(0)) + weight * f32(values[i])
+            if term < terms - 1:
+                copy_values(originals[channel], out)
+            else:
+                for i in range(len(out)):
+                    out[i] = whole(total[i])
+
+    return run
+
+
+def encode_term(step: steps.Mix, form: Form, term: int) -> Instruction:
+    frames, terms = step.weights.shape
+    return Instruction(mix(PIXELS[form.dtype]), Term(term, terms, step.weights.data_ptr(), frames), form)

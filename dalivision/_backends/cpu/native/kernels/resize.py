@@ -1,0 +1,281 @@
+"""Resizing: the width first, then the height, rounding in between as torch and Pillow do.
+
+Both passes are one operation, a weighted sum of rows. For the width, a strip of rows is transposed
+first, which also makes interleaved channels a mere matter of addressing.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ....._base.versions import pillow_resizes_height_first
+from ....._ir import steps
+from ....._ir.columns import where
+from ....._ir.steps import Form
+from ..casts import f32, u64
+from ..instructions import ANYTHING, PIXELS, ROWS, Body, Instruction, kernel
+from ..jit import helper
+from ..memory import (
+    TABLES,
+    TEMP_A,
+    TEMP_B,
+    Array,
+    Frame,
+    Pixel,
+    Work,
+    copy_values,
+    flat,
+    plane,
+    scratch,
+    scratch_array,
+    view,
+)
+from ..vector import (
+    LANES,
+    TILE_BYTES,
+    multiply_add,
+    prefetch,
+    transpose,
+    weigh_bytes,
+    weigh_floats,
+    whole_lanes,
+)
+from .convert import encode_convert, round_to_bytes
+from .filters import (
+    BITS,
+    EXTENT,
+    FILTERS,
+    FIRST,
+    Axis,
+    Table,
+    fill_fixed_table,
+    fill_float_table,
+    table_at,
+    table_size,
+)
+
+NEAREST_RULES = ("nearest", "nearest-exact", "pil")
+_NEAREST, _NEAREST_EXACT, _PIL = range(3)
+
+# `LANES` rows to prefetch: their address, their stride and their length in bytes.
+Block = tuple[int, int, int]
+_NOTHING, _LINE = (0, 0, 0), 64
+
+
+class Resizing(NamedTuple):
+    """The target is a window of the frame at this `height` and `width`, flipped."""
+
+    height: int
+    width: int
+    top: int
+    left: int
+    flips_rows: bool
+    flips_columns: bool
+    filter: int  # a place in FILTERS, or in NEAREST_RULES
+    antialias: bool
+
+
+@helper
+def _axes(source: Frame, target: Frame, args: Resizing) -> tuple[Axis, Axis]:
+    return (
+        Axis(
+            source.height, args.height, args.top, target.height, args.flips_rows, args.filter, args.antialias
+        ),
+        Axis(
+            source.width, args.width, args.left, target.width, args.flips_columns, args.filter, args.antialias
+        ),
+    )
+
+
+@helper
+def _transpose_block(
+    source: Array, stride: int, rows: int, columns: int, target: Array, target_stride: int
+) -> None:
+    tile_columns = TILE_BYTES // source.itemsize
+    tile_rows = 2 * tile_columns
+    if rows < tile_rows or columns < tile_columns:
+        for row in range(rows):
+            for column in range(columns):
+                target[column * target_stride + row] = source[row * stride + column]
+        return
+    # The last tiles overlap their neighbours, so that none reaches outside the block.
+    for top in range(0, rows, tile_rows):
+        row = min(top, rows - tile_rows)
+        for left in range(0, columns, tile_columns):
+            column = min(left, columns - tile_columns)
+            transpose(
+                source, row * stride + column, stride, target, column * target_stride + row, target_stride
+            )
+
+
+@kernel(Resizing)
+def resample(pixel: Pixel, parts: int) -> Body:
+    """`parts` is 1 for torch's uint8 arithmetic and 2 for Pillow's."""
+    is_float = pixel is np.float32
+    weight, itemsize = (np.float32, 4) if is_float else (np.int16, 1)
+    fill_table, weigh_fixed = fill_float_table if is_float else fill_fixed_table, weigh_bytes(parts)
+
+    @helper
+    def weigh_rows(
+        rows: Array, stride: int, table: Table, out: Array, width: int, taps: int, upcoming: Block
+    ) -> None:
+        bits, last = table.summary[BITS], width - LANES
+        ahead, ahead_stride, ahead_bytes = upcoming
+        lines = LANES * (ahead_bytes // _LINE + 2) if ahead_bytes else 0
+        line, quota = 0, lines // len(table.starts) + 1
+        for row in range(len(table.starts)):
+            due = min(line + quota, lines)
+            while line < due:
+                prefetch(ahead + line % LANES * ahead_stride + line // LANES * _LINE)
+                line += 1
+            index = u64(row)
+            at, weights, x = table.starts[index] * stride, table.weights[index], 0
+            while True:
+                if is_float:
+                    weigh_floats(rows, at + x, stride, weights, table.taps[index], out, row * width + x)
+                else:
+                    weigh_fixed(rows, at + x, stride, weights, taps, bits, out, row * width + x)
+                if x >= last:
+                    break
+                x = min(x + LANES, last)
+
+    @helper
+    def resample_rows(
+        rows: Array, stride: int, table: Table, out: Array, width: int, upcoming: Block
+    ) -> None:
+        """Writes a weighted sum of `rows` for each entry of the table. `width` is at least `LANES`."""
+        taps = table.taps[0]
+        # With a constant count, the loop over taps unrolls and its addresses are computed once.
+        if taps == 2 and not is_float:
+            weigh_rows(rows, stride, table, out, width, np.int64(2), upcoming)
+        elif taps == 4 and not is_float:
+            weigh_rows(rows, stride, table, out, width, np.int64(4), upcoming)
+        else:
+            weigh_rows(rows, stride, table, out, width, taps, upcoming)
+
+    def run(source: Frame, target: Frame, args: Resizing, work: Work) -> None:
+        y_axis, x_axis = _axes(source, target, args)
+        tables_at = scratch(work, TABLES, table_size(y_axis) + table_size(x_axis))
+        ys, xs = table_at(tables_at, y_axis, weight), table_at(tables_at + table_size(y_axis), x_axis, weight)
+        # Frames share tables if they share the instruction and the size: one program serves many sizes.
+        last, wanted = work.tables_for, (work.instruction, source.height, source.width)
+        if (last[0], last[1], last[2]) != wanted:
+            last[0], last[1], last[2] = wanted
+            for axis, table in ((y_axis, ys), (x_axis, xs)):
+                fill_table(axis, table, parts)
+
+        step, stride = source.pixel_stride // itemsize, source.row_stride // itemsize
+        group = source.channels if source.channel_stride == itemsize and step >= source.channels else 1
+        height, span = ys.summary[EXTENT], (xs.summary[EXTENT] - 1) * step + group
+        width, pitch = target.width, whole_lanes(target.width)
+        longest = max(span + pitch, target.height) * LANES
+        spare = scratch_array(work, TEMP_A, longest, pixel)
+        columns, narrowed = spare[: span * LANES], spare[span * LANES :]
+        rows = view(scratch(work, TEMP_B, group * height * pitch * itemsize), (group, height * pitch), pixel)
+
+        corner = (
+            source.address + ys.summary[FIRST] * source.row_stride + xs.summary[FIRST] * source.pixel_stride
+        )
+        count, lanes, share = min(height, LANES), np.int64(LANES), span * itemsize // group
+        for first in range(0, source.channels, group):
+            values = view(corner + first * source.channel_stride, (height - 1) * stride + span, pixel)
+            for top in range(0, height, LANES):
+                y = min(top, height - count)
+                _transpose_block(values[y * stride :], stride, count, span, columns, lanes)
+                # The next strip is fetched during this one's sums. The processor's own prefetcher
+                # does not follow so many rows at once.
+                following = (
+                    y + LANES if top + LANES < height else group * source.channel_stride // source.row_stride
+                )
+                ahead = np.int64(values.ctypes.data) + following * source.row_stride
+                for channel in range(group):
+                    upcoming = (ahead + channel * share, source.row_stride, share)
+                    resample_rows(columns[channel * LANES :], step * LANES, xs, narrowed, lanes, upcoming)
+                    _transpose_block(narrowed, lanes, pitch, count, rows[channel][y * pitch :], pitch)
+            for channel in range(group):
+                out = flat(target, first + channel, pixel)
+                resample_rows(
+                    rows[channel], pitch, ys, out if width >= LANES else spare, max(width, LANES), _NOTHING
+                )
+                for y in range(target.height if width < LANES else 0):
+                    copy_values(spare[y * LANES :], out[y * width : (y + 1) * width])
+
+    return run
+
+
+@helper
+def _nearest_offsets(axis: Axis, is_small: bool, stride: int, offsets: Array) -> None:
+    scale = f32(axis.size) / f32(axis.resized)
+    position = 0.5 * (axis.size / axis.resized)
+    for output in range(axis.first + axis.kept):
+        if axis.size == axis.resized:
+            index = output
+        elif axis.filter == _NEAREST:
+            index = int(f32(output) * scale)
+        elif axis.filter == _NEAREST_EXACT and is_small:
+            index = int(f32((output + 0.5) * scale))
+        elif axis.filter == _NEAREST_EXACT:
+            index = int(f32(multiply_add(scale, output + 0.5, -0.5) + 0.5))
+        else:
+            index = int(position)
+            position += axis.size / axis.resized  # Pillow's running sum decides its ties
+        if output >= axis.first:
+            place = output - axis.first
+            offsets[axis.kept - 1 - place if axis.flipped else place] = min(index, axis.size - 1) * stride
+
+
+@kernel(Resizing)
+def nearest(pixel: Pixel) -> Body:
+    def run(source: Frame, target: Frame, args: Resizing, work: Work) -> None:
+        y_axis, x_axis = _axes(source, target, args)
+        step = source.pixel_stride // source.itemsize
+        ys = scratch_array(work, TEMP_A, target.height, np.int64)
+        xs = scratch_array(work, TEMP_B, target.width, np.int64)
+        # torch has another kernel for small outputs, which breaks a few ties the other way.
+        is_small = y_axis.resized + x_axis.resized <= 128
+        _nearest_offsets(y_axis, is_small, source.row_stride, ys)
+        _nearest_offsets(x_axis, is_small, step, xs)
+        for channel in range(source.channels):
+            outs = plane(target, channel, pixel)
+            for y in range(target.height):
+                address = source.address + channel * source.channel_stride + ys[y]
+                row, out = view(address, (source.width - 1) * step + 1, pixel), outs[y]
+                if y and ys[y] == ys[y - 1]:
+                    copy_values(outs[y - 1], out)
+                else:
+                    for x in range(target.width):
+                        out[x] = row[u64(xs[x])]
+
+    return run
+
+
+def encode_resize(step: steps.Resize, form: Form) -> Iterator[Instruction]:
+    pixel, window, result = PIXELS[form.dtype], step.window, steps.form_after(form, (step,))
+    geometry = (step.height, step.width, window.top, window.left, step.flip.vertical, step.flip.horizontal)
+    if step.filter not in FILTERS:
+        rule = NEAREST_RULES.index("pil" if step.arithmetic is steps.Arithmetic.PIL else step.filter)
+        yield Instruction(nearest(pixel), Resizing(*geometry, rule, False), result, ANYTHING)
+        return
+    args = Resizing(*geometry, FILTERS.index(step.filter), step.antialias)
+    if step.arithmetic is steps.Arithmetic.PIL:
+        yield from _as_pillow(args, form, result)
+    elif step.arithmetic is steps.Arithmetic.V1 and pixel is np.uint8:
+        yield from encode_convert(steps.Convert(torch.float32), form)
+        yield Instruction(resample(np.float32, 1), args, result._replace(dtype=torch.float32), ROWS)
+        yield Instruction(round_to_bytes(), (), result)
+    else:
+        yield Instruction(resample(pixel, 1), args, result, ROWS)
+
+
+def _as_pillow(args: Resizing, form: Form, result: Form) -> Iterator[Instruction]:
+    """Where Pillow resizes the height first, that is a pass of its own."""
+    is_split = pillow_resizes_height_first(form.height, form.width, args.height, args.width)
+    if is_split is not False:
+        first = Resizing(args.height, form.width, args.top, 0, False, False, args.filter, args.antialias)
+        yield Instruction(resample(np.uint8, 2), first, form._replace(height=result.height), ROWS, is_split)
+        args = args._replace(
+            height=where(is_split, result.height, args.height), top=where(is_split, 0, args.top)
+        )
+    yield Instruction(resample(np.uint8, 2), args, result, ROWS)

@@ -1,0 +1,190 @@
+"""Kernels that map each level of a channel to another."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ....._ir import steps
+from ....._ir.steps import Arithmetic, Form
+from ..casts import f32, f64, i32, u8, u64
+from ..instructions import PIXELS, Body, Instruction, NoArguments, kernel
+from ..jit import helper, view_helper
+from ..memory import (
+    TEMP_A,
+    Array,
+    Frame,
+    Pixel,
+    Work,
+    aligned_parts,
+    copy_values,
+    flat,
+    scratch,
+    view,
+)
+from .convert import encode_convert
+from .levels import clamp, clamper
+
+
+class Threshold(NamedTuple):
+    level: float
+
+
+@kernel(Threshold)
+def solarize(pixel: Pixel) -> Body:
+    top = pixel(255 if pixel is np.uint8 else 1)
+
+    def run(source: Frame, target: Frame, args: Threshold, work: Work) -> None:
+        threshold = pixel(args.level)
+        for channel in range(source.channels):
+            for values, out in aligned_parts(flat(source, channel, pixel), flat(target, channel, pixel)):
+                for i in range(len(out)):
+                    out[i] = pixel(top - values[i]) if values[i] >= threshold else values[i]
+
+    return run
+
+
+def encode_solarize(step: steps.Solarize, form: Form) -> Iterator[Instruction]:
+    yield Instruction(solarize(PIXELS[form.dtype]), Threshold(step.threshold), form)
+
+
+def encode_invert(step: steps.Invert, form: Form) -> Iterator[Instruction]:
+    yield Instruction(
+        solarize(PIXELS[form.dtype]), Threshold(0 if form.dtype is torch.uint8 else -math.inf), form
+    )
+
+
+class Depth(NamedTuple):
+    bits: int
+
+
+@kernel(Depth)
+def posterize(pixel: Pixel) -> Body:
+    is_byte = pixel is np.uint8
+
+    def run(source: Frame, target: Frame, args: Depth, work: Work) -> None:
+        mask, levels = u8(0xFF00 >> args.bits), f32(1 << args.bits)
+        for channel in range(source.channels):
+            for values, out in aligned_parts(flat(source, channel, pixel), flat(target, channel, pixel)):
+                for i in range(len(out)):
+                    if is_byte:
+                        out[i] = values[i] & mask
+                    else:
+                        out[i] = clamp(np.floor(values[i] * levels), levels - f32(1)) * (f32(1) / levels)
+
+    return run
+
+
+def encode_posterize(step: steps.Posterize, form: Form) -> Iterator[Instruction]:
+    yield Instruction(posterize(PIXELS[form.dtype]), Depth(step.bits), form)
+
+
+@helper
+def _byte_range(values: Array) -> tuple[float, float]:
+    low = high = values[0]
+    for i in range(len(values)):
+        low, high = min(low, values[i]), max(high, values[i])
+    return f32(low), f32(high)
+
+
+@helper
+def _float_range(values: Array) -> tuple[float, float]:
+    """Compares floats as integers, which vectorizes and sends NaN to an end."""
+    low, high = i32(2**31 - 1), i32(-(2**31))
+    for i in range(len(values)):
+        key = _ordered(f32(values[i]).view(np.int32))
+        low, high = min(low, key), max(high, key)
+    least, most = i32(_ordered(low)).view(f32), i32(_ordered(high)).view(f32)
+    return (least, most) if least == least and most == most else (f32(np.nan), f32(np.nan))
+
+
+@helper
+def _ordered(bits: int) -> int:
+    return i32(bits ^ ((bits >> 31) & 0x7FFFFFFF))
+
+
+@kernel(NoArguments)
+def autocontrast(pixel: Pixel, arithmetic: Arithmetic) -> Body:
+    finish, is_pil, is_v1 = clamper(pixel), arithmetic is Arithmetic.PIL, arithmetic is Arithmetic.V1
+    top, value_range = (255, _byte_range) if pixel is np.uint8 else (1, _float_range)
+
+    def run(source: Frame, target: Frame, args: NoArguments, work: Work) -> None:
+        for channel in range(source.channels):
+            values, out = flat(source, channel, pixel), flat(target, channel, pixel)
+            low, high = value_range(values)
+            if is_pil:
+                gain = top / f64(high - low)
+            elif is_v1:
+                gain = f32(1) / (high - low) * f32(top)
+            else:
+                gain = (high - low) * f32(1 / top)
+            if low == high or (is_v1 and not np.isfinite(gain)):
+                low, gain = f32(0), f32(1)
+            for i in range(len(out)):
+                if is_pil:
+                    out[i] = finish(f32(np.floor(values[i] * gain - low * gain)))
+                elif is_v1:
+                    out[i] = finish((f32(values[i]) - low) * gain)
+                else:
+                    out[i] = finish((f32(values[i]) - low) / gain)
+
+    return run
+
+
+def encode_autocontrast(step: steps.Autocontrast, form: Form) -> Iterator[Instruction]:
+    yield Instruction(autocontrast(PIXELS[form.dtype], step.arithmetic), (), form)
+
+
+_WAYS = 4  # neighbours tend to be equal, and would wait for each other at a single counter
+
+
+@view_helper
+def _histogram(values: Array, counts: Array) -> Array:
+    for way in range(_WAYS):
+        for level in range(256):
+            counts[way, level] = 0
+    for group in range(len(values) // _WAYS):
+        for way in range(_WAYS):
+            counts[way, values[u64(group * _WAYS + way)]] += 1
+    for i in range(len(values) // _WAYS * _WAYS, len(values)):
+        counts[0, values[i]] += 1
+    for way in range(1, _WAYS):
+        for level in range(256):
+            counts[0, level] += counts[way, level]
+    return counts[0]
+
+
+@kernel(NoArguments)
+def equalize() -> Body:
+    def run(source: Frame, target: Frame, args: NoArguments, work: Work) -> None:
+        table_at = scratch(work, TEMP_A, 256 + 8 * _WAYS * 256)
+        table = view(table_at, 256, np.uint8)
+        for channel in range(source.channels):
+            values, out = flat(source, channel, np.uint8), flat(target, channel, np.uint8)
+            counts = _histogram(values, view(table_at + 256, (_WAYS, 256), np.int64))
+            brightest = 255
+            while not counts[brightest]:
+                brightest -= 1
+            step = (len(values) - counts[brightest]) // 255
+            if not step:
+                copy_values(values, out)
+                continue
+            darker = step // 2
+            for level in range(256):
+                table[level] = min(darker // step, 255)
+                darker += counts[level]
+            for i in range(len(out)):
+                out[i] = table[values[i]]
+
+    return run
+
+
+def encode_equalize(step: steps.Equalize, form: Form) -> Iterator[Instruction]:
+    levels = form._replace(dtype=torch.uint8)
+    if form.dtype is not torch.uint8:
+        yield from encode_convert(steps.Convert(torch.uint8, 255.999), form)
+    yield Instruction(equalize(), (), levels)
+    if form.dtype is not torch.uint8:
+        yield from encode_convert(steps.Convert(form.dtype, 1 / 255), levels)

@@ -1,0 +1,205 @@
+"""Affine and perspective warps, by the arithmetic of torchvision's grid and of `grid_sample`.
+
+The source is copied into a sheet of 32-bit words with a border of zeros: one float, or the bytes of
+one or three channels, to a word. Then no fetch needs a test, and one fetch serves all those channels.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ....._ir import steps
+from ....._ir.steps import Form
+from ..casts import f32, i32, u32
+from ..instructions import PIXELS, Body, Instruction, kernel
+from ..jit import helper
+from ..memory import TEMP_A, TEMP_B, Array, Frame, Pixel, Work, line, plane, scratch, view
+from ..vector import load_pair, multiply_add
+from .levels import rounder
+
+_BORDER = 2
+# For each output pixel: the pairs of words north and south of it, its place among them, and their cover.
+Row = tuple[Array, Array, Array, Array, Array]
+
+
+class Mapping(NamedTuple):
+    """An output pixel (x, y) comes from (ax + by + c, dx + ey + f), over (gx + hy + 1) in perspective."""
+
+    a: float
+    b: float
+    c: float
+    d: float
+    e: float
+    f: float
+    g: float
+    h: float
+    is_perspective: bool
+    is_filled: bool
+    is_fused: bool  # whether torchvision's grid comes from fused multiply-adds
+    fills: Sequence[float]
+
+
+@helper
+def _locate(
+    source: Frame, target: Frame, args: Mapping, columns: Array, y: int, xs: Array, ys: Array
+) -> None:
+    """Where in the source each pixel of output row `y` lies."""
+    half_width, half_height, one = f32(0.5 * source.width), f32(0.5 * source.height), f32(1)
+    a, b, c = f32(args.a) / half_width, f32(args.b) / half_width, f32(args.c) / half_width
+    d, e, f = f32(args.d) / half_height, f32(args.e) / half_height, f32(args.f) / half_height
+    g, h, is_perspective = f32(args.g), f32(args.h), args.is_perspective
+    left = f32(0.5) if is_perspective else f32(0.5 - 0.5 * target.width)
+    row = f32(y + 0.5) if is_perspective else f32(y + 0.5 - 0.5 * target.height)
+    is_fused = args.is_fused
+    for x in range(len(xs)):
+        column = left + columns[x]
+        across, down = _dot(column, a, row, b, is_fused) + c, _dot(column, d, row, e, is_fused) + f
+        if is_perspective:
+            depth = _dot(column, g, row, h, is_fused) + one
+            across, down = across / depth - one, down / depth - one
+        xs[x] = _confine(multiply_add(across + one, half_width, -0.5), f32(source.width))
+        ys[x] = _confine(multiply_add(down + one, half_height, -0.5), f32(source.height))
+
+
+@helper
+def _dot(x: float, a: float, y: float, b: float, is_fused: bool) -> float:
+    return multiply_add(y, b, x * a) if is_fused else x * a + y * b
+
+
+@helper
+def _confine(position: float, size: float) -> float:
+    """Moves what lies far outside, and NaN, onto the border."""
+    position = position if position > f32(-_BORDER) else f32(-_BORDER)
+    return position if position < size else size
+
+
+@helper
+def _inside(index: float, size: float) -> float:
+    return f32(1) if (index >= f32(0)) & (index < size) else f32(0)
+
+
+@helper
+def _bilinear(corners: tuple[float, ...], x: float, y: float) -> float:
+    left, up = f32(1) - x, f32(1) - y
+    total = multiply_add(corners[1], up * x, corners[0] * (up * left))
+    return multiply_add(corners[3], y * x, multiply_add(corners[2], y * left, total))
+
+
+@kernel(Mapping)
+def warp(pixel: Pixel, bilinear: bool) -> Body:
+    is_byte, finish = pixel is np.uint8, rounder(pixel)
+
+    @helper
+    def unpack(word: int, shift: int) -> float:
+        if is_byte:
+            return f32(i32(u32(word) >> shift) & 255)
+        return u32(word).view(f32)
+
+    @helper
+    def fill_sheet(source: Frame, first: int, count: int, sheet: Array) -> None:
+        stored = pixel if is_byte else u32
+        last = first + count - 1
+        a, b = plane(source, first, stored), plane(source, min(first + 1, last), stored)
+        c = plane(source, last, stored)
+        for y in range(source.height):
+            words = sheet[y + _BORDER][_BORDER:]
+            for x in range(source.width):
+                if is_byte:
+                    words[x] = u32(a[y, x]) | u32(b[y, x]) << 8 | u32(c[y, x]) << 16
+                else:
+                    words[x] = a[y, x]
+
+    @helper
+    def blend(target: Frame, first: int, count: int, y: int, row: Row, args: Mapping) -> None:
+        """Writes a row of `count` channels. With a literal count, they share one vectorized loop."""
+        north, south, xs, ys, cover = row
+        outs = (
+            line(target, first, y, pixel),
+            line(target, first + min(1, count - 1), y, pixel),
+            line(target, first + count - 1, y, pixel),
+        )
+        levels, is_filled = args.fills[first:], args.is_filled
+        fills = f32(levels[0]), f32(levels[min(1, count - 1)]), f32(levels[count - 1])
+        for x in range(target.width):
+            nw, ne, sw, se = north[2 * x if bilinear else x], north[2 * x + 1], south[2 * x], south[2 * x + 1]
+            across, down, covered = xs[x], ys[x], cover[x]
+            for channel in range(count):
+                shift, fill = u32(8 * channel), fills[channel]
+                value = unpack(nw, shift)
+                if bilinear:
+                    corners = (value, unpack(ne, shift), unpack(sw, shift), unpack(se, shift))
+                    value = _bilinear(corners, across, down)
+                    value = (value - fill) * covered + fill if is_filled else value
+                else:
+                    value = value if covered else fill
+                outs[channel][x] = finish(value)
+
+    def run(source: Frame, target: Frame, args: Mapping, work: Work) -> None:
+        pitch, width = source.width + 2 * _BORDER, target.width
+        size, origin = (source.height + 2 * _BORDER) * pitch, i32(_BORDER * pitch + _BORDER)
+        sheet_at, lines_at = scratch(work, TEMP_A, 4 * size), scratch(work, TEMP_B, 4 * 9 * width)
+        words = view(sheet_at, size, u32)
+        for i in range(size):
+            words[i] = 0
+        # A word and its eastern neighbour are fetched as one.
+        pairs, halves = view(lines_at, (2, width), np.uint64), view(lines_at, (2, 2 * width), u32)
+        reals, places = view(lines_at + 16 * width, (4, width), f32), view(lines_at + 32 * width, width, u32)
+        north, south, columns, xs, ys, cover = pairs[0], pairs[1], reals[0], reals[1], reals[2], reals[3]
+        for x in range(width):
+            columns[x] = x  # converting a 64-bit counter in each row would halve the lanes
+        right, bottom = f32(source.width), f32(source.height)
+
+        count = 3 if is_byte and source.channels >= 3 else 1
+        for start in range(0, source.channels, count):
+            first = min(start, source.channels - count)
+            fill_sheet(source, first, count, view(sheet_at, (size // pitch, pitch), u32))
+            for y in range(target.height):
+                _locate(source, target, args, columns, y, xs, ys)
+                for x in range(width):
+                    if bilinear:
+                        column, row = np.floor(xs[x]), np.floor(ys[x])
+                        xs[x], ys[x] = xs[x] - column, ys[x] - row
+                        west, east = _inside(column, right), _inside(column + f32(1), right)
+                        above, below = _inside(row, bottom), _inside(row + f32(1), bottom)
+                        cover[x] = _bilinear(
+                            (above * west, above * east, below * west, below * east), xs[x], ys[x]
+                        )
+                    else:
+                        column, row = np.rint(xs[x]), np.rint(ys[x])
+                        cover[x] = _inside(column, right) * _inside(row, bottom)
+                    places[x] = i32(i32(i32(row) * i32(pitch)) + i32(column)) + origin
+                for x in range(width):
+                    if bilinear:
+                        north[x], south[x] = load_pair(words, places[x]), load_pair(words, places[x] + pitch)
+                    else:
+                        halves[0, x] = words[places[x]]
+                fetched = (halves[0], halves[1], xs, ys, cover)
+                if is_byte and count == 3:
+                    blend(target, first, 3, y, fetched, args)
+                else:
+                    blend(target, first, 1, y, fetched, args)
+
+    return run
+
+
+def encode_warp(step: steps.Warp, form: Form) -> Iterator[Instruction]:
+    a, b, c, d, e, f, g, h = (*step.matrix, 0, 0)[:8]
+    flags = (len(step.matrix) == 8, step.fill is not None, _bmm_rounds_once())
+    args = Mapping(a, b, c, d, e, f, g, h, *flags, step.fill or (0,) * form.channels)
+    yield Instruction(warp(PIXELS[form.dtype], step.bilinear), args, steps.form_after(form, (step,)))
+
+
+@functools.cache
+def _bmm_rounds_once() -> bool:
+    """Whether torchvision's grid comes from fused multiply-adds, which depends on the processor's maker.
+
+    In a large image, the last bit of a coordinate is worth more than the bound on floats.
+    """
+    root = 1 + 2**-12  # its square is 2**-24 more than a float32 holds
+    points = torch.tensor([1, root, 0], dtype=torch.float32, device="cpu").repeat(1, 4096, 1)
+    matrix = torch.tensor([[[-1 - 2**-11, root, 0]] * 2], dtype=torch.float32, device="cpu")
+    with torch.autocast("cpu", enabled=False):
+        return bool(points.bmm(matrix.transpose(1, 2)).any())

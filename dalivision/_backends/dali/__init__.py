@@ -1,0 +1,1 @@
+"""What both backends use of DALI: pipelines, and the image decoder."""

@@ -1,0 +1,49 @@
+"""DALI's image decoder, as the head of a graph in either lowering."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+from nvidia.dali import fn
+from nvidia.dali.data_node import DataNode
+
+from ..._io.encoded import Encoded
+from . import pool
+
+# All decoded images of a run are in memory at once.
+DECODER_CAPACITY = 64
+# What a failure in an operator is raised as.
+DALI_ERRORS = (RuntimeError, ValueError, IndexError)
+
+
+def decoded_window(device: str) -> DataNode:
+    """A window of each file, as HWC RGB. On the CPU, no more than that window is decoded."""
+    files = fn.external_source(name="encoded", no_copy=True)
+    start, shape = fn.external_source(name="window_start"), fn.external_source(name="window_shape")
+    window = {"start": start, "shape": shape, "axis_names": "HW"}
+    as_pil = {"adjust_orientation": False, "jpeg_fancy_upsampling": True}
+    if device == "cpu":
+        return fn.decoders.image_slice(files, **window, **as_pil)
+    # Asked for a window as well as fancy upsampling, DALI would pass nvJPEG over for the CPU.
+    # Pinning its threads to the GPU's cores makes it complain wherever those are not ours to use.
+    return fn.slice(fn.decoders.image(files, device="mixed", affine=False, **as_pil), **window)
+
+
+def is_refused(file: Encoded) -> bool:
+    """Whether DALI's last resort, its CPU decoder, fails on this file alone."""
+    inputs = decoder_inputs([file], [(0, 0, file.height, file.width)])
+    try:
+        pool.run(pool.Graph(decoded_window, "cpu", 1, 1), inputs, len)
+    except DALI_ERRORS:
+        return True
+    return False
+
+
+def decoder_inputs(files: Sequence[Encoded], windows: ArrayLike) -> dict[str, pool.Input]:
+    """Each window is a top, a left, a height and a width."""
+    table = np.array(windows, np.int32)
+    return {
+        "encoded": [np.frombuffer(file.data, np.uint8) for file in files],
+        "window_start": table[:, :2].copy(),
+        "window_shape": table[:, 2:].copy(),
+    }

@@ -1,0 +1,169 @@
+"""Builds, runs and keeps DALI pipelines. They are shared by all Compose objects.
+
+A pipeline is taken out of the pool for a run and returns only if the run succeeds. So no two
+threads ever share one, and one that was interrupted cannot hand out its stale results.
+"""
+
+import ctypes
+import os
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+import torch
+from nvidia.dali import Pipeline, backend, fn
+from nvidia.dali.data_node import DataNode
+from nvidia.dali.tensors import TensorCPU, TensorGPU, TensorListCPU, TensorListGPU
+
+from ..._base import cuda
+from ..._base.forks import no_fork
+
+# Each pipeline costs three threads or more. A recipe needs one on the CPU and up to twenty on a GPU.
+MAX_IDLE_PIPELINES = 32
+
+Result = TypeVar("Result")
+Array: TypeAlias = np.ndarray | torch.Tensor | TensorGPU
+Input: TypeAlias = Array | Sequence[Array]  # a list of samples, or one array that stacks them
+Inputs = Mapping[str, Input]
+Output: TypeAlias = TensorListCPU | TensorListGPU
+
+
+class Graph(NamedTuple):
+    """All that a pipeline is built from: `define(structure)` returns its output."""
+
+    define: Callable[[Any], DataNode]
+    structure: Hashable
+    threads: int
+    capacity: int
+    gpu: int | None = None
+    is_blocking: bool = False  # the executor is the caller's thread, and the next run overwrites the output
+
+
+_idle: list[tuple[Graph, Pipeline]] = []  # the least recently used comes first
+_idle_lock = threading.Lock()
+_all_pipelines: "weakref.WeakSet[Pipeline]" = weakref.WeakSet()
+
+
+def share_random_value(value: DataNode, owners: DataNode) -> DataNode:
+    """Hands sample `owners[i]` of `value` to chunk i, so that chunks of one input share one draw."""
+    return fn.permute_batch(value, indices=owners)
+
+
+def construct(graph: Graph) -> Pipeline:
+    # The dynamic executor is the only one whose outputs outlive the next run.
+    pipeline = Pipeline(
+        batch_size=graph.capacity,
+        num_threads=graph.threads,
+        device_id=graph.gpu,
+        seed=0,
+        prefetch_queue_depth=1,
+        exec_dynamic=not graph.is_blocking,
+        exec_async=not graph.is_blocking,
+        exec_pipelined=not graph.is_blocking,
+    )
+    _all_pipelines.add(pipeline)
+    with pipeline:
+        pipeline.set_outputs(graph.define(graph.structure))
+    return pipeline
+
+
+def run(
+    graph: Graph,
+    inputs: Inputs,
+    read: Callable[[Output], Result],
+    borrowed: object = None,
+    meanwhile: Callable[[], None] | None = None,
+) -> Result:
+    """Runs `graph` once, and reads its output.
+
+    `borrowed` is whatever the run reads or writes by address. The pipeline holds on to it, so that
+    it outlives a run which an exception has left going. On the CPU, `meanwhile` is called during the run.
+    """
+    with no_fork():
+        pipeline = _take(graph) or construct(graph)
+        try:
+            pipeline.borrowed = (inputs, borrowed)
+            if graph.gpu is None:
+                (output,) = _run_on_cpu(pipeline, inputs, meanwhile)
+            else:
+                (output,) = _run_on_stream(pipeline, inputs, cuda.current_stream(graph.gpu))
+            result = read(output)
+        except BaseException:
+            pipeline._shutdown()
+            raise
+        pipeline.borrowed = None
+        _put_back(graph, pipeline)
+    return result
+
+
+def _run_on_stream(pipeline: Pipeline, inputs: Inputs, stream: cuda.Stream) -> Sequence[Output]:
+    """DALI waits for the stream before it reads, and makes the stream wait for its output."""
+    pipeline.build()
+    for name, batch in inputs.items():
+        if isinstance(batch[0] if type(batch) is list else batch, np.ndarray):
+            _feed_from_host(pipeline, name, batch)
+        else:
+            pipeline.feed_input(name, batch, cuda_stream=stream, use_copy_kernel=type(batch) is list)
+    return pipeline.run(stream)
+
+
+def _run_on_cpu(pipeline: Pipeline, inputs: Inputs, meanwhile: Callable[[], None] | None) -> Sequence[Output]:
+    """Goes past DALI's Python layer, which takes as long as three images do."""
+    pipeline.build()
+    native = pipeline._pipe
+    for name, batch in inputs.items():
+        _feed_from_host(pipeline, name, batch)
+    if not pipeline.exec_async:
+        native.ReleaseOutputs()
+    native.Run()
+    if meanwhile is not None:
+        meanwhile()
+    return native.Outputs(None)
+
+
+def _feed_from_host(pipeline: Pipeline, name: str, batch: Input) -> None:
+    if type(batch) is list:
+        pipeline._pipe.SetExternalTensorInput(name, [TensorCPU(sample, "") for sample in batch], None, False)
+    else:
+        pipeline._pipe.SetExternalTLInput(name, TensorListCPU(batch, ""), None, False)
+
+
+def _take(graph: Graph) -> Pipeline | None:
+    with _idle_lock:
+        for index in reversed(range(len(_idle))):
+            if _idle[index][0] == graph:
+                return _idle.pop(index)[1]
+    return None
+
+
+def _put_back(graph: Graph, pipeline: Pipeline) -> None:
+    with _idle_lock:
+        _idle.append((graph, pipeline))
+        evicted = _idle.pop(0)[1] if len(_idle) > MAX_IDLE_PIPELINES else None
+    if evicted is not None:
+        evicted._shutdown()
+
+
+def release_gpu_memory() -> None:
+    """Gives back to CUDA what idle pipelines hold, and what DALI's pool and torch's keep for later."""
+    with no_fork():
+        with _idle_lock:
+            released = [pipeline for graph, pipeline in _idle if graph.gpu is not None]
+            _idle[:] = [entry for entry in _idle if entry[0].gpu is None]
+        for pipeline in released:
+            pipeline._shutdown()
+        backend.ReleaseUnusedMemory()
+    cuda.empty_cache()
+
+
+def _abandon_inherited_pipelines() -> None:
+    """Their threads stayed in the parent, so running or even destroying one would hang."""
+    for pipeline in _all_pipelines:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(pipeline._pipe))
+        pipeline._pipe = None
+    _idle.clear()
+
+
+os.register_at_fork(after_in_child=_abandon_inherited_pipelines)

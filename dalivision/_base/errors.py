@@ -1,0 +1,25 @@
+"""The one public exception, and the two that steer a call from inside."""
+
+
+class UnsupportedTransform(Exception):
+    """Raised under `strict=True` where torchvision would take over. It names the transform and the reason.
+
+    Example:
+        >>> t = dalivision.Compose([v2.Lambda(abs)], strict=True)
+        >>> t(torch.zeros(3, 8, 8))  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        dalivision.UnsupportedTransform: Lambda(abs, ...) would run in torchvision: ...
+    """
+
+    __module__ = "dalivision"
+
+
+class Declined(Exception):
+    """A translation does not cover this case, so torchvision takes it over. No other exception does that.
+
+    Users read the reason. Where they could avoid the fallback, it goes on to say how, after a semicolon.
+    """
+
+
+class NotStaged(Exception):
+    """This batch cannot be traced once for all its samples, so each is traced in turn. Users read why."""

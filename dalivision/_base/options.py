@@ -1,0 +1,112 @@
+"""The options of a Compose: checked when it is made, and resolved at each call."""
+
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import get_worker_info
+
+from . import cuda
+from .forks import is_forked_child
+
+Transform = Callable[..., Any]
+
+
+class Options:
+    """What `Compose` and `PipelineCHW` are made with. These attributes are all that their pickles hold."""
+
+    transforms: Sequence[Transform]
+    device: torch.device | None
+    num_threads: int | None
+    batch_size: int | None
+    operators: str
+    strict: bool
+
+
+class Settings(NamedTuple):
+    """The options as they stand for one call, on the caller's thread."""
+
+    device: torch.device | None
+    threads: int
+    batch_size: int | None
+    builtin: bool
+    strict: bool
+
+    @property
+    def threads_per_run(self) -> int:
+        return min(self.threads, self.batch_size or self.threads)
+
+
+DEFAULTS = {"device": None, "num_threads": None, "batch_size": None, "operators": "auto", "strict": False}
+# Far above any machine's cores, and far below where starting threads kills the process.
+_MAX_THREADS = 1024
+
+
+def set_options(
+    holder: Options, device: object, num_threads: object, batch_size: object, operators: str, strict: object
+) -> None:
+    if operators not in ("auto", "builtin"):
+        raise ValueError(f"operators must be 'auto' or 'builtin', not {operators!r}")
+    if not isinstance(strict, bool):
+        raise TypeError(f"strict must be True or False, not {strict!r}")
+    holder.device = _parse_device(device)
+    holder.num_threads = _parse_count("num_threads", num_threads)
+    holder.batch_size = _parse_count("batch_size", batch_size)
+    holder.operators, holder.strict = operators, strict
+    if (holder.num_threads or 0) > _MAX_THREADS:
+        raise ValueError(f"num_threads must be at most {_MAX_THREADS}, not {num_threads}")
+
+
+def changed_options(holder: Options) -> dict[str, object]:
+    return {
+        name: getattr(holder, name) for name, default in DEFAULTS.items() if getattr(holder, name) != default
+    }
+
+
+def resolve(options: Options) -> Settings:
+    device = None if options.device is None else _present(torch.device(options.device))
+    threads = options.num_threads or torch.get_num_threads()
+    return Settings(device, threads, options.batch_size, options.operators == "builtin", options.strict)
+
+
+def _parse_count(name: str, count: object) -> int | None:
+    if count is None:
+        return None
+    if isinstance(count, bool) or not isinstance(count, numbers.Integral):
+        raise TypeError(f"{name} must be a whole number or None, not {count!r}")
+    if int(count) < 1:
+        raise ValueError(f"{name} must be at least 1, not {count}")
+    return int(count)
+
+
+def _parse_device(device: object) -> torch.device | None:
+    if device is None:
+        return None
+    problem = f"device must be 'cpu', 'cuda', 'cuda:N', 'gpu', such a torch.device, or None, not {device!r}"
+    if not isinstance(device, str | torch.device):
+        raise TypeError(problem)
+    try:
+        parsed = torch.device(str(device).replace("gpu", "cuda"))
+    except RuntimeError:
+        raise ValueError(problem) from None
+    if parsed.type not in ("cpu", "cuda"):
+        raise ValueError(problem)
+    return parsed if parsed.type == "cuda" else torch.device("cpu")
+
+
+def _present(device: torch.device) -> torch.device:
+    """`device` with its index, if this process can use it."""
+    if device.type == "cpu":
+        return device
+    if is_forked_child() and (get_worker_info() is not None or cuda.was_initialized_before_fork()):
+        raise RuntimeError(
+            f"device='{device}' cannot be used in a forked worker process. Give the transform to "
+            "dalivision.DataLoader(dataset, transform=...), which runs it in the main process."
+        )
+    count = cuda.device_count()
+    if (device.index or 0) >= count:
+        raise RuntimeError(
+            f"device='{device}' was asked for, but torch finds {count or 'no'} CUDA device(s) here"
+        )
+    return torch.device("cuda", cuda.current_device() if device.index is None else device.index)

@@ -1,0 +1,1 @@
+"""What is to be computed: pictures, their steps, and the passes that simplify them."""

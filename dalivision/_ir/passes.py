@@ -1,0 +1,158 @@
+"""Pure passes over steps. None of them changes a bit of the result."""
+
+from collections.abc import Sequence
+
+from .columns import both, where
+from .steps import (
+    Convert,
+    Copy,
+    Crop,
+    Flip,
+    Form,
+    Normalize,
+    Pad,
+    Resize,
+    Step,
+    Switch,
+    form_after,
+    is_pointwise,
+)
+
+_NARROWEST_WINDOW = 8
+
+
+def fuse(steps: Sequence[Step], start: Form, *, into_resize: bool) -> list[Step]:
+    """Moves crops and flips as early as they can go, and merges what then stands side by side.
+
+    `into_resize` is for a backend whose resize gives the same bits for a window as for the whole.
+    """
+    fused: list[Step] = []
+    for step in steps:
+        if type(step) is Switch:
+            step = _simplified(step, fused, start, into_resize)
+        if type(step) is Crop:
+            _hoist_crop(fused, step, start, into_resize)
+        elif type(step) is Flip:
+            _hoist_flip(fused, step, into_resize)
+        elif type(step) is Normalize:
+            _fold_normalize(fused, step)
+        elif type(step) is not Copy:
+            fused.append(step)
+    return fused
+
+
+def split_leading_crop(fused: Sequence[Step], start: Form) -> tuple[Crop, Sequence[Step]]:
+    """The part of the source that fused steps read, and the steps to run on that part."""
+    if fused and type(fused[0]) is Crop:
+        return fused[0], fused[1:]
+    return Crop(0, 0, start.height, start.width), fused
+
+
+def decodes_alike(window_width: int, is_progressive: bool) -> bool:
+    """Whether decoding just a window of a JPEG gives the bits that decoding all of it does.
+
+    libjpeg upsamples a very narrow window in another way. It also smooths a progressive file that
+    lacks scans, which goes differently at a window's edges.
+    """
+    return (window_width >= _NARROWEST_WINDOW) > is_progressive
+
+
+def split_decoded_window(
+    fused: Sequence[Step], start: Form, is_progressive: bool
+) -> tuple[Crop, Sequence[Step]]:
+    """The part of a file to decode, and the steps to run on that part."""
+    window, rest = split_leading_crop(fused, start)
+    if decodes_alike(window.width, is_progressive):
+        return window, rest
+    return Crop(0, 0, start.height, start.width), fused
+
+
+def is_divisible(steps: Sequence[Step]) -> bool:
+    """Whether a crop after these steps saves the work for the rest of the frame."""
+    geometry = [type(step) for step in steps if not is_pointwise(step)]
+    return set(geometry) <= {Crop, Flip, Pad, Resize} and not {Pad, Resize} & set(geometry[:-1])
+
+
+def _simplified(switch: Switch, before: list[Step], start: Form, into_resize: bool) -> Step:
+    """Fuses each branch. A lone optional step that can be made to do nothing needs no switch."""
+    form = form_after(start, before)
+    fused = [(flag, tuple(fuse(steps, form, into_resize=into_resize))) for flag, steps in switch.branches]
+    branches = tuple((flag, steps) for flag, steps in fused if steps)
+    if len(branches) == 1 and len(branches[0][1]) == 1:
+        ((flag, (step,)),) = branches
+        if type(step) is Flip:
+            return Flip(both(flag, step.horizontal), both(flag, step.vertical))
+        if type(step) is Normalize and _takes_normalize(before):
+            mean, std = (
+                [where(flag, x, idle) for x in xs] for xs, idle in ((step.mean, 0.0), (step.std, 1.0))
+            )
+            return Normalize(tuple(mean), tuple(std))
+    return Switch(branches) if branches else Copy()
+
+
+def _hoist_crop(steps: list[Step], crop: Crop, start: Form, into_resize: bool) -> None:
+    at = len(steps)
+    while at:
+        before = steps[at - 1]
+        if type(before) is Flip:
+            form = form_after(start, steps[:at])
+            crop = _mirrored(crop, before, form.height, form.width)
+        elif type(before) is Crop:
+            steps[at - 1] = _nested(crop, before)
+            return
+        elif type(before) is Pad:
+            top, left = before.top + crop.top, before.left + crop.left
+            steps[at - 1] = Pad(top, left, crop.height, crop.width, before.mode, before.fill)
+            return
+        elif type(before) is Resize and into_resize:
+            crop = _mirrored(crop, before.flip, before.window.height, before.window.width)
+            steps[at - 1] = _with(before, _nested(crop, before.window), before.flip)
+            return
+        elif not is_pointwise(before):
+            break
+        at -= 1
+    steps.insert(at, crop)
+
+
+def _hoist_flip(steps: list[Step], flip: Flip, into_resize: bool) -> None:
+    at = len(steps)
+    while at and is_pointwise(steps[at - 1]):
+        at -= 1
+    before = steps[at - 1] if at else None
+    if type(before) is Flip:
+        steps[at - 1] = _combined(before, flip)
+    elif type(before) is Resize and into_resize:
+        steps[at - 1] = _with(before, before.window, _combined(before.flip, flip))
+    else:
+        steps.insert(at, flip)
+
+
+def _takes_normalize(steps: list[Step]) -> bool:
+    return bool(steps) and type(last := steps[-1]) is Convert and last.normalize is None
+
+
+def _fold_normalize(steps: list[Step], normalize: Normalize) -> None:
+    if _takes_normalize(steps) and type(last := steps[-1]) is Convert:
+        steps[-1] = Convert(last.dtype, last.factor, last.divisor, normalize)
+    else:
+        steps.append(normalize)
+
+
+def _with(resize: Resize, window: Crop, flip: Flip) -> Resize:
+    return Resize(
+        resize.height, resize.width, resize.filter, resize.antialias, resize.arithmetic, window, flip
+    )
+
+
+def _nested(inner: Crop, outer: Crop) -> Crop:
+    return Crop(outer.top + inner.top, outer.left + inner.left, inner.height, inner.width)
+
+
+def _mirrored(crop: Crop, flip: Flip, height: int, width: int) -> Crop:
+    top = where(flip.vertical, height - crop.top - crop.height, crop.top)
+    left = where(flip.horizontal, width - crop.left - crop.width, crop.left)
+    return Crop(top, left, crop.height, crop.width)
+
+
+def _combined(first: Flip, second: Flip) -> Flip:
+    return Flip(first.horizontal != second.horizontal, first.vertical != second.vertical)

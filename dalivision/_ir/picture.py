@@ -1,0 +1,225 @@
+"""An image, a batch or a clip whose pixels are yet to be computed."""
+
+import math
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import PIL.Image
+import torch
+from torchvision import tv_tensors
+
+from .._base import availability
+from .._io.encoded import Encoded
+from .._io.frames import CPU, Pixels, copied
+from .columns import is_known, require
+from .steps import Copy, Crop, Form, Mix, Step, form_after
+
+PIL_IMAGE = PIL.Image.Image
+PIXEL_DTYPES = (torch.uint8, torch.float32)
+_TENSOR_KINDS = (torch.Tensor, tv_tensors.Image, tv_tensors.Video)
+_PIL_CHANNELS = {"RGB": 3, "L": 1}
+_NO_FORM = Form(0, 0, 0, torch.uint8)
+_MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf
+
+
+class Many(NamedTuple):
+    """In place of a source: those of all the samples in a batch that is traced once."""
+
+    are_tensors: bool
+
+
+class Picture:
+    """A source, and the steps that are still to be run on it. Only its own methods change it.
+
+    Attributes:
+        source: a plain tensor, a PIL image, a file, or the picture that is the segment before this one.
+        selection: which of the source's frames to use, if not all.
+        start: the form of the source's frames.
+        steps: what is still to be done to each frame.
+        kind, lead, form: the type, the leading dims and the frame of torchvision's result so far.
+        device: where the steps run, and where the result lives.
+        keeps_info: whether a PIL result gets the metadata of its source.
+        original: the caller's own object, for as long as torchvision would return that very object.
+        unsupported_reason: why it can take no steps. It then only holds its `original`.
+    """
+
+    __slots__ = (
+        "device", "form", "keeps_info", "kind", "lead", "original", "selection", "source", "start", "steps",
+        "unsupported_reason",
+    )  # fmt: skip
+
+    def __init__(self, value: Pixels | Encoded, device: torch.device | None) -> None:
+        self.source: Pixels | Encoded | Picture | Many = value
+        self.original: object = value
+        self.kind: type = type(value)
+        self.lead: tuple[int, ...] = ()
+        self.steps: tuple[Step, ...] = ()
+        self.selection: Sequence[int] | None = None
+        self.keeps_info = isinstance(value, PIL_IMAGE)
+        self.start = _NO_FORM
+        self.device = device or CPU
+        if isinstance(value, torch.Tensor):
+            self.unsupported_reason = self._take_tensor(value)
+            self.device = device or value.device
+        elif isinstance(value, PIL_IMAGE):
+            self.unsupported_reason = self._take_pil(value)
+        else:
+            self.kind, self.original, self.unsupported_reason = tv_tensors.Image, None, None
+            self.start = Form(3, value.height, value.width, torch.uint8)
+        self.form = self.start
+
+    def _take_tensor(self, tensor: torch.Tensor) -> str | None:
+        if self.kind not in _TENSOR_KINDS:
+            return f"the input is a {self.kind.__name__}, a subclass of Tensor; pass a Tensor, Image or Video"
+        if self.kind is not torch.Tensor:
+            tensor = self.source = tensor.as_subclass(torch.Tensor)
+        if reason := _unreadable_reason(tensor):
+            return reason
+        shape = tensor.shape
+        if len(shape) < 3:
+            return f"the input's shape is {tuple(shape)}, not (..., C, H, W); give it a channel dim"
+        if 0 in shape:
+            return "the input has no pixels"
+        self.start = Form(shape[-3], shape[-2], shape[-1], tensor.dtype)
+        if len(shape) > 3:
+            self.lead = tuple(shape[:-3])
+        if tensor.dtype not in PIXEL_DTYPES:
+            return (
+                f"the input's dtype is {tensor.dtype}, not uint8 or float32; convert it to one of those first"
+            )
+        return availability.UNAVAILABLE_REASON
+
+    def _take_pil(self, image: PIL.Image.Image) -> str | None:
+        self.kind = PIL_IMAGE
+        if type(image) is not PIL_IMAGE and not type(image).__module__.startswith("PIL."):
+            return f"the input is a {type(image).__name__}, a subclass of PIL's Image; pass its copy()"
+        image.load()  # a broken file is reported here, and loading may change the mode or the size
+        if image.mode not in _PIL_CHANNELS:
+            return f"the PIL image's mode is {image.mode}, not RGB or L; convert it to one of those first"
+        self.start = Form(_PIL_CHANNELS[image.mode], image.height, image.width, torch.uint8)
+        return availability.UNAVAILABLE_REASON if self.start.values else "the PIL image has no pixels"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.lead, *self.form[:3])
+
+    @property
+    def frame_count(self) -> int:
+        return math.prod(self.lead)
+
+    @property
+    def first_source(self) -> Pixels | Encoded | Many:
+        """The source of its first segment."""
+        return self.source.first_source if isinstance(self.source, Picture) else self.source
+
+    @property
+    def is_view(self) -> bool:
+        """Whether the result is just a window of a source tensor."""
+        return isinstance(self.source, torch.Tensor) and all(type(step) is Crop for step in self.steps)
+
+    def check_size(self, height: int, width: int) -> None:
+        """Refuses a size that would get the process killed, with the error of a failed allocation."""
+        pixel_size = self.frame_count * self.form.channels * self.form.dtype.itemsize
+        if not (is_known(height) and is_known(width)):
+            require(1.0 * height * width <= _MEMORY / pixel_size, "an output is too large")
+        elif (size := pixel_size * height * width) > _MEMORY:
+            error = MemoryError if self.kind is PIL_IMAGE else RuntimeError
+            raise error(
+                f"an output of {height}x{width} needs {size / 2**30:,.0f} GiB, more than this machine has"
+            )
+
+    def copy(self) -> "Picture":
+        new = Picture.__new__(Picture)
+        new.restore(self)
+        return new
+
+    def restore(self, other: "Picture") -> None:
+        """Becomes what `other` is."""
+        self.source, self.selection, self.start = other.source, other.selection, other.start
+        self.steps, self.kind, self.lead, self.form = other.steps, other.kind, other.lead, other.form
+        self.device, self.keeps_info, self.original = other.device, other.keeps_info, other.original
+        self.unsupported_reason = other.unsupported_reason
+
+    def with_source(self, source: Pixels) -> "Picture":
+        """The same steps, for another source of the same form."""
+        new = self.copy()
+        new.source, new.original = source, source if self.original is self.source else None
+        return new
+
+    def with_steps(self, steps: Sequence[Step]) -> "Picture":
+        """The same source, with other steps."""
+        new = self.copy()
+        new.steps, new.form = (), self.start
+        new.extend(steps)
+        return new
+
+    def for_many(self, height: int, width: int) -> "Picture":
+        """A picture with no steps yet that stands for all of a batch, whose sizes are these columns."""
+        new = self.copy()
+        new.source, new.original = Many(isinstance(self.source, torch.Tensor)), None
+        new.start = new.form = self.start._replace(height=height, width=width)
+        return new
+
+    def extend(self, steps: Sequence[Step]) -> None:
+        self.steps, self.form, self.original = (*self.steps, *steps), form_after(self.form, steps), None
+
+    def become(self, kind: type) -> None:
+        if kind is not self.kind:
+            self.kind, self.original, self.keeps_info = kind, None, False
+
+    def keep_frames(self, times: Sequence[int]) -> None:
+        """Keeps these places of the last leading dim."""
+        if any(type(step) is Mix for step in self.steps):
+            self.start_segment()  # its weights go by the old numbers of the frames
+        length, frames = self.lead[-1], self.selection or range(self.frame_count)
+        self.selection = [frames[first + time] for first in range(0, len(frames), length) for time in times]
+        self.lead = (*self.lead[:-1], len(times))
+        self.extend((Copy(),))
+
+    def start_segment(self, device: torch.device | None = None) -> None:
+        """Makes all that has been gathered so far the source of the steps to come, which run on `device`."""
+        self.source, self.start, self.steps, self.selection = self.copy(), self.form, (), None
+        self.device, self.original = device or self.device, None
+
+    def split_around(self, kind: type) -> "Picture":
+        """The same picture, with each step of this kind in a segment of its own."""
+        new = self.with_steps(())
+        for step in self.steps:
+            if type(step) is kind:
+                new.start_segment()
+            new.extend((step,))
+            if type(step) is kind:
+                new.start_segment()
+        return new
+
+    def snapshot_input(self) -> None:
+        """Copies the pixels that are yet to be read, so that other code may change them."""
+        source = self.source
+        if isinstance(source, Picture):
+            source.extend((Copy(),))  # a segment reads even a mere view later
+            source.snapshot_input()
+        elif self.original is None and not self.is_view and isinstance(source, Pixels):
+            self.source = source.copy() if isinstance(source, PIL_IMAGE) else source.clone()
+
+    def unshare_result(self) -> None:
+        """Sees to it that the result is no view of the input."""
+        if self.original is not None:
+            self.original = copied(self.original)
+        elif self.is_view:
+            self.extend((Copy(),))
+
+
+def _unreadable_reason(tensor: torch.Tensor) -> str | None:
+    """Why the pixels cannot just be read from the tensor's memory."""
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return "the input needs gradients; detach it, or call under torch.no_grad()"
+    if not (tensor.is_cpu or tensor.is_cuda):
+        return f"the input is on the {tensor.device.type} device; move it to the CPU or a CUDA device"
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
+        return "the input is not a dense tensor; make it one"
+    if torch._C._is_tracing() or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return "the call is being traced; transform the input before the traced code"
+    if torch.autograd.forward_ad._current_level >= 0:
+        return "forward-mode gradients are being computed; transform the input outside dual_level()"
+    return None

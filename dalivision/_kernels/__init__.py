@@ -1,1 +1,0 @@
-"""The CPU lowering: fused Numba kernels, run on DALI's threads."""

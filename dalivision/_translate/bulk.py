@@ -1,0 +1,149 @@
+"""All the draws of a batch, made by one compiled loop. They leave the generator as a Python loop would."""
+
+import functools
+import operator
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from .._backends.cpu.native import draws as native
+from .._backends.cpu.native.jit import as_function
+from .._base.errors import NotStaged
+from .._ir.columns import Column, Scope, Table, is_known
+from . import samplers
+from .draws import Draws
+from .samplers import Sampler
+
+_MOST_ARGUMENTS = 16
+
+
+class DrawProgram:
+    """The draws that a trace asks for, each under the conditions of the branches around it."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope, self._code, self._most_words = scope, list[int](), 0
+        self._inputs: list[float] = []  # each register's value before the draws
+        self._results: dict[Column, tuple[int, type]] = {}  # the register and the kind of each
+        self._log_ranges: set[tuple[float, float]] = set()
+
+    def add(self, sampler: Sampler, arguments: Sequence[float]) -> tuple[Column, ...]:
+        tests = [word for condition in self._scope.conditions for word in self._test(condition)]
+        registers = [self._register(argument) for argument in arguments]
+        results = tuple(Column(self._scope) for _ in sampler.kinds)
+        header = (
+            native.sampler_address(sampler.function),
+            len(tests) // 2,
+            len(registers),
+            len(self._inputs),
+        )
+        self._code += (*header, *tests, *registers)
+        for result, kind in zip(results, sampler.kinds, strict=True):
+            self._results[result] = (self._register(0), kind)
+        self._most_words += sampler.most_words
+        if sampler.ends_in_log_range:
+            if not -80 < arguments[-2] <= arguments[-1] < 80:
+                raise NotStaged("its ratios are out of order, or out of range")
+            self._log_ranges.add((arguments[-2], arguments[-1]))
+        return results
+
+    def _test(self, condition: Column) -> tuple[int, int]:
+        """A register, and the value that it has where the condition holds."""
+        if condition.function is operator.eq:
+            subject, expected = condition.arguments
+            if type(subject) is Column and type(expected) is int:
+                return self._register(subject), expected
+        return self._register(condition), 1
+
+    def _register(self, value: float) -> int:
+        if is_known(value) and not isinstance(value, int | float):
+            raise NotStaged("one of its arguments is not a plain number")
+        if type(value) is Column and value in self._results:
+            return self._results[value][0]
+        if self._is_drawn(value, set()):
+            raise NotStaged("its draws depend on a size that an earlier draw decides")
+        self._inputs.append(value)
+        return len(self._inputs) - 1
+
+    def _is_drawn(self, value: object, seen: set[Column]) -> bool:
+        if type(value) is not Column or value in seen:
+            return False
+        seen.add(value)
+        return value in self._results or any(self._is_drawn(each, seen) for each in value.arguments)
+
+    def run(self, table: Table, generator: torch.Generator) -> np.ndarray:
+        """Puts the draws in the table, and returns the words that they took. The generator does not move."""
+        if not self._code:
+            return np.empty(0, np.uint32)
+        if (rounds_once := _rounds_once()) is None:
+            raise NotStaged("this build of torch draws in a way that dalivision does not know")
+        return self.run_as(table, generator, rounds_once)
+
+    def run_as(self, table: Table, generator: torch.Generator, rounds_once: bool) -> np.ndarray:
+        start, count = generator.get_state(), self._most_words * table.count
+        words = _words(start, count)
+        values = [_exponentials(start, count, *bounds) for bounds in self._log_ranges]
+        rows = [(*bounds, each.data_ptr()) for bounds, each in zip(self._log_ranges, values, strict=True)]
+        exponentials, arguments = np.array(rows, native.EXPONENTIALS), np.empty(_MOST_ARGUMENTS)
+        fields = (
+            words.ctypes.data,
+            count,
+            0,
+            rounds_once,
+            exponentials.ctypes.data,
+            len(rows),
+            arguments.ctypes.data,
+        )
+        state, registers = np.array(fields, native.STATE), table.matrix(self._inputs, np.float64)
+        code, sizes = np.array(self._code).tobytes(), np.array([len(self._code), *registers.shape]).tobytes()
+        if not as_function(native.draw_loop)(state.ctypes.data, code, registers.ctypes.data, sizes):
+            raise NotStaged("a draw has bounds that torch may refuse")
+        for column, (register, kind) in self._results.items():
+            table.known[column] = registers[:, register].astype(kind)
+        return words[: state["used"]]
+
+
+def consume(generator: torch.Generator, words: np.ndarray) -> bool:
+    """Advances the generator past these words, unless another thread has taken some of them first.
+
+    torch holds the generator's lock for the one call, so the words that come out are this thread's alone.
+    """
+    taken = torch.empty(len(words), dtype=torch.int32).random_(generator=generator)
+    return np.array_equal(taken.numpy(), words & 0x7FFFFFFF)
+
+
+def _copy(state: torch.Tensor) -> torch.Generator:
+    return torch.Generator().set_state(state)
+
+
+def _words(state: torch.Tensor, count: int) -> np.ndarray:
+    """The next words. A full-range int64 is two of them, the first in its high half."""
+    pairs = torch.empty((count + 1) // 2, dtype=torch.int64).random_(-(2**63), None, generator=_copy(state))
+    whole = pairs.numpy().view(np.uint64)
+    return (whole << np.uint64(32) | whole >> np.uint64(32)).view(np.uint32)
+
+
+def _exponentials(state: torch.Tensor, count: int, low: float, high: float) -> torch.Tensor:
+    return torch.empty(count).uniform_(low, high, generator=_copy(state)).exp_()
+
+
+@functools.cache
+def _rounds_once() -> bool | None:
+    """Whether this build of torch fuses the multiply and add in `uniform_`, or None if neither way agrees.
+
+    The probe covers all that the loop assumes about the generator.
+    """
+    scope, count = Scope(), 64
+    program, wanted = DrawProgram(scope), ((samplers.uniform, (0.3, 1.7)), (samplers.below, (1000,)))
+    columns = [column for sampler, arguments in wanted for column in program.add(sampler, arguments)]
+    draws = Draws(torch.Generator().manual_seed(0))
+    expected = [[x for sampler, args in wanted for x in sampler.function(draws, *args)] for _ in range(count)]
+    draws, start = Draws(torch.Generator().manual_seed(0)), torch.Generator().manual_seed(0).get_state()
+    if [draws.log_uniform(-1, 1) for _ in range(count)] != _exponentials(start, count, -1, 1).tolist():
+        return None
+    for candidate in (True, False):
+        table, generator = Table(count, {}), _copy(start)
+        words = program.run_as(table, generator, candidate)
+        if table.matrix(columns, np.float64).tolist() == expected and consume(generator, words):
+            return candidate
+    return None

@@ -1,0 +1,86 @@
+"""Why a transform runs in torchvision, and how users are told."""
+
+import os
+from typing import NamedTuple
+
+import torch
+from torch.utils._pytree import tree_leaves
+from torchvision import transforms as v1
+from torchvision.transforms import v2
+
+from .._base.options import Transform
+from .._base.versions import OpticalFlow, add_note, optional_class
+from .registry import RULES, is_altered
+
+
+class Fallback(NamedTuple):
+    """Users read the reason. If they could avoid the fallback, it says how, after a semicolon."""
+
+    reason: str
+    by_design: bool = False  # there is nothing to gain, so `strict` accepts it
+    is_foreign: bool = False  # it is not torchvision's code, so `strict` stops it before it runs
+
+
+_NOISE = "its time goes into drawing noise, which has to come from torch's generator"
+_NO_PIXELS = "it touches no pixels"
+_ONE_OPERATION = "it is one or two tensor operations already"
+# These have little to gain. They stay in torchvision by design, and `strict` accepts them.
+LEFT_TO_TORCHVISION: dict[type, str] = {
+    v1.ElasticTransform: _NOISE,
+    v2.ElasticTransform: _NOISE,
+    v2.GaussianNoise: _NOISE,
+    v1.LinearTransformation: _ONE_OPERATION,
+    v2.LinearTransformation: _ONE_OPERATION,
+    v2.MixUp: _ONE_OPERATION,
+    v2.CutMix: _ONE_OPERATION,
+    OpticalFlow: _ONE_OPERATION,
+}
+# These stay too, but the pictures beside their boxes and key points need not be computed for them.
+ANNOTATION_UTILITIES: dict[type, str] = dict.fromkeys(
+    [
+        v2.ClampBoundingBoxes,
+        optional_class(v2, "ClampKeyPoints"),
+        v2.ConvertBoundingBoxFormat,
+        v2.SanitizeBoundingBoxes,
+        optional_class(v2, "SanitizeKeyPoints"),
+        optional_class(v2, "SetClampingMode"),
+    ],
+    _NO_PIXELS,
+)
+
+
+def untranslated(transform: Transform) -> Fallback:
+    """For a transform that has no rule, or that was altered."""
+    kind = type(transform)
+    if kind in LEFT_TO_TORCHVISION and not is_altered(transform):
+        return Fallback(LEFT_TO_TORCHVISION[kind], by_design=True)
+    if kind in RULES or kind in LEFT_TO_TORCHVISION:
+        reason = "it has a hook or a replaced method; remove that"
+    elif base := next((cls for cls in kind.__mro__ if cls in RULES and cls is not torch.nn.Sequential), None):
+        reason = f"it is a subclass of {base.__name__}, and may override anything; use that class itself"
+    else:
+        reason = (
+            "it is code that dalivision cannot see into; "
+            "use a torchvision transform for it, or move it to either end of the list"
+        )
+    return Fallback(reason, is_foreign=True)
+
+
+def describe(transform: object) -> str:
+    if hasattr(transform, "__qualname__"):
+        return transform.__qualname__
+    if type(transform).__repr__ is object.__repr__ or "\n" in repr(transform):
+        return type(transform).__name__
+    return repr(transform)
+
+
+def add_hint(error: TypeError, transform: Transform, value: object) -> None:
+    """Names the cure for an error of torchvision's that a user meets while moving over."""
+    first = next(iter(tree_leaves(value)), None)
+    is_v1 = ".v2." not in type(transform).__module__
+    if isinstance(first, str | bytes | os.PathLike):
+        add_note(error, "If the sample holds a file, put dalivision.Decode() first in the list.")
+    elif is_v1 and isinstance(value, tuple | list | dict):
+        add_note(error, "v1 transforms take a lone image. For a sample such as (image, label), use v2's.")
+    elif type(transform).__name__ == "ToTensor" and isinstance(value, torch.Tensor):
+        add_note(error, "It is a tensor already. Use v2.ToDtype(torch.float32, scale=True) instead.")

@@ -1,0 +1,181 @@
+"""A batch's one trace, kept for the next batch that is like it, and the draws that are made from it."""
+
+import enum
+import math
+import operator
+import threading
+import types
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import PIL.Image
+import torch
+
+from .._backends.backend import Lowered, Sources
+from .._backends.cpu.files import open_files
+from .._backends.render import backend_for
+from .._base.errors import Declined, NotStaged
+from .._base.forks import no_fork
+from .._base.options import Settings, Transform
+from .._base.versions import must_return_subclass
+from .._io.encoded import is_encoded
+from .._io.frames import as_rows
+from .._ir.columns import Table
+from .._ir.picture import Picture
+from . import bulk
+from .draws import Draws, has_usual_defaults
+from .fallback import describe, untranslated
+from .registry import RULES, is_altered, members
+from .sample import Sample
+from .staged import Staged
+from .survey import Fields, fields_of, images_of
+
+_MOST_PLANS, _MOST_TRIES, _LARGEST_ATTRIBUTE = 64, 3, 1024
+_MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module())) | {"transforms"}
+_ATOMS = (
+    int,
+    float,
+    str,
+    type(None),
+    enum.Enum,
+    torch.dtype,
+    torch.device,
+    np.generic,
+    type,
+    types.FunctionType,
+)
+
+
+class Plan(NamedTuple):
+    tracer: Staged
+    picture: Picture
+    lowered: Lowered
+
+
+class Drawn(NamedTuple):
+    """A batch whose draws have been made. The images are the field at `plan.tracer.place`."""
+
+    plan: Plan
+    fields: Fields
+    sources: Sources
+    table: Table
+
+
+_plans: dict[Hashable, Plan | str] = {}  # a string says why there is none; the oldest comes first
+_plans_lock = threading.Lock()
+
+
+def plan_for(
+    transforms: Sequence[Transform],
+    samples: Sequence[Any] | torch.Tensor,
+    settings: Settings,
+    first_item: bool,
+) -> tuple[Plan, Fields]:
+    """With `first_item`, the transforms get only the first item of a tuple or a list."""
+    if not has_usual_defaults():
+        raise NotStaged(
+            "torch's default dtype or device has been changed, or a torch.func transform is active"
+        )
+    recipe, fields = _values_of(transforms), fields_of(samples)
+    firsts = [column[0] for column in fields.columns]
+    is_split = first_item and fields.container in (tuple, list) and bool(firsts)
+    sample = Sample(firsts[0] if is_split else fields.sample(firsts), settings.device)
+    sample.open()
+    image = sample.only and (sample.targets[0], sample.only.lead, sample.only.form[::3], sample.only.device)
+    context = (
+        settings,
+        must_return_subclass(),
+        torch.is_autocast_enabled("cpu"),
+        torch.is_autocast_enabled("cuda"),
+    )
+    key = (recipe, fields[1:], is_split, image, context)
+    with no_fork(), _plans_lock:
+        plan = _plans.pop(key, None)
+    plan = plan or _trace(transforms, sample, firsts, settings)
+    with no_fork(), _plans_lock:
+        _plans[key] = plan
+        if len(_plans) > _MOST_PLANS:
+            del _plans[next(iter(_plans))]
+    if isinstance(plan, str):
+        raise NotStaged(plan)
+    return plan, fields
+
+
+def _trace(
+    transforms: Sequence[Transform], sample: Sample, firsts: list[object], settings: Settings
+) -> Plan | str:
+    tracer = Staged(sample, settings)
+    try:
+        tracer.trace(transforms)
+    except (NotStaged, Declined) as refusal:
+        return f"of {describe(tracer.transform)}: {refusal}"
+    try:
+        picture = tracer.only_picture()
+        if any(
+            leaf is not picture and leaf is not first
+            for leaf, first in zip(sample.leaves, firsts, strict=False)
+        ):
+            raise NotStaged("the sample is not one image with plain labels")
+        sample.close_as(None)  # the plan must not keep the caller's data alive
+        return Plan(tracer, picture, backend_for(picture.device, settings).lower(picture))
+    except (NotStaged, Declined) as refusal:
+        return str(refusal)
+
+
+def draw(plan: Plan, fields: Fields, draws: Draws, settings: Settings) -> Drawn:
+    """Makes the draws of a loop over the samples. If it raises `NotStaged`, they are still to be made."""
+    tracer, generator = plan.tracer, draws.generator or torch.default_generator
+    column = fields.columns[tracer.place]
+    sources, sizes = (
+        images_of(column) if tracer.exif_option is None else _files_of(column, tracer.exif_option, settings)
+    )
+    for _ in range(_MOST_TRIES):
+        table = Table(len(sources), {tracer.height: sizes[:, 0], tracer.width: sizes[:, 1]})
+        try:
+            words = tracer.program.run(table, generator)
+            failures = table.matrix([failure for failure, _ in tracer.scope.failures], np.bool_).any(axis=0)
+        except Declined as refusal:
+            raise NotStaged(str(refusal)) from None
+        if failures.any():
+            raise NotStaged(tracer.scope.failures[failures.argmax()][1])
+        if bulk.consume(generator, words):
+            return Drawn(plan, fields, sources, table)
+    raise NotStaged("other threads keep drawing from the same generator")
+
+
+def _files_of(items: Sequence[Any], exif_option: bool, settings: Settings) -> tuple[Sources, np.ndarray]:
+    if isinstance(items[0], torch.Tensor) and not all(map(is_encoded, items)):
+        raise NotStaged("a sample holds no file")
+    try:
+        files = open_files(items, exif_option, settings.threads)
+    except (OSError, ValueError, PIL.Image.DecompressionBombError):
+        raise NotStaged("a file is bad, and the samples before it draw first") from None
+    return files, as_rows(map(operator.attrgetter("height", "width"), files), 2)
+
+
+def _values_of(transforms: Iterable[Transform]) -> Hashable:
+    """All that the transforms' translation depends on, so that an edit to one takes effect."""
+    recipe: list[object] = []
+    for transform in transforms:
+        if type(transform) not in RULES or is_altered(transform):
+            reason = untranslated(transform).reason.split(";")[0]
+            raise NotStaged(f"of {describe(transform)}: it runs in torchvision ({reason})")
+        own = [(name, _value_of(x)) for name, x in vars(transform).items() if name not in _MODULE_ATTRIBUTES]
+        operations = tuple(getattr(type(transform), "_AUGMENTATION_SPACE", {}).items())
+        recipe.append((type(transform), *own, operations, _values_of(members(transform))))
+    return tuple(recipe)
+
+
+def _value_of(value: Any) -> object:
+    """With its type, since an op may take 2 and decline 2.0."""
+    if isinstance(value, _ATOMS):
+        return type(value), value
+    if isinstance(value, list | tuple):
+        return type(value), *map(_value_of, value)
+    if isinstance(value, dict):
+        return dict, *map(_value_of, value.items())
+    is_array = isinstance(value, np.ndarray) or (type(value) is torch.Tensor and not value.requires_grad)
+    if is_array and math.prod(value.shape) <= _LARGEST_ATTRIBUTE:
+        return type(value), value.dtype, _value_of(value.tolist())
+    raise NotStaged(f"a transform holds a {type(value).__name__}, which might change unnoticed")

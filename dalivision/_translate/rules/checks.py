@@ -1,0 +1,84 @@
+"""Conditions that several ops share."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from ..._base.errors import Declined
+from ..._base.versions import check_interpolation
+from ..._ir.columns import (
+    is_int,
+    is_known,
+    is_number,
+    require,
+)
+from ..._ir.picture import PIL_IMAGE, PIXEL_DTYPES, Picture
+from ..._ir.steps import Arithmetic
+from ..registry import Api
+
+Result = TypeVar("Result")
+
+
+def arithmetic_of(picture: Picture, api: Api) -> Arithmetic:
+    """Whose arithmetic applies, for a picture whose dtype the kernels compute in."""
+    if picture.form.dtype not in PIXEL_DTYPES:
+        raise Declined(f"the dtype is {picture.form.dtype} by then, not uint8 or float32; convert it later")
+    return Arithmetic.PIL if picture.kind is PIL_IMAGE else Arithmetic.V1 if api is Api.V1 else Arithmetic.V2
+
+
+def by_torchvision(helper: Callable[..., Result], *arguments: object) -> Result:
+    """Calls a helper of torchvision's. What that refuses, the functional is left to explain."""
+    try:
+        return helper(*arguments)
+    except (TypeError, ValueError, LookupError, ArithmeticError) as error:
+        raise Declined(f"torchvision refuses an argument ({error})") from None
+
+
+def require_one_leading_dim(picture: Picture, arithmetic: Arithmetic) -> None:
+    require(arithmetic is not Arithmetic.V1 or len(picture.lead) < 2, "v1 takes at most four dims here")
+
+
+def require_size(height: int, width: int) -> None:
+    problem = "the size is not a positive int"
+    require(is_int(height) and is_int(width), problem)
+    require((height > 0) & (width > 0), problem)
+
+
+def are_numbers(values: object, count: int) -> bool:
+    return isinstance(values, list | tuple) and len(values) == count and all(map(is_number, values))
+
+
+def require_full_precision(picture: Picture) -> None:
+    """For functionals that convolve or multiply matrices, which autocast would narrow."""
+    require(
+        not torch.is_autocast_enabled(picture.device.type),
+        "autocast changes its result; call it outside autocast",
+    )
+
+
+def interpolation_name(interpolation: object, api: Api) -> str:
+    if type(interpolation) is str:
+        require(api is Api.V2, "v1 takes no interpolation as a string")
+    return by_torchvision(check_interpolation, interpolation).value
+
+
+def fill_levels(fill: object, picture: Picture) -> tuple[float, ...]:
+    """A fill as a value for each channel, all of which the picture's dtype can hold."""
+    channels, _, _, dtype = picture.form
+    values = fill if isinstance(fill, list | tuple) else (0 if fill is None else fill,)
+    require(len(values) in (1, channels), "the fill does not match the channels")
+    low, high = (0, 255) if dtype is torch.uint8 else (-1e38, 1e38)
+    for value in values:
+        require(
+            isinstance(value, int | float) and low <= value <= high, "the fill is not a value of the dtype"
+        )
+    return tuple(values) * (channels // len(values))
+
+
+def within(value: float, low: float, high: float, reason: str) -> float:
+    """The value as a float, unless it is no number or lies outside these bounds, as NaN does."""
+    require(is_number(value), reason)
+    value = float(value) if is_known(value) else value
+    require((low <= value) & (value <= high), reason)
+    return value

@@ -1,0 +1,99 @@
+"""Transforms that hold others, and those that touch no pixels."""
+
+import functools
+import random
+
+import torch
+from torch.utils._pytree import tree_flatten, tree_unflatten
+from torchvision import transforms as v1
+from torchvision.transforms import v2
+
+from ..._ir.picture import Picture
+from .. import samplers
+from ..fallback import ANNOTATION_UTILITIES, Fallback
+from ..registry import Api, members, translates
+from ..sample import as_meta
+from ..tracer import Op, Tracer
+
+
+def translate_by_chance(name: str, op: Op, *attributes: str) -> None:
+    """Registers a class that, with probability `p`, passes its attributes to one functional."""
+
+    @translates(getattr(v1, name), getattr(v2, name))
+    def translate(t: v2.Transform, s: Tracer) -> None:
+        s.by_chance(
+            t.p, lambda: s.apply(op, **{attribute: getattr(t, attribute) for attribute in attributes})
+        )
+
+
+def _takes_one_argument(s: Tracer) -> bool:
+    """Leaves a call with several arguments to a container that will refuse it."""
+    if s.sample.is_varargs:
+        s.fall_back_transform(Fallback("it takes a single argument"))
+    return not s.sample.is_varargs
+
+
+@translates(v2.Compose, needs_picture=False)
+def _compose(t: v2.Compose, s: Tracer) -> None:
+    s.trace(t.transforms)
+
+
+@translates(v1.Compose, torch.nn.Sequential, needs_picture=False)
+def _sequence(t: v1.Compose | torch.nn.Sequential, s: Tracer) -> None:
+    if _takes_one_argument(s):
+        s.trace(members(t))
+
+
+@translates(v1.RandomApply, v2.RandomApply, needs_picture=False)
+def _random_apply(t: v1.RandomApply | v2.RandomApply, s: Tracer) -> None:
+    if s.api is Api.V2 or _takes_one_argument(s):
+        s.by_chance(
+            t.p, lambda: s.trace(t.transforms), samplers.coin if s.api is Api.V2 else samplers.coin_with_tie
+        )
+
+
+@translates(v1.RandomChoice, v2.RandomChoice, needs_picture=False)
+def _random_choice(t: v1.RandomChoice | v2.RandomChoice, s: Tracer) -> None:
+    if s.api is Api.V1:
+        (choice,) = s.draw_with(lambda: random.choices(range(len(t.transforms)), weights=t.p))
+    else:
+        choice = s.draw_with(lambda: int(torch.multinomial(torch.tensor(t.p), 1)))
+    s.switch(choice, [functools.partial(s.trace, [option]) for option in t.transforms])
+
+
+@translates(v1.RandomOrder, v2.RandomOrder, needs_picture=False)
+def _random_order(t: v1.RandomOrder | v2.RandomOrder, s: Tracer) -> None:
+    if s.api is Api.V2:
+        order = s.draw_with(lambda: torch.randperm(len(t.transforms)).tolist())
+        s.trace([t.transforms[index] for index in order])
+    elif _takes_one_argument(s):
+        shuffled = list(t.transforms)
+        s.draw_with(lambda: random.shuffle(shuffled))
+        s.trace(shuffled)
+
+
+@translates(v2.Identity, needs_picture=False)
+def _identity(t: v2.Identity, s: Tracer) -> None:
+    pass
+
+
+@translates(torch.nn.Identity, needs_picture=False)
+def _module_identity(t: torch.nn.Identity, s: Tracer) -> None:
+    _takes_one_argument(s)
+
+
+@translates(*ANNOTATION_UTILITIES, needs_picture=False)
+def _annotation_utility(t: v2.Transform, s: Tracer) -> None:
+    """Runs the transform with meta tensors in place of the pictures, whose steps can then wait."""
+    sample, fallback = s.sample, Fallback(ANNOTATION_UTILITIES[type(t)], by_design=True)
+    pictures = {index: leaf for index, leaf in enumerate(sample.leaves) if type(leaf) is Picture}
+    # The user's function might look at the pixels.
+    if callable(getattr(t, "labels_getter", None)) or any(p.unsupported_reason for p in pictures.values()):
+        s.fall_back_transform(fallback)
+        return
+    s.record_fallback(fallback)
+    value = sample.value([as_meta(leaf) for leaf in sample.leaves])
+    leaves, structure = tree_flatten(t(*value) if sample.is_varargs else t(value))
+    sample.open_as(
+        tree_unflatten([pictures.get(index, leaf) for index, leaf in enumerate(leaves)], structure)
+    )

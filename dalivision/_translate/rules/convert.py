@@ -1,0 +1,235 @@
+"""Changes of type and dtype, decoding, and Normalize."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torchvision import transforms as v1
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+
+from ..._base import availability
+from ..._base.errors import Declined
+from ..._base.versions import optional_class
+from ..._io.decode import Decode, find_encoded
+from ..._io.frames import CPU
+from ..._ir.columns import (
+    require,
+)
+from ..._ir.picture import PIL_IMAGE, PIXEL_DTYPES, Picture
+from ..._ir.steps import Channels, Convert, Copy, Normalize, Step
+from ..fallback import Fallback
+from ..registry import Api, translates
+from ..sample import exact_type
+from ..tracer import Tracer
+
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_COPY = (Copy(),)
+
+
+def to_dtype(picture: Picture, api: Api, dtype: torch.dtype, scale: bool) -> Sequence[Step]:
+    require(picture.kind is not PIL_IMAGE, "a PIL image has no dtype")
+    current = picture.form.dtype
+    if dtype is current:
+        return ()
+    if dtype is torch.uint8:
+        require(
+            current is torch.float32,
+            f"the conversion from {current} to uint8 is not translated; keep it float32 until then",
+        )
+        return (Convert(dtype, 255.999 if scale else 1.0),)
+    if dtype not in _FLOATS:
+        raise Declined(f"the conversion to {dtype} is not translated; convert after the Compose")
+    if not scale or current is not torch.uint8:
+        return (Convert(dtype),)
+    return (Convert(dtype, divisor=255) if api is Api.V1 else Convert(dtype, 1 / 255),)
+
+
+def convert_image_dtype(picture: Picture, api: Api, dtype: torch.dtype) -> Sequence[Step]:
+    return to_dtype(picture, api, dtype, scale=True)
+
+
+def normalize(
+    picture: Picture, api: Api, mean: Sequence[float], std: Sequence[float], inplace: bool = False
+) -> Sequence[Step]:
+    channels, _, _, dtype = picture.form
+    require(dtype in _FLOATS, "Normalize takes floats")
+    mean, std = _numbers(mean), _numbers(std)
+    is_widened = channels == 1 and api is Api.V2 and not inplace and len(mean) > 1  # by broadcasting
+    count = len(mean) if is_widened and dtype is torch.float32 else channels
+    require({len(mean), len(std)} <= {1, count}, "mean and std do not match the channels")
+    step = Normalize(mean * (count // len(mean)), std * (count // len(std)))
+    require(min(map(abs, step.std)) > 1e-7, "a std is zero, or nearly")
+    return (step,) if count == channels else (Channels((0,) * count), step)
+
+
+def _numbers(values: object) -> tuple[float, ...]:
+    if isinstance(values, torch.Tensor | np.ndarray):
+        require(values.ndim < 2 and not getattr(values, "requires_grad", False), "mean and std are not flat")
+        values = values.tolist()
+    if not isinstance(values, list | tuple):
+        values = (values,)
+    for value in values:
+        if type(value) is not float:
+            is_scalar = isinstance(value, int | np.number) or (torch.is_tensor(value) and value.ndim == 0)
+            require(is_scalar, "mean and std are not numbers")
+    return tuple(map(float, values))
+
+
+def leaves_input_alone(
+    t: v1.Normalize | v2.Normalize | v1.RandomErasing | v2.RandomErasing, s: Tracer
+) -> bool:
+    """If `inplace=True` would write to the caller's own tensor, torchvision gets the transform."""
+    if t.inplace and s.shares_input():
+        s.fall_back_transform(Fallback("it changes its input in place", by_design=True))
+        return False
+    return True
+
+
+@translates(v1.Normalize, v2.Normalize)
+def _normalize(t: v1.Normalize | v2.Normalize, s: Tracer) -> None:
+    if any(picture.kind is PIL_IMAGE for picture in s.sample.pictures()):
+        s.fall_back_transform(Fallback("Normalize takes no PIL images"))
+    elif leaves_input_alone(t, s):
+        s.apply(normalize, mean=t.mean, std=t.std, inplace=t.inplace)
+
+
+@translates(v1.ConvertImageDtype)
+def _convert_image_dtype(t: v1.ConvertImageDtype, s: Tracer) -> None:
+    s.apply(convert_image_dtype, dtype=t.dtype)
+
+
+@translates(v2.ToDtype, optional_class(v2, "ConvertImageDtype"))
+def _to_dtype(t: v2.ToDtype, s: Tracer) -> None:
+    scale = type(t) is not v2.ToDtype or t.scale
+    for index in s.sample.targets:
+        leaf, dtype = s.sample.leaves[index], t.dtype
+        if type(leaf) is not Picture:
+            s.sample.replace(index, t.transform(leaf, {}))
+        elif leaf.kind is not PIL_IMAGE:
+            if isinstance(dtype, dict):
+                dtype = dtype.get(exact_type(leaf), dtype.get("others"))
+            if dtype is None:
+                fallback = Fallback("no dtype is given", by_design=True)
+                s.fall_back_leaf(index, lambda value: t.transform(value, {}), fallback)
+            else:
+                s.apply_to(index, to_dtype, {"dtype": dtype, "scale": scale})
+
+
+def _change_kinds(
+    t: v2.Transform, s: Tracer, kinds: tuple[type, ...], change: Callable[[Picture, type], None]
+) -> None:
+    """Calls `change` with each target or NumPy array that is of one of `kinds`, and with that kind."""
+    is_v1 = s.api is Api.V1
+    taken = [
+        (index, kind)
+        for index, leaf in enumerate(s.sample.leaves)
+        if (kind := _kind_of(leaf)) in kinds and (kind is np.ndarray or index in s.sample.targets)
+    ]
+    if is_v1 and not (taken and s.sample.is_bare):
+        s.fall_back_transform(Fallback("it does not take this input"))
+        return
+    for index, kind in taken:
+        leaf = s.sample.leaves[index]
+        try:
+            picture = _from_array(leaf, s) if kind is np.ndarray else leaf
+            if picture.unsupported_reason:
+                raise Declined(picture.unsupported_reason)
+            change(picture, kind)
+            s.sample.replace(index, picture)
+        except Declined as refusal:
+            s.fall_back_leaf(
+                index, t if is_v1 else lambda value: t.transform(value, {}), Fallback(str(refusal))
+            )
+    s.sample.retarget()
+
+
+def _kind_of(leaf: object) -> type | None:
+    """Which of the types that conversions tell apart the leaf is of."""
+    if type(leaf) is not Picture:
+        return np.ndarray if isinstance(leaf, np.ndarray) else None
+    kinds = (PIL_IMAGE, tv_tensors.Image, tv_tensors.Video, torch.Tensor)
+    return leaf.kind if leaf.kind in kinds else next(kind for kind in kinds if issubclass(leaf.kind, kind))
+
+
+def _from_array(array: np.ndarray, s: Tracer) -> Picture:
+    is_image = type(array) is np.ndarray and array.ndim in (2, 3) and array.dtype in (np.uint8, np.float32)
+    require(
+        is_image and min(array.strides) >= 0,
+        "the array is not HWC uint8 or float32 with positive strides; copy it to one that is",
+    )
+    return s.sample.picture(torch.from_numpy(np.atleast_3d(array)).permute(2, 0, 1))
+
+
+@translates(v1.ToTensor, optional_class(v2, "ToTensor"), needs_picture=False)
+def _to_tensor(t: v1.ToTensor, s: Tracer) -> None:
+    def change(picture: Picture, kind: type) -> None:
+        is_byte = picture.form.dtype is torch.uint8
+        steps = (Convert(torch.get_default_dtype(), divisor=255),) if is_byte else _COPY
+        s.check(picture, steps)
+        picture.become(torch.Tensor)
+        picture.extend(steps)
+
+    _change_kinds(t, s, (PIL_IMAGE, np.ndarray), change)
+
+
+@translates(v1.PILToTensor, v2.PILToTensor, needs_picture=False)
+def _pil_to_tensor(t: v1.PILToTensor | v2.PILToTensor, s: Tracer) -> None:
+    _change_kinds(t, s, (PIL_IMAGE,), lambda picture, kind: picture.become(torch.Tensor))
+
+
+@translates(v2.ToImage, needs_picture=False)
+def _to_image(t: v2.ToImage, s: Tracer) -> None:
+    def change(picture: Picture, kind: type) -> None:
+        picture.become(tv_tensors.Image)
+        if kind is np.ndarray:
+            picture.extend(_COPY)
+
+    _change_kinds(t, s, (PIL_IMAGE, np.ndarray, torch.Tensor), change)
+
+
+@translates(v1.ToPILImage, v2.ToPILImage, needs_picture=False)
+def _to_pil_image(t: v1.ToPILImage | v2.ToPILImage, s: Tracer) -> None:
+    def change(picture: Picture, kind: type) -> None:
+        channels, _, _, dtype = picture.form
+        require(not picture.lead and dtype in PIXEL_DTYPES, "the input is not one uint8 or float32 image")
+        require(
+            (channels, t.mode) in ((1, None), (1, "L"), (3, None), (3, "RGB")), "the mode is not RGB or L"
+        )
+        picture.become(PIL_IMAGE)
+        picture.extend(_COPY if dtype is torch.uint8 else (Convert(torch.uint8, 255),))
+        if s.settings.device is None and picture.device != CPU:  # what follows is on the host
+            picture.start_segment(CPU)
+
+    _change_kinds(t, s, (np.ndarray, torch.Tensor, tv_tensors.Image), change)
+
+
+@translates(v2.ToPureTensor, needs_picture=False)
+def _to_pure_tensor(t: v2.ToPureTensor, s: Tracer) -> None:
+    for index in s.sample.targets:
+        leaf = s.sample.leaves[index]
+        if type(leaf) is not Picture:
+            s.sample.replace(index, t.transform(leaf, {}))
+        elif issubclass(leaf.kind, tv_tensors.TVTensor):
+            if leaf.unsupported_reason is None:
+                leaf.become(torch.Tensor)
+            else:
+                s.sample.replace(index, t.transform(leaf.original, {}))
+    s.sample.retarget()
+
+
+@translates(Decode, needs_picture=False)
+def _decode(t: Decode, s: Tracer) -> None:
+    if availability.UNAVAILABLE_REASON is not None:
+        s.fall_back_transform(Fallback(availability.UNAVAILABLE_REASON))
+        return
+    for index, leaf in enumerate(s.sample.leaves):
+        if type(leaf) is Picture and leaf.unsupported_reason:  # such as a tensor of a file's bytes
+            s.sample.replace(index, leaf.original)
+    index = find_encoded(s.sample.leaves)
+    picture = s.open_file(index, t.apply_exif_orientation)
+    if picture.kind is PIL_IMAGE:
+        s.record_fallback(Fallback("PIL decodes this kind of file", by_design=True))
+    picture.become(tv_tensors.Image)
+    s.sample.replace(index, picture)
+    s.sample.retarget()

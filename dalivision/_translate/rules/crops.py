@@ -1,0 +1,243 @@
+"""Crops, pads, flips and the choice of frames."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torchvision import transforms as v1
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+
+from ..._base.versions import parse_crop_size, parse_padding
+from ..._ir.columns import (
+    is_int,
+    maximum,
+    minimum,
+    require,
+    rounded,
+    where,
+)
+from ..._ir.picture import PIL_IMAGE, PIXEL_DTYPES, Picture
+from ..._ir.steps import Arithmetic, Crop, Flip, Pad, Step
+from .. import samplers
+from ..fallback import Fallback
+from ..registry import Api, translates
+from ..sample import as_meta
+from ..tracer import Tracer
+from .checks import (
+    are_numbers,
+    arithmetic_of,
+    by_torchvision,
+    fill_levels,
+    require_one_leading_dim,
+    require_size,
+)
+from .containers import translate_by_chance
+
+_HORIZONTAL, _VERTICAL = (Flip(True, False),), (Flip(False, True),)
+_PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
+
+
+def hflip(picture: Picture, api: Api) -> Sequence[Step]:
+    arithmetic_of(picture, api)
+    return _HORIZONTAL
+
+
+def vflip(picture: Picture, api: Api) -> Sequence[Step]:
+    arithmetic_of(picture, api)
+    return _VERTICAL
+
+
+def crop(picture: Picture, api: Api, top: int, left: int, height: int, width: int) -> Sequence[Step]:
+    arithmetic_of(picture, api)
+    require_size(height, width)
+    form = picture.form
+    is_inside = (top >= 0) & (top <= form.height - height) & (left >= 0) & (left <= form.width - width)
+    if is_inside is not False:
+        require(is_inside, "a crop reaches outside an image")
+        return (Crop(top, left, height, width),)
+    picture.check_size(height, width)
+    return (Pad(top, left, height, width, "constant", (0,) * form.channels),)
+
+
+def center_crop(picture: Picture, api: Api, output_size: object) -> Sequence[Step]:
+    size = by_torchvision(parse_crop_size, output_size)
+    require(are_numbers(size, 2), "the size is not one or two ints")
+    require_size(*size)
+    top, left = (
+        where(spare >= 0, rounded(spare / 2), -(-spare // 2))
+        for spare in (picture.form.height - size[0], picture.form.width - size[1])
+    )
+    return crop(picture, api, top, left, *size)
+
+
+def pad(picture: Picture, api: Api, padding: object, fill: object, padding_mode: str) -> Sequence[Step]:
+    arithmetic, form = arithmetic_of(picture, api), picture.form
+    left, right, top, bottom = sides = by_torchvision(parse_padding, padding)
+    require(all(map(is_int, sides)), "the padding is not made of ints")
+    require(padding_mode in _PADDING_MODES, "the padding mode is unknown")
+    if isinstance(fill, list | tuple) and arithmetic is not Arithmetic.PIL:
+        require(api is Api.V2, "v1 pads a tensor with a single number")
+        require(padding_mode == "constant" or len(fill) == 1, "only constant padding takes several fills")
+    if padding_mode == "constant":
+        rows = form.height + minimum(top, 0) + minimum(bottom, 0)
+        columns = form.width + minimum(left, 0) + minimum(right, 0)
+        require((rows > 0) & (columns > 0), "negative padding leaves nothing of the image")
+    else:
+        require_one_leading_dim(picture, arithmetic)
+        require(
+            functools.reduce(minimum, sides) >= 0,
+            "only constant padding is translated with negative sides; crop in a step of its own",
+        )
+        reach = maximum(maximum(left, right) - form.width, maximum(top, bottom) - form.height)
+        require(
+            padding_mode == "edge" or reach < (padding_mode == "symmetric"), "the padding exceeds the image"
+        )
+    height, width, levels = form.height + top + bottom, form.width + left + right, fill_levels(fill, picture)
+    picture.check_size(height, width)
+    return (Pad(-top, -left, height, width, padding_mode, levels),)
+
+
+translate_by_chance("RandomHorizontalFlip", hflip)
+translate_by_chance("RandomVerticalFlip", vflip)
+
+
+@translates(v1.CenterCrop, v2.CenterCrop)
+def _center_crop(t: v1.CenterCrop | v2.CenterCrop, s: Tracer) -> None:
+    s.apply(center_crop, output_size=t.size)
+
+
+@translates(v1.Pad, v2.Pad)
+def _pad(t: v1.Pad | v2.Pad, s: Tracer) -> None:
+    s.apply(pad, fill=t.fill, padding=t.padding, padding_mode=t.padding_mode)
+
+
+@translates(v2.RandomZoomOut)
+def _zoom_out(t: v2.RandomZoomOut, s: Tracer) -> None:
+    s.by_chance(t.p, lambda: s.apply(pad, fill=t.fill, **s.make_params(), padding_mode="constant"))
+
+
+def _has_plain_size(t: v1.RandomCrop | v2.RandomCrop, s: Tracer) -> bool:
+    """Arithmetic on NumPy's integers wraps around, so torchvision gets those."""
+    is_plain = isinstance(t.size, list | tuple) and len(t.size) == 2 and all(map(is_int, t.size))
+    if not is_plain:
+        s.fall_back_transform(Fallback("the size is not two ints; convert it with int()"))
+    return is_plain
+
+
+@translates(v1.RandomCrop)
+def _random_crop_v1(t: v1.RandomCrop, s: Tracer) -> None:
+    def pad_by(padding: object) -> None:
+        s.apply(pad, fill=t.fill, padding=padding, padding_mode=t.padding_mode)
+
+    if not _has_plain_size(t, s):
+        return
+    height, width = t.size
+    if t.padding is not None:
+        pad_by(t.padding)
+    if t.pad_if_needed:
+        rows, columns = s.size
+        s.when(columns < width, lambda: pad_by([width - columns, 0]))
+        s.when(rows < height, lambda: pad_by([0, height - rows]))
+    rows, columns = s.size
+    s.refuse_if(
+        (rows < height) | (columns < width), lambda: t.get_params(as_meta(s.sample.leaves[0]), t.size)
+    )
+    top, left = s.draw(samplers.crop_corner, rows - height, columns - width, True)
+    s.apply(crop, top=top, left=left, height=height, width=width)
+
+
+@translates(v2.RandomCrop)
+def _random_crop(t: v2.RandomCrop, s: Tracer) -> None:
+    if not _has_plain_size(t, s):
+        return
+    (rows, columns), (height, width) = s.size, t.size
+    left, right, top, bottom = t.padding or (0, 0, 0, 0)
+    spare_rows, spare_columns = rows + (top + bottom - height), columns + (left + right - width)
+    if t.pad_if_needed:  # what is lacking goes on both sides
+        lacking_rows, lacking_columns = maximum(-spare_rows, 0), maximum(-spare_columns, 0)
+        left, right, top, bottom = (
+            left + lacking_columns,
+            right + lacking_columns,
+            top + lacking_rows,
+            bottom + lacking_rows,
+        )
+        spare_rows, spare_columns = spare_rows + 2 * lacking_rows, spare_columns + 2 * lacking_columns
+    s.refuse_if((spare_rows < 0) | (spare_columns < 0), s.make_params)
+    y, x = s.draw(samplers.crop_corner, spare_rows, spare_columns, False)
+    s.when(
+        (left != 0) | (right != 0) | (top != 0) | (bottom != 0),
+        lambda: s.apply(pad, fill=t.fill, padding=[left, top, right, bottom], padding_mode=t.padding_mode),
+    )
+    # With no room, torchvision returns its input. In a batch, a crop of the whole does as well.
+    if ((spare_rows > 0) | (spare_columns > 0)) is not False:
+        s.apply(crop, top=y, left=x, height=height, width=width)
+
+
+@translates(v2.RandomIoUCrop)
+def _iou_crop(t: v2.RandomIoUCrop, s: Tracer) -> None:
+    s.draw_with(lambda: t.check_inputs([as_meta(leaf) for leaf in s.sample.leaves]))
+    window = s.make_params()
+    if window:
+        is_kept = window.pop("is_within_crop_area")
+        s.apply(crop, **window)
+        for leaf in s.sample.leaves:
+            if isinstance(leaf, tv_tensors.BoundingBoxes):
+                leaf[~is_kept] = 0
+
+
+@translates(v1.FiveCrop, v2.FiveCrop, v1.TenCrop, v2.TenCrop)
+def _five_or_ten_crops(t: v1.FiveCrop | v2.FiveCrop | v1.TenCrop | v2.TenCrop, s: Tracer) -> None:
+    pictures = [s.sample.leaves[index] for index in s.sample.targets]
+    if not all(_holds_crops(picture, t.size) for picture in pictures):
+        s.fall_back_transform(Fallback("the sample is not just images that the crops fit in"))
+        return
+    leaves = list(s.sample.leaves)
+    # Computed once here, or each crop would repeat the steps so far.
+    for index, whole in zip(s.sample.targets, s.compute(pictures), strict=True):
+        sides = [s.sample.picture(whole)]
+        if hasattr(t, "vertical_flip"):
+            flipped = s.sample.picture(whole)
+            s.add(flipped, _VERTICAL if t.vertical_flip else _HORIZONTAL)
+            sides.append(s.sample.picture(s.compute([flipped])[0]))
+        leaves[index] = tuple(part for side in sides for part in _five_crops(side, t.size, s))
+    s.sample.open_as(s.sample.value(leaves))
+
+
+def _holds_crops(picture: object, size: object) -> bool:
+    if type(picture) is not Picture or picture.unsupported_reason or picture.form.dtype not in PIXEL_DTYPES:
+        return False
+    if not (isinstance(size, list | tuple) and len(size) == 2):
+        return False
+    return all(type(n) is int and 0 < n <= side for n, side in zip(size, picture.form[1:3], strict=True))
+
+
+def _five_crops(picture: Picture, size: Sequence[int], s: Tracer) -> list[Picture]:
+    height, width = size
+    bottom, right = picture.form.height - height, picture.form.width - width
+    parts = []
+    for top, left in (
+        (0, 0),
+        (0, right),
+        (bottom, 0),
+        (bottom, right),
+        (round(bottom / 2), round(right / 2)),
+    ):
+        parts.append(picture.copy())
+        s.add(parts[-1], (Crop(top, left, height, width),))
+    return parts
+
+
+@translates(v2.UniformTemporalSubsample)
+def _temporal_subsample(t: v2.UniformTemporalSubsample, s: Tracer) -> None:
+    for index in s.sample.targets:
+        clip = s.sample.leaves[index]
+        if type(clip) is not Picture or issubclass(clip.kind, (PIL_IMAGE, tv_tensors.Image)):
+            continue
+        if clip.unsupported_reason or not clip.lead or type(t.num_samples) is not int or t.num_samples < 1:
+            fallback = Fallback(clip.unsupported_reason or "there are no frames")
+            s.fall_back_leaf(index, lambda value: t.transform(value, {}), fallback)
+        else:
+            clip.keep_frames(
+                torch.linspace(0, clip.lead[-1] - 1, t.num_samples, device="cpu").long().tolist()
+            )

@@ -1,0 +1,55 @@
+"""The `weights.transforms()` presets, which are modules that call v1's functionals."""
+
+from typing import Any
+
+import torch
+
+from ..._base import versions
+from ..._ir.picture import PIL_IMAGE
+from ..fallback import Fallback
+from ..registry import translates
+from ..tracer import Tracer
+from .convert import convert_image_dtype, normalize
+from .crops import center_crop
+from .resizes import resize
+
+
+def _to_float(s: Tracer) -> None:
+    if s.sample.leaves[0].kind is PIL_IMAGE:
+        s.sample.leaves[0].become(torch.Tensor)
+    s.apply(convert_image_dtype, dtype=torch.float32)
+
+
+def _computed(s: Tracer) -> torch.Tensor:
+    return s.compute(s.sample.leaves)[0]
+
+
+@translates(versions.ObjectDetection)
+def _detection(t: Any, s: Tracer) -> None:
+    _to_float(s)
+
+
+@translates(versions.ImageClassification, versions.SemanticSegmentation)
+def _classification_or_segmentation(t: Any, s: Tracer) -> None:
+    if t.resize_size is not None:
+        s.apply(resize, size=t.resize_size, interpolation=t.interpolation, antialias=t.antialias)
+    if hasattr(t, "crop_size"):
+        s.apply(center_crop, output_size=t.crop_size)
+    _to_float(s)
+    s.apply(normalize, mean=t.mean, std=t.std)
+
+
+@translates(versions.VideoClassification)
+def _video_classification(t: Any, s: Tracer) -> None:
+    clips = s.sample.leaves[0]
+    lead = clips.lead
+    if len(lead) not in (1, 2) or len(t.crop_size) != 2:
+        s.fall_back_transform(Fallback("the input is not a clip or a batch of clips"))
+        return
+    if len(lead) == 2:
+        s.sample.open_as(_computed(s).view(-1, *clips.form[:3]))
+    s.apply(resize, size=t.resize_size, interpolation=t.interpolation, antialias=False)
+    s.apply(center_crop, output_size=t.crop_size)
+    _to_float(s)
+    s.apply(normalize, mean=t.mean, std=t.std)
+    s.sample.open_as(_computed(s).unflatten(0, lead).transpose(-4, -3).contiguous())

@@ -1,0 +1,224 @@
+"""Rotations, and affine and perspective maps."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torchvision import transforms as v1
+from torchvision import tv_tensors
+from torchvision.transforms import InterpolationMode, v2
+
+from ..._backends.render import backend_for
+from ..._base import versions
+from ..._base.errors import Declined
+from ..._ir.columns import (
+    both,
+    mapped,
+    negated,
+    require,
+    rounded,
+    where,
+)
+from ..._ir.picture import Picture
+from ..._ir.steps import Arithmetic, Flip, Step, Switch, Warp
+from ..registry import Api, translates
+from ..tracer import Op, Tracer
+from .checks import (
+    are_numbers,
+    arithmetic_of,
+    by_torchvision,
+    fill_levels,
+    interpolation_name,
+    require_full_precision,
+    require_one_leading_dim,
+    require_size,
+)
+
+
+def affine(
+    picture: Picture,
+    api: Api,
+    angle: float,
+    translate: Sequence[float],
+    scale: float,
+    shear: Sequence[float],
+    interpolation: object,
+    fill: object,
+    center: Sequence[float] | None = None,
+) -> Sequence[Step]:
+    require(scale > 0, "the scale is not positive")
+    matrix = _inverse_matrix(picture, api, center, angle, translate, scale, shear)
+    return (_warp(picture, api, matrix, picture.form[1:3], interpolation, fill),)
+
+
+def rotate(
+    picture: Picture,
+    api: Api,
+    angle: float,
+    interpolation: object,
+    fill: object,
+    expand: bool = False,
+    center: Sequence[float] | None = None,
+) -> Sequence[Step]:
+    _, height, width, _ = picture.form
+    is_half_turn = is_quarter_turn = False
+    if arithmetic_of(picture, api) is Arithmetic.V2:
+        angle %= 360
+        if center is None:  # v2 turns by right angles exactly, whatever the interpolation
+            is_half_turn = angle % 180 == 0
+            is_quarter_turn = both(angle % 180 == 90, bool(expand) or height == width)
+
+    def half_turn() -> Step:
+        return Flip(angle != 0, angle != 0)
+
+    def quarter_turn() -> Step:
+        sine = where(angle == 90, 1, -1)
+        size = (width, height) if expand else (height, width)
+        return _warp(picture, api, (0, -sine, 0, sine, 0, 0), size, InterpolationMode.NEAREST, None)
+
+    def any_turn() -> Step:
+        matrix = _inverse_matrix(picture, api, center, -angle, (0, 0), 1.0, (0.0, 0.0))
+        size: Sequence[int] = (height, width)
+        if expand:
+            size = mapped(functools.partial(_expanded_size, api), (int, int), height, width, *matrix)
+            picture.check_size(*size)
+        return _warp(picture, api, matrix, size, interpolation, fill)
+
+    ways = (
+        (is_half_turn, half_turn),
+        (is_quarter_turn, quarter_turn),
+        (negated(is_half_turn | is_quarter_turn), any_turn),
+    )
+    branches = tuple((flag, (make(),)) for flag, make in ways if flag is not False)
+    return (Switch(branches),) if len(branches) > 1 else branches[0][1]
+
+
+def perspective(
+    picture: Picture,
+    api: Api,
+    startpoints: object,
+    endpoints: object,
+    interpolation: object,
+    fill: object,
+    coefficients: Sequence[float] | None = None,
+) -> Sequence[Step]:
+    matrix = coefficients or by_torchvision(versions.perspective_coefficients, startpoints, endpoints)
+    return (_warp(picture, api, _finite(matrix), picture.form[1:3], interpolation, fill),)
+
+
+def _finite(matrix: Sequence[float]) -> Sequence[float]:
+    require(all(map(math.isfinite, matrix)), "a parameter is not finite")
+    return matrix
+
+
+def _expanded_size(api: Api, height: int, width: int, *matrix: float) -> tuple[int, int]:
+    measure = versions.v1_expanded_size if api is Api.V1 else versions.v2_expanded_size
+    return by_torchvision(measure, list(matrix), width, height)[::-1]
+
+
+def _inverse_matrix(
+    picture: Picture,
+    api: Api,
+    center: Sequence[float] | None,
+    angle: float,
+    translate: Sequence[float],
+    scale: float,
+    shear: Sequence[float],
+) -> Sequence[float]:
+    invert = versions.v1_inverse_affine_matrix if api is Api.V1 else versions.v2_inverse_affine_matrix
+
+    def compute(
+        x: float, y: float, angle: float, right: float, down: float, scale: float, *shear: float
+    ) -> Sequence[float]:
+        return _finite(by_torchvision(invert, [x, y], angle, [float(right), float(down)], scale, shear))
+
+    pivot = (0.0, 0.0)
+    if center is not None:
+        require(are_numbers(center, 2), "the center is not a list or a tuple of two numbers")
+        pivot = (center[0] - picture.form.width * 0.5, center[1] - picture.form.height * 0.5)
+    return mapped(compute, (float,) * 6, *pivot, angle, *translate, scale, *shear)
+
+
+def _warp(
+    picture: Picture,
+    api: Api,
+    matrix: Sequence[float],
+    size: Sequence[int],
+    interpolation: object,
+    fill: object,
+) -> Warp:
+    arithmetic = arithmetic_of(picture, api)
+    require(arithmetic is not Arithmetic.PIL, "PIL warps by rules of its own; put v2.ToImage() first")
+    require_one_leading_dim(picture, arithmetic)
+    require_full_precision(picture)
+    require(
+        torch.get_default_dtype() is torch.float32,
+        "torch's default dtype is not float32; set it back for this call",
+    )
+    name = interpolation_name(interpolation, api)
+    require(name in ("nearest", "bilinear"), f"tensors cannot be warped with {name} interpolation")
+    require_size(*size)
+    levels = None if fill is None else fill_levels(fill, picture)
+    return Warp(size[0], size[1], tuple(matrix), name == "bilinear", levels)
+
+
+def _apply(s: Tracer, op: Op, **arguments: object) -> None:
+    for index in s.sample.targets:
+        mask = _warped_mask(s.sample.leaves[index], s, op, arguments)
+        if mask is None:
+            s.apply_to(index, op, arguments)
+        else:
+            s.sample.replace(index, mask)
+
+
+def _warped_mask(leaf: Any, s: Tracer, op: Op, arguments: dict[str, object]) -> tv_tensors.Mask | None:
+    """torchvision would take ten times as long over a mask as the kernels do over its image."""
+    if type(leaf) is not tv_tensors.Mask:
+        return None
+    picture = s.sample.picture(leaf.as_subclass(torch.Tensor)[None])
+    if picture.unsupported_reason or not backend_for(picture.device, s.settings).breaks_ties_exactly:
+        return None
+    fill = versions.fill_for_type(s.transform._fill, tv_tensors.Mask)
+    try:
+        steps = op(picture, Api.V2, **{**arguments, "interpolation": InterpolationMode.NEAREST, "fill": fill})
+        s.check(picture, steps)
+    except Declined:
+        return None
+    picture.extend(steps)
+    return s.compute([picture])[0][0].as_subclass(tv_tensors.Mask)
+
+
+@translates(v1.RandomRotation, v2.RandomRotation)
+def _random_rotation(t: v1.RandomRotation | v2.RandomRotation, s: Tracer) -> None:
+    options = {"interpolation": t.interpolation, "expand": t.expand, "center": t.center}
+    _apply(s, rotate, fill=t.fill, angle=s.uniform(t.degrees), **options)
+
+
+@translates(v1.RandomAffine, v2.RandomAffine)
+def _random_affine(t: v1.RandomAffine | v2.RandomAffine, s: Tracer) -> None:
+    (height, width), angle = s.size, s.uniform(t.degrees)
+    translate, shear = [0, 0], [0.0, 0.0]
+    if t.translate is not None:
+        reaches = (t.translate[0] * width, t.translate[1] * height)
+        translate = [rounded(s.uniform((-reach, reach))) for reach in reaches]
+    scale = 1.0 if t.scale is None else s.uniform(t.scale)
+    if t.shear is not None:
+        shear = [s.uniform(t.shear), s.uniform(t.shear[2:]) if len(t.shear) == 4 else 0.0]
+    drawn = {"angle": angle, "translate": translate, "scale": scale, "shear": shear}
+    _apply(s, affine, fill=t.fill, **drawn, interpolation=t.interpolation, center=t.center)
+
+
+@translates(v1.RandomPerspective, v2.RandomPerspective)
+def _random_perspective(t: v1.RandomPerspective | v2.RandomPerspective, s: Tracer) -> None:
+    def distort() -> None:
+        if s.api is Api.V1:
+            height, width = s.size
+            start, end = s.draw_with(lambda: t.get_params(width, height, t.distortion_scale))
+            drawn = {"startpoints": start, "endpoints": end}
+        else:
+            drawn = {"startpoints": None, "endpoints": None, **s.make_params()}
+        _apply(s, perspective, fill=t.fill, **drawn, interpolation=t.interpolation)
+
+    s.by_chance(t.p, distort)

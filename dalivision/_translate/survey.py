@@ -1,0 +1,83 @@
+"""Looks over the samples of a batch, with no Python loop, to see whether one trace can stand for all."""
+
+import operator
+import os
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torchvision import tv_tensors
+
+from .._backends.backend import Sources
+from .._base.errors import NotStaged
+from .._io.frames import as_rows
+from .._ir.picture import PIL_IMAGE
+
+_LABELS = (int, float, str, bytes, bytearray, memoryview, type(None), np.generic, os.PathLike)
+_ARRAYS = (torch.Tensor, tv_tensors.Image, tv_tensors.Video)
+_TRAITS = operator.attrgetter("dtype", "device", "layout", "ndim", "requires_grad", "is_nested")
+_UNLIKE = "the samples differ in more than their heights and widths"
+
+
+class Fields(NamedTuple):
+    """A batch, turned on its side: for each leaf of a sample, that leaf of all the samples."""
+
+    columns: list[Sequence[Any]]
+    container: type | None  # None if each sample is a lone leaf
+    keys: tuple[Hashable, ...]
+    kinds: tuple[type, ...]
+
+    def sample(self, leaves: Sequence[object]) -> object:
+        if self.container is dict:
+            return dict(zip(self.keys, leaves, strict=True))
+        return leaves[0] if self.container is None else self.container(leaves)
+
+
+def fields_of(samples: Sequence[Any] | torch.Tensor) -> Fields:
+    if isinstance(samples, torch.Tensor):
+        if type(samples[0]) is not torch.Tensor:
+            raise NotStaged("the rows of the batch are not plain tensors")
+        return Fields([samples.as_subclass(torch.Tensor)], None, (), (torch.Tensor,))  # type: ignore[list-item]
+    container = type(samples[0])
+    if container not in (tuple, list, dict):
+        return Fields([samples], None, (), (_kind_of(samples),))
+    if len(set(map(type, samples))) > 1 or len(set(map(tuple if container is dict else len, samples))) > 1:
+        raise NotStaged(_UNLIKE)
+    keys = tuple(samples[0]) if container is dict else ()
+    columns: list[Sequence[Any]] = list(zip(*(map(dict.values, samples) if keys else samples), strict=True))
+    return Fields(columns, container, keys, tuple(map(_kind_of, columns)))
+
+
+def _kind_of(column: Sequence[object]) -> type:
+    kinds = set(map(type, column))
+    if all(issubclass(kind, PIL_IMAGE) and kind.__module__.startswith("PIL.") for kind in kinds):
+        # An error in decoding has to come at its own sample, and PIL raises some only once.
+        if any(getattr(image, "tile", None) for image in column):
+            raise NotStaged("PIL has yet to decode the images")
+        return PIL_IMAGE
+    kind = kinds.pop()
+    if kinds:
+        raise NotStaged(_UNLIKE)
+    if not (kind in _ARRAYS or issubclass(kind, _LABELS)):
+        raise NotStaged("the sample is not one image with plain labels")
+    return kind
+
+
+def images_of(column: Sequence[Any]) -> tuple[Sources, np.ndarray]:
+    """The images as plain tensors or PIL images, and their sizes. The first is known to take steps."""
+    if isinstance(column, torch.Tensor):
+        return column, np.tile(column.shape[-2:], (len(column), 1))
+    if isinstance(column[0], PIL_IMAGE):
+        sizes = as_rows(map(operator.attrgetter("size"), column), 2)[:, ::-1]
+        is_alike = len(set(map(operator.attrgetter("mode"), column))) == 1
+    else:
+        if type(column[0]) is not torch.Tensor:
+            column = [image.as_subclass(torch.Tensor) for image in column]
+        if len(set(map(_TRAITS, column))) > 1 or any(map(torch.Tensor.is_neg, column)):
+            raise NotStaged(_UNLIKE)
+        shapes = as_rows(map(operator.attrgetter("shape"), column), column[0].ndim)
+        sizes, is_alike = shapes[:, -2:], bool((shapes[:, :-2] == shapes[0, :-2]).all())
+    if not (is_alike and sizes.all()):
+        raise NotStaged(_UNLIKE)
+    return column, sizes

@@ -1,0 +1,214 @@
+"""What a translator works through: it draws, branches and applies ops only by way of its tracer."""
+
+import abc
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torchvision.transforms import functional as v1_functional
+from torchvision.transforms.v2 import functional as v2_functional
+from torchvision.transforms.v2 import query_chw, query_size
+
+from .._backends.render import backend_for
+from .._base.errors import Declined
+from .._base.options import Settings, Transform
+from .._base.versions import fill_for_type, must_return_subclass
+from .._ir.picture import PIL_IMAGE, Picture
+from .._ir.steps import Convert, Copy, Erase, Form, Step, Switch, form_after
+from . import samplers
+from .fallback import Fallback, untranslated
+from .registry import RULES, Api, is_altered
+from .sample import Sample, exact_type
+from .samplers import Sampler
+
+# It takes a picture, the API, and the arguments of the torchvision functional of its name.
+Op = Callable[..., Sequence[Step]]
+Body = Callable[[], object]
+Result = TypeVar("Result")
+
+
+class Tracer(abc.ABC):
+    """Takes a sample through transforms. Its forms differ in what a drawn number is, and so in how to branch.
+
+    Attributes:
+        transform, api: the transform that is being translated, and where its class is from.
+    """
+
+    def __init__(self, sample: Sample, settings: Settings) -> None:
+        self.sample, self.settings = sample, settings
+        self.transform: Any = None
+        self.api = Api.V2
+
+    @abc.abstractmethod
+    def draw(self, sampler: Sampler, *arguments: float) -> tuple[Any, ...]: ...
+
+    @abc.abstractmethod
+    def draw_with(self, function: Callable[[], Result]) -> Result:
+        """Calls code that draws in its own way, such as a transform's `make_params`."""
+
+    @abc.abstractmethod
+    def draw_or_undo(self, function: Callable[[], Result], device: torch.device) -> Result:
+        """`draw_with` for code that may draw on `device` too. If it declines, its draws are taken back."""
+
+    @abc.abstractmethod
+    def when(self, flag: bool, body: Body) -> None: ...
+
+    @abc.abstractmethod
+    def switch(self, index: int, branches: Sequence[Body]) -> None:
+        """Takes the branch of a drawn index."""
+
+    @abc.abstractmethod
+    def refuse_if(self, is_wrong: bool, refuse: Body) -> None:
+        """`refuse` raises what torchvision would."""
+
+    @abc.abstractmethod
+    def open_file(self, index: int, apply_exif_orientation: bool) -> Picture:
+        """The picture in the file that is this leaf."""
+
+    @abc.abstractmethod
+    def compute(self, pictures: Sequence[Picture]) -> list[Any]:
+        """The pixels, for a transform that cannot wait for them."""
+
+    @abc.abstractmethod
+    def record_fallback(self, fallback: Fallback) -> None:
+        """Notes that torchvision does some of the current transform's work."""
+
+    @abc.abstractmethod
+    def fall_back_transform(self, fallback: Fallback) -> None:
+        """Has the current transform do all its work itself."""
+
+    @abc.abstractmethod
+    def fall_back_leaf(self, index: int, function: Callable[[Any], object], fallback: Fallback) -> None:
+        """Has torchvision's `function` transform one leaf."""
+
+    def trace(self, transforms: Iterable[Transform]) -> None:
+        """Makes each transform's draws in turn, and gathers its steps in the sample's pictures."""
+        for transform in transforms:
+            rule, sample = RULES.get(type(transform)), self.sample
+            self.enter(transform)
+            if rule is None or is_altered(transform):
+                self.fall_back_transform(untranslated(transform))
+                continue
+            self.api = rule.api
+            sample.open()
+            if rule.api is Api.V1 and rule.needs_picture and not sample.is_bare:
+                self.fall_back_transform(Fallback("a v1 transform takes a single image"))
+            elif sample.is_varargs and not sample.is_tuple:
+                self.fall_back_transform(Fallback("the transform before it did not return a tuple"))
+            elif rule.needs_picture and sample.only is None and (fallback := _lack_of_picture(sample)):
+                self.fall_back_transform(fallback)
+            else:
+                rule.translate(transform, self)
+
+    def enter(self, transform: Transform) -> None:
+        self.transform = transform
+
+    def runs_as(self, settings: Settings) -> bool:
+        """Whether a nested Compose of these settings can be traced as part of this call."""
+        return settings == self.settings
+
+    def by_chance(self, chance: float, body: Body, coin: Sampler = samplers.coin) -> None:
+        self.when(self.draw(coin, chance)[0], body)
+
+    def uniform(self, bounds: Sequence[float]) -> float:
+        return self.draw(samplers.uniform, bounds[0], bounds[1])[0]
+
+    def below(self, bound: int) -> int:
+        return self.draw(samplers.below, bound)[0]
+
+    def make_params(self) -> dict[str, Any]:
+        """The current v2 transform's own draws."""
+        return self.draw_with(lambda: self.transform.make_params(self.sample.meta_targets()))
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The height and width that all targets share."""
+        only = self.sample.only
+        return query_size(self.sample.meta_targets()) if only is None else only.form[1:3]
+
+    @property
+    def channels(self) -> int:
+        only = self.sample.only
+        return query_chw(self.sample.meta_targets())[0] if only is None else only.form.channels
+
+    def shares_input(self) -> bool:
+        """Whether a write to the sample may reach the caller's own tensor."""
+        return any(picture.is_view for picture in self.sample.pictures())
+
+    def apply(self, op: Op, **arguments: object) -> None:
+        """Applies a functional to every target. In v2, `fill` is looked up by the target's type."""
+        for index in self.sample.targets:
+            self.apply_to(index, op, arguments)
+
+    def apply_to(self, index: int, op: Op, arguments: Mapping[str, object]) -> None:
+        leaf = self.sample.leaves[index]
+        if type(leaf) is not Picture:
+            self.sample.replace(index, self._call_functional(op, leaf, self._with_own_fill(leaf, arguments)))
+            return
+        try:
+            steps = self.steps_of(op, leaf, arguments)
+        except Declined as refusal:
+            fallback, own = Fallback(str(refusal)), self._with_own_fill(leaf, arguments)
+        else:
+            self.add(leaf, steps)
+            return
+        self.fall_back_leaf(index, lambda value: self._call_functional(op, value, own), fallback)
+
+    def steps_of(self, op: Op, picture: Picture, arguments: Mapping[str, object]) -> Sequence[Step]:
+        """The op's steps, unless it or the picture's backend declines."""
+        if picture.unsupported_reason is not None:
+            raise Declined(picture.unsupported_reason)
+        steps = op(picture, self.api, **self._with_own_fill(picture, arguments))
+        self.check(picture, steps)
+        return steps
+
+    def check(self, picture: Picture, steps: Sequence[Step]) -> None:
+        _check(backend_for(picture.device, self.settings).check, steps, picture.form)
+
+    def add(self, picture: Picture, steps: Sequence[Step]) -> None:
+        if not steps:
+            return
+        if self.api is Api.V1 and picture.kind is not torch.Tensor and _unwraps(picture, steps):
+            picture.become(torch.Tensor)
+        picture.extend(steps)
+
+    def _with_own_fill(self, leaf: object, arguments: Mapping[str, object]) -> Mapping[str, object]:
+        if "fill" in arguments and self.api is Api.V2:
+            return {**arguments, "fill": fill_for_type(self.transform._fill, exact_type(leaf))}
+        return arguments
+
+    def _call_functional(self, op: Op, value: object, arguments: Mapping[str, object]) -> object:
+        if self.api is Api.V1:
+            return getattr(v1_functional, op.__name__)(value, **arguments)
+        return self.transform._call_kernel(getattr(v2_functional, op.__name__), value, **arguments)
+
+
+def _check(check: Callable[[Step, Form], None], steps: Sequence[Step], form: Form) -> None:
+    for place, step in enumerate(steps):
+        if place:
+            form = form_after(form, steps[place - 1 : place])
+        if type(step) is Switch:
+            for _, branch in step.branches:
+                _check(check, branch, form)
+        else:
+            check(step, form)
+
+
+def _lack_of_picture(sample: Sample) -> Fallback | None:
+    """Why no target can take steps."""
+    pictures = [leaf for index in sample.targets if type(leaf := sample.leaves[index]) is Picture]
+    if not pictures:
+        return Fallback("the sample holds no image", by_design=bool(sample.targets))
+    reasons = [picture.unsupported_reason for picture in pictures if picture.unsupported_reason]
+    return Fallback(reasons[0]) if len(reasons) == len(pictures) else None
+
+
+def _unwraps(picture: Picture, steps: Sequence[Step]) -> bool:
+    """Whether v1 returns a plain tensor for an Image or a Video. Only `clone` and `to` keep the type."""
+    if picture.kind is PIL_IMAGE or must_return_subclass():
+        return False
+    step = steps[0]
+    while type(step) is Switch:  # the branches of one op are alike in this
+        step = step.branches[0][1][0]
+    is_cast = type(step) is Convert and step.factor == step.divisor == 1
+    return not (is_cast or type(step) is Erase or type(step) is Copy)

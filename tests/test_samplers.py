@@ -1,0 +1,104 @@
+"""Each sampler, as plain Python and compiled, against torchvision's own draws."""
+
+import numpy as np
+import pytest
+import torch
+from torchvision import transforms as v1
+from torchvision.transforms import v2
+
+from dalivision._ir.columns import Column, Scope, Table
+from dalivision._translate import bulk, samplers
+from dalivision._translate.draws import Draws
+
+DRAWS = 100_000
+SIZES = np.random.default_rng(0).integers(8, 900, (50, 2)) // np.tile(
+    [[1, 1], [1, 1], [1, 30], [30, 1], [200, 200]], (10, 1)
+)
+SIZES = np.maximum(SIZES, 8)
+IMAGES = [torch.empty(1, 1, 1).expand(1, *size) for size in SIZES.tolist()]
+CROP, ERASING = v2.RandomResizedCrop(8), v2.RandomErasing(scale=(0.02, 0.9))
+
+
+def by_erasing(image):
+    *window, value = ERASING.make_params([image]).values()
+    return (0,) * 5 if value is None else (1, *window)
+
+
+def by_v2_crop(image, crop=v2.RandomCrop(8)):  # noqa: B008
+    drawn = crop.make_params([image])
+    return drawn["top"], drawn["left"]
+
+
+def by_distortion(image):
+    return (1, v2.ColorJitter._generate_value(0.5, 1.5)) if torch.rand(1) < 0.3 else (0, 0)
+
+
+# A sampler, its arguments for an image's height and width, and how torchvision makes that draw.
+CASES = {
+    "coin": (samplers.coin, lambda h, w: (0.3,), lambda image: (not torch.rand(1) >= 0.3,)),
+    "coin with tie": (samplers.coin_with_tie, lambda h, w: (0.7,), lambda image: (not torch.rand(1) > 0.7,)),
+    "uniform": (
+        samplers.uniform,
+        lambda h, w: (-0.3, 170),
+        lambda image: (v1.GaussianBlur.get_params(-0.3, 170),),
+    ),
+    "uniform by chance": (samplers.uniform_by_chance, lambda h, w: (0.3, 0.5, 1.5), by_distortion),
+    "below": (samplers.below, lambda h, w: (h * w,), lambda image: (int(torch.randint(image.numel(), ())),)),
+    "order": (
+        samplers.order,
+        lambda h, w: (4,),
+        lambda image: v1.ColorJitter.get_params(*[None] * 4)[0].tolist(),
+    ),
+    "v1 corner": (
+        samplers.crop_corner,
+        lambda h, w: (h - 8, w - 8, True),
+        lambda image: v1.RandomCrop.get_params(image, (8, 8))[:2],
+    ),
+    "v2 corner": (samplers.crop_corner, lambda h, w: (h - 8, w - 8, False), by_v2_crop),
+    "crop window": (
+        samplers.crop_window,
+        lambda h, w: (h, w, *CROP.scale, *CROP.ratio, *CROP._log_ratio.tolist()),
+        lambda image: tuple(CROP.make_params([image]).values()),
+    ),
+    "erased window": (
+        samplers.erased_window,
+        lambda h, w: (h, w, *ERASING.scale, *ERASING._log_ratio.tolist()),
+        by_erasing,
+    ),
+}
+
+
+def test_every_sampler_has_a_case():
+    known = {each for each in vars(samplers).values() if isinstance(each, samplers.Sampler)}
+    assert known == {sampler for sampler, _, _ in CASES.values()}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_draws_and_the_state_afterwards_are_torchvisions(name):
+    sampler, arguments, by_torchvision = CASES[name]
+    rounds = DRAWS // len(SIZES)
+    torch.manual_seed(5)
+    expected = np.array([by_torchvision(image) for image in IMAGES * rounds], np.float64)
+
+    draws, each = Draws(torch.Generator().manual_seed(5)), [arguments(*size) for size in SIZES.tolist()]
+    assert np.array_equal([sampler.function(draws, *own) for own in each * rounds], expected)
+    assert torch.equal(draws.generator.get_state(), torch.get_rng_state())
+
+    scope, generator = Scope(), torch.Generator().manual_seed(5)
+    program, size = bulk.DrawProgram(scope), (Column(scope), Column(scope))
+    results = program.add(sampler, arguments(*size))
+    table = Table(DRAWS, dict(zip(size, np.tile(SIZES, (rounds, 1)).T, strict=True)))
+    assert bulk.consume(generator, program.run(table, generator))
+    assert np.array_equal(table.matrix(results, np.float64), expected)
+    assert torch.equal(generator.get_state(), torch.get_rng_state())
+
+
+@pytest.mark.parametrize(("sampler", "expected"), [(samplers.coin, False), (samplers.coin_with_tie, True)])
+def test_a_chance_is_compared_in_float32(sampler, expected):
+    first = torch.rand(1, generator=torch.Generator().manual_seed(0)).item()
+    for chance in (first - 1e-10, first, first + 1e-10):
+        program, table = bulk.DrawProgram(Scope()), Table(1, {})
+        (flag,) = program.add(sampler, (chance,))
+        program.run(table, torch.Generator().manual_seed(0))
+        assert table[flag].tolist() == [expected]
+        assert sampler.function(Draws(torch.Generator().manual_seed(0)), chance) == (expected,)

@@ -1,0 +1,272 @@
+"""A batch that is traced once gives what a loop over its samples does."""
+
+import io
+import itertools
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import default_collate
+from torchvision import transforms as v1
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+
+import dalivision
+from dalivision import Compose, Decode
+from dalivision._translate import bulk
+from dalivision._translate.eager import Eager
+
+from .catalogue import CASES, MEAN, STD
+from .inputs import as_pil, noise, photo, photos
+from .oracle import EACH_LOWERING, LOWERINGS, assert_batch_ends_as_the_loop, assert_same, attempt
+
+NORM = [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
+CROP = [v2.RandomResizedCrop(16), v2.RandomHorizontalFlip()]
+# torchvision's own code draws for these, or they need the pixels so far.
+TRACED_IN_TURN = {
+    "AugMix", "FiveCrop", "JPEG", "RandomChoice", "RandomOrder", "RandomPerspective", "RandomResize",
+    "RandomShortestSize", "RandomZoomOut", "ScaleJitter", "TenCrop", "VideoClassification",
+}  # fmt: skip
+
+
+@pytest.fixture
+def in_turn(monkeypatch):
+    """The index of each sample of a batch that is traced on its own."""
+    seen, start = [], Eager.__init__
+
+    def record(tracer, sample, batch, place=None, observer=None):
+        seen.extend([] if place is None else [place])
+        start(tracer, sample, batch, place, observer)
+
+    monkeypatch.setattr(Eager, "__init__", record)
+    return seen
+
+
+def ragged(count=6):
+    return [photo(100 + 3 * n, 110 - 5 * n, n) for n in range(count)]
+
+
+def encoded(image, kind="JPEG", **options):
+    as_pil(image).save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("lowering", EACH_LOWERING)
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_the_catalogue(case, lowering, in_turn):
+    compose, t = Compose([case.transform], **LOWERINGS[lowering]), case.transform
+    is_staged = case.name[3:] not in TRACED_IN_TURN and getattr(t, "value", 0) not in (None, "random")
+    for seed, samples in enumerate(
+        (
+            ragged() * (4 if case.kind == "chain" else 1),
+            photos(4, 100, 90) / 255,
+            [as_pil(image) for image in ragged()],
+            [tv_tensors.Video(image.expand(2, -1, -1, -1)) for image in ragged(4)],
+            [(torch.tensor(n), tv_tensors.Image(image[:1]), "name") for n, image in enumerate(ragged(4))],
+        )
+    ):
+        in_turn.clear()
+        assert_batch_ends_as_the_loop(compose, samples, seed)
+        strict = Compose([t], strict=True, **LOWERINGS[lowering])
+        if (
+            is_staged
+            and seed < 3
+            and all(attempt(strict, [x], n).error is None for n, x in enumerate([*samples] * 3))
+        ):
+            assert not in_turn, strict.explain(samples[0]).batching
+
+
+CONTAINERS = {
+    "bare": lambda image, n: image,
+    "pair": lambda image, n: (image, n),
+    "list": lambda image, n: [image, np.float32(n), torch.full((2,), n), str(n)],
+    "dict": lambda image, n: {"label": n, "image": image, "name": str(n)},
+}
+
+
+@pytest.mark.parametrize("lowering", EACH_LOWERING)
+@pytest.mark.parametrize("container", CONTAINERS)
+@pytest.mark.parametrize("kind", ["tensor", "image", "video", "pil", "bytes", "path"])
+def test_samples_in_each_container(kind, container, lowering, in_turn, tmp_path):
+    def as_path(image):
+        (path := tmp_path / f"снимок {image.shape[-1]}.jpg").write_bytes(encoded(image))
+        return path
+
+    make = {
+        "tensor": torch.clone,
+        "image": tv_tensors.Image,
+        "video": lambda image: tv_tensors.Video(torch.stack([image, image.flip(0)])),
+        "pil": as_pil,
+        "bytes": encoded,
+        "path": as_path,
+    }[kind]
+    first = Decode() if kind in ("bytes", "path") else v2.PILToTensor()
+    recipe = [first, *CROP, v2.RandomApply([v2.ColorJitter(0.4, 0.4), v2.RandomErasing()]), *NORM]
+    compose = Compose(recipe, num_threads=2, **LOWERINGS[lowering])
+    samples = [CONTAINERS[container](make(image), n) for n, image in enumerate(ragged() * 6)]
+    looped = attempt(lambda: default_collate([compose(sample) for sample in samples]), [], 0)
+    batched = attempt(compose.batch, [samples], 0)
+    assert (batched.error, batched.state, in_turn) == (None, looped.state, [])
+    assert_same(batched.value, looped.value)
+
+
+@pytest.mark.parametrize("operators", ["auto", "builtin"])
+def test_files_of_all_kinds_in_one_batch(operators, in_turn):
+    kinds = [
+        ("JPEG", {}),
+        ("JPEG", {"progressive": True}),
+        ("PNG", {}),
+        ("WebP", {}),
+        ("JPEG", {}),
+        ("GIF", {}),
+    ]
+    files = [encoded(image, kind, **options) for image, (kind, options) in zip(ragged(), kinds, strict=True)]
+    for crop in (v2.RandomCrop((30, 7)), v2.RandomCrop((30, 40)), v2.Identity()):
+        compose = Compose([Decode(), crop, v2.RandomEqualize()], operators=operators, batch_size=5)
+        assert_batch_ends_as_the_loop(compose, files * 2, 0)
+    assert not in_turn
+
+
+@pytest.mark.parametrize("lowering", EACH_LOWERING)
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        [NORM[0], v2.RandomInvert(), v2.RandomApply([v2.RandomCrop(16), v2.RandomVerticalFlip()]), NORM[1]],
+        [NORM[0], v2.RandomApply([NORM[1]]), v2.RandomErasing(inplace=True)],
+        [v2.RandomApply([v2.RandAugment(3)]), v2.RandomApply([v2.Pad(2), v2.RandomApply([v2.Resize(9)])])],
+        [v2.TrivialAugmentWide(4, fill=7), v2.RandomRotation((90, 90), expand=True)],
+        [v2.RandomResizedCrop((16, 16), (0.9, 1), (1, 1)), v2.RandomVerticalFlip(), v2.CenterCrop(9)],
+        [
+            v1.RandomCrop((17, 18), pad_if_needed=True),
+            v1.RandomApply([v1.RandomCrop(17)]),
+            v1.RandomGrayscale(),
+        ],
+    ],
+)
+def test_branches_within_and_between(recipe, lowering, in_turn):
+    assert_batch_ends_as_the_loop(Compose(recipe, **LOWERINGS[lowering]), noise(200, 3, 16, 16), 0)
+    assert not in_turn
+
+
+@pytest.mark.parametrize(
+    ("recipe", "reason"),
+    [
+        (CROP, "traces such samples once"),
+        ([*CROP, v2.RandomPerspective()], "because of RandomPerspective"),
+        ([v2.RandomApply([v2.Pad(1)]), v2.RandomCrop(8)], "depend on a size that an earlier draw decides"),
+        ([v2.RandomApply([v2.Grayscale()])], "changes the channels or the dtype of some samples only"),
+        ([v2.RandomErasing(inplace=True)], "changes its input in place"),
+    ],
+)
+def test_explain_says_how_a_batch_is_traced(recipe, reason, in_turn):
+    assert reason in Compose(recipe).explain(photo()).batching
+    Compose(recipe).batch(ragged(), collate=False)
+    assert bool(in_turn) == (recipe is not CROP)
+
+
+@pytest.mark.parametrize("bad", [photo(8, 8), b"", "missing.jpg", "a\0b.jpg"])
+def test_an_error_leaves_the_generator_where_a_loop_does(bad, tmp_path):
+    (tmp_path / "a.jpg").write_bytes(encoded(photo()))
+    good = {torch.Tensor: photo(), bytes: encoded(photo()), str: str(tmp_path / "a.jpg")}[type(bad)]
+    compose = Compose([v2.Identity() if torch.is_tensor(bad) else Decode(), v2.RandomCrop(50)])
+    samples, ends = [good, good, good, bad, good], []
+    for run in (compose.batch, lambda samples: list(map(compose, samples))):
+        ends.append((type(attempt(run, [samples], 0).error), torch.rand(1)))
+    assert ends[0] == ends[1]
+    assert issubclass(ends[0][0], OSError | ValueError)
+
+
+def test_edits_take_effect_however_deep():
+    mean, crop = torch.zeros(3), v2.RandomCrop(8)
+    inner = v2.RandomApply([v2.RandomInvert(1)], p=0)
+    compose = Compose([crop, inner, NORM[0], v1.Normalize(mean, [1.0] * 3)])
+    for edit in (
+        lambda: None,
+        lambda: setattr(crop, "size", (9, 7)),
+        lambda: setattr(inner, "p", 0.5),
+        lambda: inner.transforms.append(v2.RandomVerticalFlip()),
+        lambda: mean.add_(1),
+        lambda: crop.register_forward_hook(lambda module, inputs, output: output // 2),
+    ):
+        edit()
+        assert_batch_ends_as_the_loop(compose, ragged(), 0)
+
+
+def test_a_plan_keeps_no_sample_alive():
+    samples = [(image, torch.tensor(0)) for image in ragged()]
+    references = [weakref.ref(leaf) for leaf in samples[0]]
+    Compose([v2.RandomCrop((11, 13))]).batch(samples)
+    attempt(Compose([v2.RandomCrop((11, 13)), v2.RandomPerspective()]).batch, [samples], 0)
+    del samples
+    assert [reference() for reference in references] == [None, None]
+
+
+def test_another_way_of_drawing_is_noticed(in_turn, monkeypatch):
+    words = bulk._words
+    monkeypatch.setattr(bulk, "_words", lambda state, count: words(state, count + 2)[1:])
+    monkeypatch.setattr(bulk, "_rounds_once", bulk._rounds_once.__wrapped__)
+    assert_batch_ends_as_the_loop(Compose(CROP), ragged(), 0)
+    assert in_turn
+
+
+def test_words_that_another_thread_takes_meanwhile_are_not_used(in_turn, monkeypatch):
+    compose, consume, stolen = Compose(CROP), bulk.consume, []
+    expected = attempt(compose.batch, [ragged()], 0).value
+
+    def steal_once(generator, words):
+        stolen.extend([] if stolen else [torch.rand(1)])
+        return consume(generator, words)
+
+    monkeypatch.setattr(bulk, "consume", steal_once)
+    assert not torch.equal(attempt(compose.batch, [ragged()], 0).value, expected)
+    assert (len(stolen), in_turn) == (1, [])
+
+
+def test_threads_that_share_the_generator_never_get_the_same_draws():
+    compose, ones = Compose([v2.ColorJitter(brightness=(0, 1))]), torch.ones(4, 1, 1, 1)
+    start = threading.Barrier(4)
+
+    def work(_):
+        start.wait()
+        return [tuple(compose.batch(ones).flatten().tolist()) for _ in range(300)]
+
+    with ThreadPoolExecutor(4) as pool:
+        batches = list(itertools.chain(*pool.map(work, range(4))))
+    assert len(set(batches)) == 1200
+
+
+GENERATED = {
+    "native": [*CROP, v2.RandAugment(), *NORM],
+    "torchvision's draws": [*CROP, v2.AugMix(), v2.RandomPerspective(), v2.RandomChoice(CROP), *NORM],
+    "torchvision's transforms": [*CROP, v2.ElasticTransform(), *NORM, v2.GaussianNoise()],
+    "foreign": [
+        lambda x: Compose(CROP).batch(x.expand(4, -1, -1, -1))[3],
+        NORM[0],
+        lambda x: torch.nn.functional.dropout(x) + torch.rand_like(x) + torch.poisson(x),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", GENERATED)
+def test_a_generator_stands_in_for_the_global_one_on_each_thread(name):
+    compose, samples = Compose(GENERATED[name]), ragged(4)
+
+    def work(generator):
+        return compose(samples[0], generator=generator), compose.batch(samples, generator=generator)
+
+    expected = [attempt(work, [None], seed) for seed in range(8)]
+    generators, state = [torch.Generator().manual_seed(seed) for seed in range(8)], torch.get_rng_state()
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(work, generators))
+    assert torch.equal(torch.get_rng_state(), state)
+    for result, generator, alone in zip(results, generators, expected, strict=True):
+        assert_same(result, alone.value)
+        assert generator.get_state().numpy().tobytes() == alone.state[0]
+
+
+def test_a_generator_is_checked():
+    with pytest.raises(TypeError, match=r"generator must be a torch\.Generator"):
+        dalivision.Compose(CROP)(photo(), generator=0)
