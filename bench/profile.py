@@ -10,9 +10,11 @@ from unittest import mock
 
 import torch
 
-from dalivision import _batch, _executor, _pipeline
-from dalivision._kernels import operator, run
-from dalivision._kernels.interpreter import interpreter
+from dalivision._api import compose
+from dalivision._backends.cpu.backend import Kernels
+from dalivision._backends.cpu.jobs import Jobs
+from dalivision._backends.cpu.lowered import LoweredPrograms
+from dalivision._translate.tracer import Tracer
 
 from .table import our_call
 from .timing import print_row, race, restart_keeping_memory
@@ -21,7 +23,7 @@ from .workloads import WORKLOADS
 PHASES = ("drawing", "planning", "running", "wrapping")
 
 
-def split(call, value, rounds):
+def split(call, value, is_batch, rounds):
     """Median seconds in each phase. Running covers the kernels, the decoder and feeding DALI."""
     spent, history = collections.Counter(), collections.defaultdict(list)
 
@@ -34,16 +36,15 @@ def split(call, value, rounds):
 
         return wrapper
 
-    direct = timed("running", operator.as_function(interpreter))
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(operator, "as_function", lambda _: direct))
-        for phase, module, name in (
-            ("drawing", _batch, "trace"),
-            ("drawing", _pipeline, "trace"),
-            ("lowering", run, "run"),
-            ("running", _executor, "run"),
+        for phase, owner, name in (
+            ("drawing", compose, "draw") if is_batch else ("drawing", Tracer, "trace"),
+            ("lowering", Kernels, "run"),
+            ("lowering", LoweredPrograms, "run_stacked"),
+            ("running", Jobs, "run"),
+            ("running", Jobs, "run_on_files"),
         ):
-            stack.enter_context(mock.patch.object(module, name, timed(phase, getattr(module, name))))
+            stack.enter_context(mock.patch.object(owner, name, timed(phase, getattr(owner, name))))
         for seed in range(rounds):
             torch.manual_seed(seed)
             spent.clear()
@@ -68,7 +69,8 @@ def main():
         output = call(value)
         images = len(output) if output.ndim > 3 else 1
         floor = race({"fill": functools.partial(output.fill_, 1)}, 31)["fill"]
-        print_row(name, *(f"{s * 1e6 / images:,.1f}" for s in (*split(call, value, 41), floor)))
+        phases = split(call, value, WORKLOADS[name].call == "each", 41)
+        print_row(name, *(f"{s * 1e6 / images:,.1f}" for s in (*phases, floor)))
 
 
 if __name__ == "__main__":

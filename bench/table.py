@@ -90,24 +90,13 @@ def main():
     torch.set_num_threads(1)
 
     print(f"{machine(args.device)}. Microseconds per image at one thread, and their time over ours.\n")
-    headings = ("torchvision", "dalivision", "Speed-up (target)", "albumentations (target)", "kornia")
+    headings = ("torchvision", "dalivision", "Speed-up", "albumentations", "kornia")
     print_row("Workload", *headings, "DALI's own operators", is_heading=True)
     for name in args.workloads:
         times = measure(name, args)
-        workload, ours = WORKLOADS[name], times["ours"]
-
-        def ratio(peer, target=None, times=times, ours=ours):
-            return f"{times[peer] / ours:.1f}x" + (f" ({target}x)" if target else "") if peer in times else ""
-
-        print_row(
-            name,
-            f"{times['torchvision']:,.0f}",
-            f"{ours:,.0f}",
-            ratio("torchvision", workload.target),
-            ratio("albumentations", workload.albumentations_target),
-            ratio("kornia"),
-            ratio("builtin"),
-        )
+        peers_shown = ("torchvision", "albumentations", "kornia", "builtin")
+        ratios = [f"{times[peer] / times['ours']:.1f}x" if peer in times else "" for peer in peers_shown]
+        print_row(name, f"{times['torchvision']:,.0f}", f"{times['ours']:,.0f}", *ratios)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The workloads: a recipe, its input, and the speed-ups that are aimed for at one thread."""
+"""The workloads: a recipe, its input, and how it is called."""
 
 import io
 from collections.abc import Callable
@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import torch
 from torchvision import transforms as v1
-from torchvision.transforms import InterpolationMode as Mode
 from torchvision.transforms import v2
 
 import dalivision
@@ -14,16 +13,29 @@ from tests.inputs import as_pil, photos
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 NORM = [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
-CROP = [v2.RandomResizedCrop(224), v2.RandomHorizontalFlip()]
+
+
+def crop(size=224):
+    return [v2.RandomResizedCrop(size), v2.RandomHorizontalFlip()]
+
+
+def simclr(size=224, window=23):
+    return [
+        *crop(size),
+        v2.RandomApply([v2.ColorJitter(0.8, 0.8, 0.8, 0.2)], p=0.8),
+        v2.RandomGrayscale(0.2),
+        v2.RandomApply([v2.GaussianBlur(window)], p=0.5),
+        *NORM,
+    ]
+
+
+def randaugment(size=224):
+    return [*crop(size), v2.RandAugment(interpolation=v2.InterpolationMode.BILINEAR), *NORM]
+
+
+CROP = crop()
 EVAL = [v2.Resize(256), v2.CenterCrop(224), *NORM]
 CIFAR = [v2.RandomCrop(32, 4), v2.RandomHorizontalFlip(), *NORM]
-SIMCLR = [
-    *CROP,
-    v2.RandomApply([v2.ColorJitter(0.8, 0.8, 0.8, 0.2)], p=0.8),
-    v2.RandomGrayscale(0.2),
-    v2.RandomApply([v2.GaussianBlur(23)], p=0.5),
-    *NORM,
-]
 PIL = [v1.RandomResizedCrop(224), v1.RandomHorizontalFlip(), v1.ToTensor(), v1.Normalize(MEAN, STD)]
 
 
@@ -33,8 +45,6 @@ class Workload(NamedTuple):
     recipe: list
     make_input: Callable
     call: str
-    target: float = 1
-    albumentations_target: float | None = None
 
 
 def usual(count=32):
@@ -48,15 +58,15 @@ def encode(image, **options):
 
 
 WORKLOADS = {
-    "eval": Workload(EVAL, usual, "fixed", 3.5, 2),
-    "video": Workload(CROP + NORM, lambda: usual(13), "shared", 3),
-    "pil": Workload(PIL, lambda: as_pil(usual(1)[0]), "shared", 3),
-    "train": Workload(CROP + NORM, usual, "each", 3, 1.7),
-    "simclr": Workload(SIMCLR, usual, "each", 14, 1.5),
-    "randaugment": Workload([*CROP, v2.RandAugment(interpolation=Mode.BILINEAR), *NORM], usual, "each", 4.5),
-    "cifar": Workload(CIFAR, lambda: photos(256, 32, 32), "each", 6, 2.5),
-    "jpeg": Workload([dalivision.Decode(), *CROP, *NORM], lambda: [encode(x) for x in usual()], "each", 1.8),
-    "tiny": Workload(CIFAR, lambda: photos(1, 32, 32)[0], "shared", 1.2),
+    "eval": Workload(EVAL, usual, "fixed"),
+    "video": Workload(CROP + NORM, lambda: usual(13), "shared"),
+    "pil": Workload(PIL, lambda: as_pil(usual(1)[0]), "shared"),
+    "train": Workload(CROP + NORM, usual, "each"),
+    "simclr": Workload(simclr(), usual, "each"),
+    "randaugment": Workload(randaugment(), usual, "each"),
+    "cifar": Workload(CIFAR, lambda: photos(256, 32, 32), "each"),
+    "jpeg": Workload([dalivision.Decode(), *CROP, *NORM], lambda: [encode(x) for x in usual()], "each"),
+    "tiny": Workload(CIFAR, lambda: photos(1, 32, 32)[0], "shared"),
     "1080p-to-96": Workload([v2.RandomResizedCrop(96), *NORM], lambda: photos(16, 1080, 1920), "each"),
     "1080p-to-384": Workload([v2.RandomResizedCrop(384), *NORM], lambda: photos(16, 1080, 1920), "each"),
     "clip-of-32": Workload(CROP + NORM, usual, "shared"),

@@ -1,5 +1,6 @@
 """Checks that could hang or crash the interpreter. `run` gives each a process of its own and a time limit."""
 
+import contextlib
 import ctypes
 import gc
 import mmap
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import threading
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -50,6 +52,20 @@ def run(scenario, *args, timeout=400, prefix=(), **environment):
             raise
     assert process.returncode == 0, output
     return output
+
+
+def run_forked(scenario, *args, timeout=400):
+    """For a scenario that needs no new interpreter: its process is a fork of one that has the imports."""
+    multiprocessing.set_forkserver_preload([__name__])
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("forkserver"), torch.set_num_threads, (1,)
+    ) as pool:
+        process = pool.submit(os.getpid).result()
+        try:
+            return pool.submit(scenario, *args).result(timeout)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process, signal.SIGKILL)
 
 
 def through_pipeline(transforms, lowering, **options):
@@ -245,7 +261,7 @@ def guard_pages():
 
 
 def digest():
-    """Prints a checksum of results whose bits are the same on every processor."""
+    """A checksum of results whose bits are the same on every processor."""
     import hashlib
 
     recipes = [
@@ -255,7 +271,7 @@ def digest():
     results = [
         dalivision.Compose(r)(x) for r in recipes for x in (photos(2), as_pil(photo()), noise(3, 200, 9))
     ]
-    print(hashlib.sha256(b"".join(v2.functional.to_image(x).numpy().tobytes() for x in results)).hexdigest())
+    return hashlib.sha256(b"".join(v2.functional.to_image(x).numpy().tobytes() for x in results)).hexdigest()
 
 
 def without_avx2():
@@ -278,7 +294,7 @@ def without_avx2():
                 assert_close(
                     ours.value, theirs.value, IDENTICAL if case.kind == "exact" else BUILTIN, case.scale
                 )
-    digest()
+    print(digest())
 
 
 def kernel_without_memory():

@@ -154,6 +154,11 @@ def test_frames_of_a_clip_share_a_draw_and_clips_differ():
     assert len(clips[:, 0].unique(dim=0)) == 4
 
 
+def own_runs(runs, lowering):
+    """Without those in which the kernels gather the pixels that DALI's operators are to get."""
+    return [graph for graph, inputs in runs if ("chunks" in inputs) == (lowering == "kernels")]
+
+
 @pytest.mark.parametrize("lowering", EACH_LOWERING)
 def test_a_batch_is_one_run_and_is_not_stacked(lowering, always_pipeline, runs, monkeypatch):
     samples = SAMPLES["labelled"]()
@@ -161,14 +166,14 @@ def test_a_batch_is_one_run_and_is_not_stacked(lowering, always_pipeline, runs, 
     monkeypatch.delattr(torch, "cat")
     compose = dalivision.Compose(RECIPES["train"], **LOWERINGS[lowering])
     assert compose.batch(samples)[0].shape == (9, 3, 32, 40)
-    assert len(runs) == 1
+    assert len(own_runs(runs, lowering)) == 1
     monkeypatch.undo()
 
 
 @pytest.mark.parametrize("lowering", EACH_LOWERING)
 def test_batch_size_bounds_each_run(lowering, always_pipeline, runs):
     dalivision.Compose(RECIPES["train"], batch_size=4, **LOWERINGS[lowering]).batch(photos(9))
-    assert len(runs) == 3
+    assert len(own_runs(runs, lowering)) == 3
 
 
 @pytest.mark.parametrize("lowering", EACH_LOWERING)

@@ -3,6 +3,7 @@
 import ast
 import ctypes
 import inspect
+import re
 from pathlib import Path
 
 import numba
@@ -186,3 +187,9 @@ def test_pillow_lends_its_pixels(channels):
     assert type(memory.owner).__name__ == "PyCapsule"
     at = memory.frames[0] + 5 * memory.strides[1] + 7 * memory.strides[2]
     assert list(ctypes.string_at(at, channels)) == photo()[:channels, 5, 7].tolist()
+
+
+def test_one_module_makes_every_call_to_torchs_cuda():
+    sources = {path: path.read_text() for path in Path(dalivision.__file__).parent.rglob("*.py")}
+    users = [path.name for path, text in sources.items() if re.search(r"torch\.cuda|torch import cuda", text)]
+    assert users == ["cuda.py"]

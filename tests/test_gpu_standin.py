@@ -169,27 +169,20 @@ def test_a_batch_is_one_upload_that_does_not_wait_for_the_training_step(tracing,
 
 @pytest.mark.parametrize(
     ("name", "runs", "most_launches", "most_copies"),
-    [("train", 1, 5, 6), ("simclr", 1, 330, 400), ("randaugment", 3, 300, 350), ("augmix", 80, 900, 1200)],
+    [("train", 1, 4, 5), ("simclr", 1, 325, 387), ("randaugment", 3, 161, 215), ("augmix", 29, 265, 339)],
 )
 @on_standin
 def test_a_batch_takes_a_fixed_number_of_runs_launches_and_copies(name, runs, most_launches, most_copies):
     recipe = [*CROP, v2.AugMix(), *NORM] if name == "augmix" else WORKLOADS[name].recipe
     compose, samples = Compose(recipe, device="cuda"), [(photo(40, 50), n) for n in range(256)]
-    recording = warm_record(lambda: compose.batch(samples))
-    print(
-        name,
-        len(recording.of(DaliRun)),
-        len(recording.of(Launch)),
-        len(recording.of(Copy)),
-        len(recording.of(TorchWork)),
-    )
-    assert len(recording.of(DaliRun)) == runs if name != "augmix" else len(recording.of(DaliRun)) <= runs
+    recording = warm_record(lambda: (torch.ones(1, device="cuda"), compose.batch(samples)))
+    assert len(recording.of(DaliRun)) == runs
     assert len(recording.of(Launch)) <= most_launches
     assert len(recording.of(Copy)) <= most_copies
-    assert len([upload for upload in recording.of(Upload) if upload.nbytes > 8 * len(samples)]) <= 1 + (
-        name == "augmix"
-    )
+    # Beside the pixels, only the indices of the samples to equalize go up.
+    assert len([upload for upload in recording.of(Upload) if upload.nbytes > 8 * len(samples)]) == 1
     assert not [wait for wait in recording.of(HostWait) if wait.on in ("device", "free")]
+    assert not [event for event in recording.events if happens_before(recording.events[0], event)]
     assert not races(recording)
 
 
@@ -287,7 +280,8 @@ def test_a_loader_on_gpu_1_leaves_gpu_0_alone(source):
         (v2.RandomRotation(30), (4, 6_000, 3, 2, 2), "batch"),
         (v2.RandomRotation(30), (66_000, 2, 2), "__call__"),
         (v2.RandomVerticalFlip(1), (1, 2_100_000, 2), "__call__"),
-        *((v2.GaussianBlur(window), (3, 300, 300), "__call__") for window in (509, 511, 513)),
+        *((v2.GaussianBlur((window, 1)), (3, 2, 600), "__call__") for window in (509, 1025)),
+        *((v2.GaussianBlur((1, window)), (3, 600, 2), "__call__") for window in (509, 1025)),
     ],
 )
 @on_standin

@@ -118,7 +118,7 @@ def test_autograd_and_autocast_contexts(context, lowering):
 
 @pytest.mark.parametrize("lowering", EACH_LOWERING)
 def test_inside_a_compiled_model(lowering):
-    scenarios.run(scenarios.compiled_model, lowering)
+    scenarios.run_forked(scenarios.compiled_model, lowering)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -9,36 +9,36 @@ from dalivision._backends.cpu.native.jit import has_avx2
 
 from . import scenarios
 from .oracle import EACH_LOWERING
-from .scenarios import run
+from .scenarios import run, run_forked
 
 NEEDS_AVX2 = pytest.mark.skipif(not has_avx2(), reason="this processor has no AVX2")
 
 
 def test_against_guard_pages():
-    run(scenarios.guard_pages)
+    run_forked(scenarios.guard_pages)
 
 
 def test_with_bounds_checks_and_without_avx2():
     output = run(scenarios.without_avx2, NUMBA_BOUNDSCHECK=1, NUMBA_CPU_NAME="generic", timeout=550)
-    assert output.split()[-1] == run(scenarios.digest).split()[-1]
+    assert output.split()[-1] == scenarios.digest()
 
 
 def test_a_kernel_that_fails_raises():
-    run(scenarios.kernel_without_memory)
+    run_forked(scenarios.kernel_without_memory)
 
 
 @pytest.mark.parametrize("lowering", EACH_LOWERING)
 def test_memory_and_threads_level_off(lowering):
-    run(scenarios.growth, lowering)
+    run_forked(scenarios.growth, lowering)
 
 
 def test_a_long_clip_needs_little_beyond_its_output():
-    run(scenarios.peak_memory)
+    run_forked(scenarios.peak_memory)
 
 
 @pytest.mark.parametrize("lowering", EACH_LOWERING)
 def test_more_than_two_billion_values(lowering):
-    run(scenarios.huge_tensors, lowering)
+    run_forked(scenarios.huge_tensors, lowering)
 
 
 def assert_alike(vectorized, portable, make_arguments):

@@ -14,7 +14,7 @@ from dalivision._backends.dali import pool
 from . import scenarios
 from .inputs import photos
 from .oracle import EACH_LOWERING, LOWERINGS
-from .scenarios import run
+from .scenarios import run, run_forked
 
 CPU_LOWERINGS = pytest.mark.parametrize("lowering", ["kernels", "builtin"])
 
@@ -33,13 +33,17 @@ def test_forks_and_exits(scenario, lowering):
 
 
 def test_a_gpu_transform_in_a_forked_worker_points_to_our_loader():
-    run(scenarios.gpu_in_a_worker)
+    run_forked(scenarios.gpu_in_a_worker)
 
 
 @pytest.mark.parametrize("lowering", EACH_LOWERING)
-@pytest.mark.parametrize("scenario", [scenarios.threads, scenarios.interruptions])
-def test_no_result_is_swapped_or_stale(scenario, lowering):
-    run(scenario, lowering)
+def test_no_result_is_swapped_between_threads(lowering):
+    run_forked(scenarios.threads, lowering)
+
+
+@pytest.mark.parametrize("lowering", EACH_LOWERING)
+def test_no_result_is_stale_after_an_interruption(lowering):
+    run(scenarios.interruptions, lowering)
 
 
 @pytest.mark.parametrize("lowering", EACH_LOWERING)

@@ -11,10 +11,10 @@ from dalivision._translate import bulk, samplers
 from dalivision._translate.draws import Draws
 
 DRAWS = 100_000
-SIZES = np.random.default_rng(0).integers(8, 900, (50, 2)) // np.tile(
-    [[1, 1], [1, 1], [1, 30], [30, 1], [200, 200]], (10, 1)
+# In the last few, most attempts fail, or a crop has no room to move.
+SIZES = np.array(
+    [*np.random.default_rng(0).integers(300, 500, (45, 2)), (8, 8), (8, 9), (9, 8), (10, 800), (700, 9)]
 )
-SIZES = np.maximum(SIZES, 8)
 IMAGES = [torch.empty(1, 1, 1).expand(1, *size) for size in SIZES.tolist()]
 CROP, ERASING = v2.RandomResizedCrop(8), v2.RandomErasing(scale=(0.02, 0.9))
 

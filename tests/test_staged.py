@@ -241,7 +241,7 @@ def test_threads_that_share_the_generator_never_get_the_same_draws():
 GENERATED = {
     "native": [*CROP, v2.RandAugment(), *NORM],
     "torchvision's draws": [*CROP, v2.AugMix(), v2.RandomPerspective(), v2.RandomChoice(CROP), *NORM],
-    "torchvision's transforms": [*CROP, v2.ElasticTransform(), *NORM, v2.GaussianNoise()],
+    "torchvision's transforms": [*CROP, v2.ElasticTransform(5, 1), *NORM, v2.GaussianNoise()],
     "foreign": [
         lambda x: Compose(CROP).batch(x.expand(4, -1, -1, -1))[3],
         NORM[0],

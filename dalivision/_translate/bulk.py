@@ -89,6 +89,7 @@ class DrawProgram:
             words.ctypes.data,
             count,
             0,
+            False,
             rounds_once,
             exponentials.ctypes.data,
             len(rows),

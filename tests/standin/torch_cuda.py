@@ -266,14 +266,26 @@ def _note_runs():
     pool._run_on_stream, graphs._read = noted, read_noted
 
 
-def install():
-    """Gives this process, and each thread that it starts from now on, two GPUs."""
+@contextlib.contextmanager
+def _on_device_with_tensors(device):
+    with contextlib.ExitStack() as stack:
+        if not torch._C._len_torch_function_stack():
+            stack.enter_context(_CudaTensors())
+        yield stack.enter_context(on_device(device))
+
+
+def install(only_where_cuda_is_current=False):
+    """Gives this process, and each thread that it starts from now on, two GPUs.
+
+    Watching for CUDA tensors slows each of torch's calls. For timing, that can be kept to where the
+    package has selected a GPU, which is enough for input from the host.
+    """
     cuda_standin.install()
     cuda.cuda = types.SimpleNamespace(
         Stream=new_stream,
         current_stream=current_stream,
         stream=on_stream,
-        device=on_device,
+        device=_on_device_with_tensors if only_where_cuda_is_current else on_device,
         device_count=lambda: DEVICES,
         current_device=lambda: _index(None),
         synchronize=lambda device: current_stream(device).synchronize(),
@@ -283,8 +295,9 @@ def install():
     )
     torch.Tensor.record_stream = lambda tensor, stream: _block(tensor).guards.add(stream)
     _note_runs()
-    run_thread = threading.Thread.run
-    threading.Thread.run = lambda thread: _CudaTensors().__enter__() and run_thread(thread)
-    _CudaTensors().__enter__()
+    if not only_where_cuda_is_current:
+        run_thread = threading.Thread.run
+        threading.Thread.run = lambda thread: _CudaTensors().__enter__() and run_thread(thread)
+        _CudaTensors().__enter__()
     # The package takes a mode for a sign that torch's defaults were changed. This one changes none.
     torch._C._is_torch_function_mode_enabled = lambda: False

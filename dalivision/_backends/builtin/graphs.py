@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 import torch
 from nvidia.dali import fn
+from nvidia.dali import math as dali_math
 from nvidia.dali.data_node import DataNode
 
 from ..._base import cuda
@@ -30,7 +31,7 @@ class Node(NamedTuple):
 
     build: Callable[..., DataNode]
     fixed: tuple[Hashable, ...]
-    names: tuple[str, ...]
+    inputs: tuple[tuple[str, bool], ...]  # the name of each parameter, and whether it is an operand
 
 
 class Block(NamedTuple):
@@ -71,7 +72,10 @@ class Frames(NamedTuple):
 
 
 def nodes_of(operators: Sequence[Operator]) -> tuple[Node, ...]:
-    return tuple(Node(each.build, each.fixed, tuple(each.drawn)) for each in operators)
+    return tuple(
+        Node(each.build, each.fixed, tuple((name, p.is_operand) for name, p in each.drawn.items()))
+        for each in operators
+    )
 
 
 def dali_device(device: torch.device) -> str:
@@ -99,22 +103,25 @@ def define(structure: Structure) -> DataNode:
         frames = _frames_input("frames", structure.device, "FHWC" if structure.is_jpeg else "FCHW")
     owners = fn.external_source(name="owners")
 
-    def parameter(name: str, flag: DataNode | None) -> DataNode:
-        fed = fn.external_source(name=name, no_copy=True)
+    def parameter(name: str, flag: DataNode | None = None, is_operand: bool = False) -> DataNode:
+        is_uploaded = is_operand and structure.device == "gpu"
+        fed = fn.external_source(name=name, no_copy=not is_uploaded)
         fed = pool.share_random_value(fed, owners) if structure.shares_draws else fed
+        fed = fed.gpu() if is_uploaded else fed  # after a split, the copy would make the host wait
         return fed if flag is None else fn._conditional.split(fed, predicate=flag)[0]
 
     for number, block in enumerate(structure.blocks):
-        flag = parameter(flag_name(number), None) if block.is_optional else None
+        flag = parameter(flag_name(number)) if block.is_optional else None
         if flag is not None:
             frames, others = fn._conditional.split(frames, predicate=flag)
-        for position, (build, fixed, names) in enumerate(block.nodes):
-            drawn = {name: parameter(input_name(number, position, name), flag) for name in names}
+        for position, (build, fixed, inputs) in enumerate(block.nodes):
+            drawn = {name: parameter(input_name(number, position, name), flag, on) for name, on in inputs}
             frames = build(frames, *fixed, **drawn)
         if flag is not None:
             # Not every operator names the axes of its output.
             frames = fn._conditional.merge(fn.reshape(frames, layout="FCHW"), others, predicate=flag)
-    return frames
+    # After a merge the samples lie apart, and DALI would join them with a copy for each.
+    return dali_math.max(frames, frames) if structure.blocks and structure.blocks[-1].is_optional else frames
 
 
 def define_mix(structure: MixStructure) -> DataNode:
@@ -143,15 +150,10 @@ def execute(
 def _read(output: pool.Output, device: torch.device) -> Frames:
     shapes = output.shape()
     size = sum(map(math.prod, shapes))
-    # When a tensor that borrows DALI's GPU memory is freed, DALI makes the whole device synchronize.
-    # And after a merge, the samples do not lie end to end.
-    flat = torch.empty(size, dtype=TORCH_DTYPES[output.dtype], device=device)
     if device == CPU:
-        start = flat.data_ptr()
-        for index, shape in enumerate(shapes):
-            ctypes.memmove(start, output[index].data_ptr(), length := math.prod(shape) * flat.itemsize)
-            start += length
-    else:
-        stream = ctypes.c_void_p(cuda.current_stream(device).cuda_stream)
-        output.copy_to_external(ctypes.c_void_p(flat.data_ptr()), stream, True, use_copy_kernel=True)
+        return Frames(torch.from_dlpack(output.as_reshaped_tensor([size])), shapes)
+    # When a tensor that borrows DALI's GPU memory is freed, DALI makes the whole device synchronize.
+    flat = torch.empty(size, dtype=TORCH_DTYPES[output.dtype], device=device)
+    stream = ctypes.c_void_p(cuda.current_stream(device).cuda_stream)
+    output.copy_to_external(ctypes.c_void_p(flat.data_ptr()), stream, non_blocking=True)
     return Frames(flat, shapes)

@@ -119,8 +119,8 @@ class LoweredGraphs(Lowered):
             if len(runs) == 1 and not runs[0].blocks and runs[0].equalizes is False:
                 return frames
         for run in runs:
-            for name, (values, value_type, shape) in run.parameters.items():
-                inputs.setdefault(name, table.matrix(values, value_type).reshape(-1, *shape))
+            for name, (values, value_type, shape, _) in run.parameters.items():
+                inputs[name] = table.matrix(values, value_type).reshape(-1, *shape)
             structure = Structure(
                 graphs.dali_device(device), dtype if "frames" in inputs else "files", run.blocks, False
             )

@@ -102,8 +102,11 @@ def _run_on_stream(pipeline: Pipeline, inputs: Inputs, stream: cuda.Stream) -> S
     """DALI waits for the stream before it reads, and makes the stream wait for its output."""
     pipeline.build()
     for name, batch in inputs.items():
-        if isinstance(batch[0] if type(batch) is list else batch, np.ndarray):
+        first = batch[0] if type(batch) is list else batch
+        if isinstance(first, np.ndarray):
             _feed_from_host(pipeline, name, batch)
+        elif isinstance(first, TensorGPU):  # `feed_input` would examine each again
+            pipeline._pipe.SetExternalTensorInput(name, batch, ctypes.c_void_p(stream.cuda_stream), True)
         else:
             pipeline.feed_input(name, batch, cuda_stream=stream, use_copy_kernel=type(batch) is list)
     return pipeline.run(stream)

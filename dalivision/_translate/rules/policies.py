@@ -1,5 +1,6 @@
 """AutoAugment and its kin. They have no `make_params`, so their draws are made here, in their order."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -10,7 +11,9 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
+from ..._base import cuda
 from ..._base.errors import Declined
+from ..._io.frames import CPU
 from ..._ir.columns import (
     as_float32,
     is_known,
@@ -213,10 +216,14 @@ def _draw_mix(t: Policy, s: Tracer, picture: Picture) -> Mix:
     # Each item of a batch has weights of its own, and a v2 Video is one item.
     is_clip = s.api is Api.V2 and picture.kind is tv_tensors.Video
     items = picture.lead[0] if len(picture.lead) > is_clip else 1
-    device = "cpu" if picture.kind is PIL_IMAGE else picture.device
-    shares = t._sample_dirichlet(torch.tensor([t.alpha] * 2, device=device).expand(items, -1))
-    splits = t._sample_dirichlet(torch.tensor([t.alpha] * t.mixture_width, device=device).expand(items, -1))
-    weights = torch.cat([shares[:, :1], splits * shares[:, 1:]], dim=1).to("cpu", torch.float32)
+    device = CPU if picture.kind is PIL_IMAGE else picture.device
+    # torchvision draws these on the image's device. Fetching them must not wait for the training step.
+    with contextlib.nullcontext() if device == CPU else cuda.using(cuda.side_stream(device)):
+        shares, splits = (
+            t._sample_dirichlet(torch.tensor([t.alpha] * count, device=device).expand(items, -1))
+            for count in (2, t.mixture_width)
+        )
+        weights = torch.cat([shares[:, :1], splits * shares[:, 1:]], dim=1).to(CPU, torch.float32)
 
     # No operation changes the form, and a PIL image is mixed as a tensor.
     term, chain, branches = picture.copy(), list[Step](), []

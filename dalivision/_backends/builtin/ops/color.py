@@ -13,7 +13,7 @@ from ...._ir import steps
 from ...._ir.columns import as_float32, mapped
 from ...._ir.steps import Arithmetic, Form
 from .geometry import build_window
-from .operator import Operator, Parameter, as_float, clamped, floats, ints, per_channel, rounded
+from .operator import Operator, as_float, clamped, floats, ints, per_channel, rounded, scalar
 
 
 def _luma(frames: DataNode, dtype: torch.dtype, is_pil: bool) -> DataNode:
@@ -47,7 +47,7 @@ def _build_brightness(frames: DataNode, dtype: torch.dtype, factor: DataNode) ->
 
 
 def brightness(step: steps.Brightness, form: Form) -> Operator:
-    return Operator(_build_brightness, (form.dtype,), {"factor": floats(step.factor)})
+    return Operator(_build_brightness, (form.dtype,), {"factor": scalar(step.factor)})
 
 
 def _build_saturation(frames: DataNode, dtype: torch.dtype, is_pil: bool, factor: DataNode) -> DataNode:
@@ -57,7 +57,7 @@ def _build_saturation(frames: DataNode, dtype: torch.dtype, is_pil: bool, factor
 
 def saturation(step: steps.Saturation, form: Form) -> Operator:
     return Operator(
-        _build_saturation, (form.dtype, step.arithmetic is Arithmetic.PIL), {"factor": floats(step.factor)}
+        _build_saturation, (form.dtype, step.arithmetic is Arithmetic.PIL), {"factor": scalar(step.factor)}
     )
 
 
@@ -72,7 +72,7 @@ def _build_contrast(
 
 def contrast(step: steps.Contrast, form: Form) -> Operator:
     fixed = (form.dtype, step.arithmetic is Arithmetic.PIL, form.channels == 3)
-    return Operator(_build_contrast, fixed, {"factor": floats(step.factor)})
+    return Operator(_build_contrast, fixed, {"factor": scalar(step.factor)})
 
 
 def _build_hue(frames: DataNode, dtype: torch.dtype, phases: DataNode) -> DataNode:
@@ -112,7 +112,7 @@ def _build_sharpness(frames: DataNode, dtype: torch.dtype, blur: DataNode, size:
 
 
 def sharpness(step: steps.Sharpness, form: Form) -> Operator:
-    drawn = {"blur": floats(1 - step.factor), "size": ints(form.height, form.width)}
+    drawn = {"blur": scalar(1 - step.factor), "size": ints(form.height, form.width)}
     return Operator(_build_sharpness, (form.dtype,), drawn)
 
 
@@ -122,7 +122,7 @@ def _build_solarize(frames: DataNode, dtype: torch.dtype, threshold: DataNode) -
 
 
 def solarize(step: steps.Solarize, form: Form) -> Operator:
-    return Operator(_build_solarize, (form.dtype,), {"threshold": floats(step.threshold)})
+    return Operator(_build_solarize, (form.dtype,), {"threshold": scalar(step.threshold)})
 
 
 def _build_invert(frames: DataNode, top: DataNode) -> DataNode:
@@ -131,7 +131,7 @@ def _build_invert(frames: DataNode, top: DataNode) -> DataNode:
 
 def invert(step: steps.Invert, form: Form) -> Operator:
     return Operator(
-        _build_invert, (), {"top": Parameter((255,), np.uint8) if form.dtype is torch.uint8 else floats(1)}
+        _build_invert, (), {"top": scalar(255, np.uint8) if form.dtype is torch.uint8 else scalar(1)}
     )
 
 
@@ -146,8 +146,8 @@ def _build_posterize(frames: DataNode, levels: DataNode) -> DataNode:
 def posterize(step: steps.Posterize, form: Form) -> Operator:
     levels, mask = mapped(lambda bits: (1 << bits, 0xFF00 >> bits & 0xFF), (int, int), step.bits)
     if form.dtype is torch.uint8:
-        return Operator(_build_mask_bits, (), {"mask": Parameter((mask,), np.uint8)})
-    return Operator(_build_posterize, (), {"levels": floats(levels)})
+        return Operator(_build_mask_bits, (), {"mask": scalar(mask, np.uint8)})
+    return Operator(_build_posterize, (), {"levels": scalar(levels)})
 
 
 def _build_autocontrast(frames: DataNode, dtype: torch.dtype) -> DataNode:

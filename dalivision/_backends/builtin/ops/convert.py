@@ -7,7 +7,7 @@ from nvidia.dali.types import DALIDataType
 
 from ...._ir.columns import maximum
 from ...._ir.steps import Convert, Crop, Form
-from .operator import DTYPES, Operator, floats, ints, per_channel
+from .operator import DTYPES, Operator, floats, ints, per_channel, scalar
 
 
 def is_one_pass(step: Convert, form: Form) -> bool:
@@ -58,7 +58,7 @@ def _build_cast(
 
 def convert(step: Convert, form: Form) -> Operator:
     if step.dtype is torch.uint8:
-        return Operator(_build_bytes, (), {"factor": floats(step.factor)})
+        return Operator(_build_bytes, (), {"factor": scalar(step.factor)})
     mean, std = _statistics(step, form)
-    drawn = {"unit": floats(step.divisor / step.factor), "mean": per_channel(mean), "std": per_channel(std)}
+    drawn = {"unit": scalar(step.divisor / step.factor), "mean": per_channel(mean), "std": per_channel(std)}
     return Operator(_build_cast, (step.dtype,), drawn)

@@ -123,7 +123,7 @@ def _build_erase(
 ) -> DataNode:
     """Selects by bits, which keeps NaN where it is. The GPU's `fn.erase` would make the host wait."""
     is_byte = dtype is torch.uint8
-    patch = build_window(values.gpu() if frames.device == "gpu" else values, "clamp", (0.0,), [0, 0], shape)
+    patch = build_window(values, "clamp", (0.0,), [0, 0], shape)
     kept = build_window(patch ^ patch, "pad", (255.0 if is_byte else -1.0,), start, size)
     bits = frames if is_byte else fn.reinterpret(frames, dtype=DALIDataType.INT32, layout="FCHW")
     erased = (bits & kept) | build_window(patch, "pad", (0.0,), start, size)
@@ -134,7 +134,7 @@ def erase(step: Erase, form: Form) -> Operator:
     window, values = step.window, step.values.numpy()
     bits = values if form.dtype is torch.uint8 else values.view(np.int32)
     drawn = {
-        "values": Parameter(bits.ravel(), bits.dtype.type, (1, *bits.shape)),  # type: ignore[arg-type]
+        "values": Parameter(bits.ravel(), bits.dtype.type, (1, *bits.shape), is_operand=True),  # type: ignore[arg-type]
         "shape": ints(window.height, window.width),
         "start": ints(-window.top, -window.left),
         "size": ints(form.height, form.width),

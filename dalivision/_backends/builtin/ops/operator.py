@@ -24,6 +24,7 @@ class Parameter(NamedTuple):
     values: Sequence[float]
     dtype: type
     shape: tuple[int, ...] = ()
+    is_operand: bool = False  # it is computed with beside the pixels, and so is needed on their device
 
 
 class Operator(NamedTuple):
@@ -43,8 +44,12 @@ def ints(*values: int, shape: tuple[int, ...] | None = None) -> Parameter:
     return floats(*values, shape=shape)._replace(dtype=np.int32)
 
 
+def scalar(value: float, dtype: type = np.float32) -> Parameter:
+    return Parameter((value,), dtype, (), is_operand=True)
+
+
 def per_channel(values: Sequence[float]) -> Parameter:
-    return floats(*values, shape=(1, len(values), 1, 1))
+    return Parameter(values, np.float32, (1, len(values), 1, 1), is_operand=True)
 
 
 def as_float(frames: DataNode, dtype: torch.dtype) -> DataNode:

@@ -24,8 +24,11 @@ from .memory import SIGNATURE, Array, call, record, view
 
 SAMPLER, CONDITION_COUNT, ARGUMENT_COUNT, FIRST_RESULT = range(4)
 HEADER = 4
-# `used` words of `count` are gone. The others are addresses and sizes of arrays.
-STATE = record("words", "count", "used", "rounds_once", "exponentials", "exponential_count", "arguments")
+# `used` words of `count` are gone. A draw whose bounds torch may refuse sets `is_refused`: an exception in a
+# callback would be printed.
+STATE = record(
+    "words", "count", "used", "is_refused", "rounds_once", "exponentials", "exponential_count", "arguments"
+)
 # Each word as a draw from (low, high) that went through torch's `exp`, which is not libm's.
 EXPONENTIALS = np.dtype([("low", np.float64), ("high", np.float64), ("values", np.int64)])
 _TWO_WORDS = 2**28  # torch takes two words for a bound from here on
@@ -124,7 +127,7 @@ def is_at_most(words: Words, chance: float) -> bool:
 @_method
 def uniform(words: Words, low: float, high: float) -> float:
     if not -1e30 < low <= high < 1e30:
-        raise ValueError
+        _state(words).is_refused = True
     fraction, span = _fraction(_state(words)), f32(high) - f32(low)
     if _state(words).rounds_once:
         return f64(_fused_multiply_add(fraction, span, f32(low)))
@@ -144,7 +147,8 @@ def log_uniform(words: Words, low: float, high: float) -> float:
 @_method
 def below(words: Words, bound: int) -> int:
     if not 1 <= bound < _TWO_WORDS:
-        raise ValueError
+        _state(words).is_refused = True
+        return 0
     return _word(_state(words)) % int(bound)
 
 
@@ -200,6 +204,6 @@ def draw_loop() -> Callable[..., int]:
                 at += len(arguments)
                 if is_due and not call(header[SAMPLER], state_at, row_at + 8 * header[FIRST_RESULT], 0, 0):
                     return 0
-        return 1
+        return not state.is_refused
 
     return run

@@ -1,7 +1,7 @@
-"""The hand-written vector code: a few primitives, each beside its portable twin.
+"""The hand-written vector code: a few primitives, each beside its scalar version.
 
-They take flat arrays and offsets into them. A twin touches exactly the elements that its primitive
-does, so a run of the twins under Numba's bounds checks vouches for both.
+They take flat arrays and offsets into them. A scalar version touches exactly the elements that its
+primitive does, so a run of those under Numba's bounds checks vouches for both.
 """
 
 from collections.abc import Callable, Sequence

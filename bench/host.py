@@ -1,0 +1,104 @@
+"""The host's time for each sample, which no number of cores and no GPU can shorten.
+
+The images are so small that their pixels cost next to nothing.
+"""
+
+import argparse
+import functools
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from torch.utils.data import default_collate
+from torchvision.io import decode_jpeg, read_file
+from torchvision.transforms import v2
+
+import dalivision
+from tests.inputs import photos
+
+from .table import verify
+from .timing import machine, print_row, race, restart_keeping_memory
+from .workloads import NORM, crop, encode, randaugment, simclr
+
+SAMPLES = 256
+RECIPES = {"train": [*crop(8), *NORM], "simclr": simclr(8, 3), "randaugment": randaugment(8)}
+
+
+def pairs(images):
+    return [(image.clone() if torch.is_tensor(image) else image, n) for n, image in enumerate(images)]
+
+
+def loop(compose, load, samples):
+    return default_collate([compose(load(image), label) for image, label in samples])
+
+
+def on_the_cpu(folder, rounds):
+    paths = [Path(folder, f"{number}.jpg") for number in range(SAMPLES)]
+    for path, image in zip(paths, photos(SAMPLES, 24, 32), strict=True):
+        path.write_bytes(encode(image).numpy().tobytes())
+    tensors = pairs(photos(SAMPLES, 12, 16))
+    rows = {name: (recipe, recipe, lambda image: image, tensors) for name, recipe in RECIPES.items()}
+    train = RECIPES["train"]
+    rows["jpeg"] = (
+        [dalivision.Decode(), *train],
+        train,
+        lambda path: decode_jpeg(read_file(path)),
+        pairs(paths),
+    )
+    print_row("Workload", "torchvision", "dalivision", "Speed-up", is_heading=True)
+    for name, (our_recipe, their_recipe, load, samples) in rows.items():
+        calls = (
+            functools.partial(loop, v2.Compose(their_recipe), load),
+            dalivision.Compose(our_recipe).batch,
+        )
+        verify(name, *(lambda x, call=call: call(x)[0] for call in reversed(calls)), samples, "cpu")
+        theirs, ours = race({call: functools.partial(call, samples) for call in calls}, rounds).values()
+        print_row(
+            f"host-{name}",
+            f"{theirs * 1e6 / SAMPLES:,.0f}",
+            f"{ours * 1e6 / SAMPLES:.1f}",
+            f"{theirs / ours:.1f}x",
+        )
+
+
+def on_the_standin(rounds):
+    """The process's CPU time on all its threads, without the driver's cost."""
+    from tests.standin import cuda_standin, torch_cuda
+
+    samples = pairs(photos(SAMPLES, 12, 16))
+    torch_cuda.install(only_where_cuda_is_current=True)
+    print_row("Workload", "dalivision", "DALI runs", "Launches", "Copies", is_heading=True)
+    for name, recipe in RECIPES.items():
+        compose, times = dalivision.Compose(recipe, device="cuda"), []
+        for seed in range(rounds + 2):
+            torch.manual_seed(seed)
+            start = time.process_time()
+            compose.batch(samples)
+            times.append(time.process_time() - start)
+        with torch_cuda.record() as recording:
+            compose.batch(samples)
+        counts = (
+            len(recording.of(kind)) for kind in (cuda_standin.DaliRun, cuda_standin.Launch, cuda_standin.Copy)
+        )
+        print_row(f"gpu-{name}", f"{statistics.median(times[2:]) * 1e6 / SAMPLES:.0f}", *counts)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--standin", action="store_true", help="time the GPU branch, on the CUDA stand-in")
+    parser.add_argument("--rounds", type=int, default=15)
+    args = parser.parse_args()
+    restart_keeping_memory()
+    torch.set_num_threads(1)
+    print(f"{machine()}. Microseconds per sample at one thread.\n")
+    if args.standin:
+        on_the_standin(args.rounds)
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            on_the_cpu(folder, args.rounds)
+
+
+if __name__ == "__main__":
+    main()
