@@ -270,3 +270,62 @@ def test_a_generator_stands_in_for_the_global_one_on_each_thread(name):
 def test_a_generator_is_checked():
     with pytest.raises(TypeError, match=r"generator must be a torch\.Generator"):
         dalivision.Compose(CROP)(photo(), generator=0)
+
+
+@pytest.mark.parametrize("holder", [torch.nn.Buffer, lambda x: torch.nn.Parameter(x, requires_grad=False)])
+def test_a_modules_own_tensors_tell_plans_apart(holder):
+    for level in (0.5, 0.1):
+        normalize = v1.Normalize(*(holder(torch.full((3,), level)) for _ in range(2)))
+        assert_batch_ends_as_the_loop(Compose([normalize]), photos(4) / 255, 0)
+
+
+def test_an_edit_does_not_reach_the_plan_that_was_made_before_it():
+    resize = v2.Resize(19)
+    Compose([resize]).batch(photos(4))
+    resize.size[0] = 6
+    assert Compose([v2.Resize(19)]).batch(photos(4)).shape[-2] == 19
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        v2.RandomRotation(30, center=[float("nan"), 0.0]),
+        v2.RandomApply([v2.Resize((8, 8)), v2.Pad(10**6)], p=0),
+        v1.RandomErasing(p=0, value=[None]),
+        v2.RandAugment(num_ops=60),
+        v2.RandomResizedCrop(8, scale=(-9.0, 1.0)),
+        v2.RandomErasing(1, ratio=(0.0, 1.0)),
+    ],
+)
+def test_odd_arguments_end_as_in_a_loop(transform):
+    assert_batch_ends_as_the_loop(Compose([transform]), photos(4, 12, 14), 0)
+
+
+def test_a_loaders_batch_of_nothing_but_none():
+    assert list(dalivision.DataLoader([None] * 4, 4, collate_fn=list, transform=Decode())) == [[None] * 4]
+
+
+@pytest.mark.parametrize("make", [torch.clone, tv_tensors.Image, as_pil])
+def test_a_sample_that_no_step_touches_comes_back_as_it_is(make, in_turn):
+    compose, samples = Compose([v2.RandomHorizontalFlip()]), [make(image) for image in ragged()]
+    batched = attempt(lambda: compose.batch(samples, collate=False), [], 0).value
+    looped = attempt(lambda: list(map(compose, samples)), [], 0).value
+    kept = [result is sample for result, sample in zip(batched, samples, strict=True)]
+    assert kept == [result is sample for result, sample in zip(looped, samples, strict=True)]
+    assert (set(kept), in_turn) == ({False, True}, [])
+
+
+def test_pil_metadata_is_each_samples_own_and_goes_where_torchvisions_does():
+    samples = [as_pil(image) for image in ragged()]
+    for number, image in enumerate(samples):
+        image.info["number"] = number
+    round_trip = v2.RandomApply([v2.PILToTensor(), v2.ToPILImage()], p=1)
+    assert [image.info["number"] for image in Compose(CROP).batch(samples, collate=False)] == list(range(6))
+    assert not any(image.info for image in Compose([round_trip]).batch(samples, collate=False))
+
+
+def test_explain_leaves_a_lent_generator_alone():
+    generator = torch.Generator()
+    state = generator.get_state()
+    Compose([Compose(CROP).explain])(photo(), generator=generator)
+    assert torch.equal(generator.get_state(), state)

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch.utils.data import default_collate
 
@@ -148,14 +149,16 @@ class StagedBatch:
     def __init__(self, drawn: "plans.Drawn", settings: Settings) -> None:
         self._plan, self._fields, self._sources, self._table = drawn
         self._place, self._settings = self._plan.tracer.place, settings
+        self._may_share = True
 
     def each(self) -> list[Any]:
         run = self._plan.lowered.run
         tensors = render_lowered(lambda sources: run(sources, self._table, self._settings), self._sources)
+        results = list(map(functools.partial(as_kind, self._plan.picture), tensors, self._sources))
         columns = list(self._fields.columns)
-        columns[self._place] = list(
-            map(functools.partial(as_kind, self._plan.picture), tensors, self._sources)
-        )
+        for index in np.flatnonzero(self._table.matrix([self._may_share and self._plan.is_untouched], bool)):
+            results[index] = columns[self._place][index]
+        columns[self._place] = results
         return list(map(self._fields.sample, zip(*columns, strict=True)))
 
     def collated(self) -> Any:
@@ -184,3 +187,4 @@ class StagedBatch:
             each if place == self._place else copied(each) for place, each in enumerate(self._fields.columns)
         ]
         self._fields = self._fields._replace(columns=columns)  # type: ignore[arg-type]
+        self._may_share = False

@@ -148,7 +148,8 @@ def _describe_batching(
 def random_state_kept() -> Iterator[None]:
     """Restores the generators of torch, Python and NumPy, any of which a callable may draw from."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    states = {each: each.get_state() for each in (torch.default_generator, *cuda.generators_in_use())}
+    generators = (torch.default_generator, Draws().generator, *cuda.generators_in_use())
+    states = {each: each.get_state() for each in generators if each is not None}
     try:
         yield
     finally:

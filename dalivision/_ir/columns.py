@@ -29,7 +29,8 @@ class Scope:
     def __init__(self) -> None:
         self.conditions: list[Column] = []
         self.active = True  # which samples meet all the conditions
-        self.failures: list[tuple[bool, str]] = []
+        self.failures: list[tuple[bool, str]] = []  # the samples for which a requirement fails, and why
+        self.calls: list[Column] = []  # those of `mapped`, whose function may decline
 
     @contextlib.contextmanager
     def under(self, condition: "Column") -> Iterator[None]:
@@ -43,20 +44,28 @@ class Scope:
 
 def _binary(function: Callable[[Any, Any], Any], is_reflected: bool = False) -> Callable[..., "Column"]:
     def method(self: "Column", other: object) -> "Column":
-        return Column(self.scope, function, (other, self) if is_reflected else (self, other))
+        return _combined(self.scope, function, function, (other, self) if is_reflected else (self, other))
 
     return method
 
 
 class Column(_AnyNumber):
-    """`function(*arguments)` for each sample. One without a function is given to the table."""
+    """`function(*arguments)` for each sample. One without a function is given to the table.
 
-    __slots__ = ("arguments", "function", "scope")
+    `is_drawn` says that its values are not known until the batch has been drawn.
+    """
+
+    __slots__ = ("arguments", "function", "is_drawn", "scope")
 
     def __init__(
-        self, scope: Scope, function: Callable[..., Any] | None = None, arguments: tuple[object, ...] = ()
+        self,
+        scope: Scope,
+        function: Callable[..., Any] | None = None,
+        arguments: tuple[object, ...] = (),
+        is_drawn: bool = False,
     ) -> None:
         self.scope, self.function, self.arguments = scope, function, arguments
+        self.is_drawn: bool = is_drawn or any(type(each) is Column and each.is_drawn for each in arguments)
 
     def __bool__(self) -> bool:
         raise NotStaged("what it does depends on a drawn value, or on the image's size")
@@ -74,7 +83,7 @@ class Column(_AnyNumber):
     __gt__, __ge__ = _binary(operator.gt), _binary(operator.ge)
 
     def __neg__(self) -> "Column":
-        return Column(self.scope, operator.neg, (self,))
+        return _combined(self.scope, operator.neg, operator.neg, (self,))
 
 
 class Table:
@@ -87,11 +96,19 @@ class Table:
         """A column's array. Anything else is the same for all samples, and comes back as it is."""
         if type(value) is not Column:
             return value
-        array = self.known.get(value)
-        if array is None:
-            assert value.function is not None
-            array = self.known[value] = value.function(*[self[each] for each in value.arguments])
-        return array
+        known, pending = self.known, [value]
+        while pending:  # an expression may be deeper than Python's stack
+            column = pending.pop()
+            if column in known:
+                continue
+            if missing := [each for each in column.arguments if type(each) is Column and each not in known]:
+                pending += (column, *missing)
+            else:
+                assert column.function is not None
+                known[column] = column.function(
+                    *[known[x] if type(x) is Column else x for x in column.arguments]
+                )
+        return known[value]
 
     def of_samples(self, places: np.ndarray) -> "Table":
         """The table for some of the samples, which stay in order."""
@@ -109,11 +126,37 @@ class Table:
         return rows
 
 
+def _two_cases(arguments: Sequence[Any]) -> tuple[bool, list[Any], list[Any]] | None:
+    """A flag and the arguments for its two values, if that flag alone decides all of their columns.
+
+    A policy's magnitude with a drawn sign is such a column. What follows from it is worked out just once.
+    """
+    choices = [
+        each.arguments if each.function is np.where else () for each in arguments if not is_known(each)
+    ]
+    if not all(
+        each and each[0] is choices[0][0] and is_known(each[1]) and is_known(each[2]) for each in choices
+    ):
+        return None
+    if_true, if_false = (
+        [each if is_known(each) else each.arguments[side] for each in arguments] for side in (1, 2)
+    )
+    return choices[0][0], if_true, if_false
+
+
+def _combined(
+    scope: Scope, plain: Callable[..., Any], vectorized: Callable[..., Any], arguments: tuple[object, ...]
+) -> Any:
+    if cases := _two_cases(arguments):
+        return where(cases[0], plain(*cases[1]), plain(*cases[2]))
+    return Column(scope, vectorized, arguments)
+
+
 def _lifted(plain: Callable[..., Any], vectorized: Callable[..., Any]) -> Callable[..., Any]:
     def function(*arguments: object) -> Any:
         for argument in arguments:
             if type(argument) is Column:
-                return Column(argument.scope, vectorized, arguments)
+                return _combined(argument.scope, plain, vectorized, arguments)
         return plain(*arguments)
 
     return function
@@ -177,6 +220,8 @@ def mapped(function: Callable[..., Sequence[Any]], kinds: Sequence[type], *argum
     scope = next((each.scope for each in arguments if type(each) is Column), None)
     if scope is None:
         return function(*arguments)
+    if cases := _two_cases(arguments):
+        return [where(cases[0], *pair) for pair in zip(function(*cases[1]), function(*cases[2]), strict=True)]
 
     def evaluate(active: np.ndarray | bool, *values: np.ndarray | float) -> np.ndarray:
         count = next(len(each) for each in values if isinstance(each, np.ndarray))
@@ -193,4 +238,5 @@ def mapped(function: Callable[..., Sequence[Any]], kinds: Sequence[type], *argum
         return results[place].astype(_RESULT_DTYPES[kinds[place]], copy=False)
 
     whole = Column(scope, evaluate, (scope.active, *arguments))
+    scope.calls.append(whole)
     return [Column(scope, part, (whole, place)) for place in range(len(kinds))]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from .._base.errors import NotStaged
-from .columns import is_known, where
+from .columns import both, is_known, where
 
 
 class Arithmetic(Enum):
@@ -247,6 +247,18 @@ def when(flag: bool, *steps: Step) -> tuple[Step, ...]:
     if is_known(flag):
         return steps if flag else ()
     return (Switch(((flag, steps),)),)
+
+
+def takes_any(steps: Iterable[Step], ignored: tuple[type, ...] = ()) -> bool:
+    """Which samples go through any of these steps, other than those of the ignored kinds."""
+    flag = False
+    for step in steps:
+        if type(step) is Switch:
+            for own, branch in step.branches:
+                flag = flag | both(own, takes_any(branch, ignored))
+        elif type(step) not in ignored:
+            return True
+    return flag
 
 
 def form_after(form: Form, steps: Iterable[Step]) -> Form:

@@ -30,7 +30,7 @@ class DrawProgram:
     def add(self, sampler: Sampler, arguments: Sequence[float]) -> tuple[Column, ...]:
         tests = [word for condition in self._scope.conditions for word in self._test(condition)]
         registers = [self._register(argument) for argument in arguments]
-        results = tuple(Column(self._scope) for _ in sampler.kinds)
+        results = tuple(Column(self._scope, is_drawn=True) for _ in sampler.kinds)
         header = (
             native.sampler_address(sampler.function),
             len(tests) // 2,
@@ -41,10 +41,11 @@ class DrawProgram:
         for result, kind in zip(results, sampler.kinds, strict=True):
             self._results[result] = (self._register(0), kind)
         self._most_words += sampler.most_words
-        if sampler.ends_in_log_range:
-            if not -80 < arguments[-2] <= arguments[-1] < 80:
-                raise NotStaged("its ratios are out of order, or out of range")
-            self._log_ranges.add((arguments[-2], arguments[-1]))
+        if sampler.is_window:
+            _, _, *bounds, log_low, log_high = arguments
+            if not (min(bounds) >= 0 and -80 < log_low <= log_high < 80):
+                raise NotStaged("its scale or its ratio is out of order, or out of range")
+            self._log_ranges.add((log_low, log_high))
         return results
 
     def _test(self, condition: Column) -> tuple[int, int]:
@@ -60,16 +61,10 @@ class DrawProgram:
             raise NotStaged("one of its arguments is not a plain number")
         if type(value) is Column and value in self._results:
             return self._results[value][0]
-        if self._is_drawn(value, set()):
+        if type(value) is Column and value.is_drawn:
             raise NotStaged("its draws depend on a size that an earlier draw decides")
         self._inputs.append(value)
         return len(self._inputs) - 1
-
-    def _is_drawn(self, value: object, seen: set[Column]) -> bool:
-        if type(value) is not Column or value in seen:
-            return False
-        seen.add(value)
-        return value in self._results or any(self._is_drawn(each, seen) for each in value.arguments)
 
     def run(self, table: Table, generator: torch.Generator) -> np.ndarray:
         """Puts the draws in the table, and returns the words that they took. The generator does not move."""

@@ -19,7 +19,7 @@ from .samplers import Sampler
 from .tracer import Body, Result, Tracer
 
 if availability.UNAVAILABLE_REASON is None:
-    from .._backends.cpu.files import open_file
+    from .._backends.files import open_file
 
 
 class Observer(Protocol):

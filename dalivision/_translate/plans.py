@@ -1,5 +1,6 @@
 """A batch's one trace, kept for the next batch that is like it, and the draws that are made from it."""
 
+import copy
 import enum
 import math
 import operator
@@ -13,7 +14,7 @@ import PIL.Image
 import torch
 
 from .._backends.backend import Lowered, Sources
-from .._backends.cpu.files import open_files
+from .._backends.files import open_files
 from .._backends.render import backend_for
 from .._base.errors import Declined, NotStaged
 from .._base.forks import no_fork
@@ -21,8 +22,9 @@ from .._base.options import Settings, Transform
 from .._base.versions import must_return_subclass
 from .._io.encoded import is_encoded
 from .._io.frames import as_rows
-from .._ir.columns import Table
+from .._ir.columns import Table, both, negated
 from .._ir.picture import Picture
+from .._ir.steps import takes_any
 from . import bulk
 from .draws import Draws, has_usual_defaults
 from .fallback import describe, untranslated
@@ -32,7 +34,7 @@ from .staged import Staged
 from .survey import Fields, fields_of, images_of
 
 _MOST_PLANS, _MOST_TRIES, _LARGEST_ATTRIBUTE = 64, 3, 1024
-_MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module())) | {"transforms"}
+_MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module())) - {"_parameters", "_buffers"} | {"transforms"}
 _ATOMS = (
     int,
     float,
@@ -51,6 +53,7 @@ class Plan(NamedTuple):
     tracer: Staged
     picture: Picture
     lowered: Lowered
+    is_untouched: bool  # which samples torchvision would return as they came
 
 
 class Drawn(NamedTuple):
@@ -103,11 +106,11 @@ def plan_for(
 
 
 def _trace(
-    transforms: Sequence[Transform], sample: Sample, firsts: list[object], settings: Settings
+    transforms: Sequence[Transform], sample: Sample, firsts: list[Any], settings: Settings
 ) -> Plan | str:
     tracer = Staged(sample, settings)
     try:
-        tracer.trace(transforms)
+        tracer.trace(copy.deepcopy(list(transforms)))  # the plan outlives edits to them
     except (NotStaged, Declined) as refusal:
         return f"of {describe(tracer.transform)}: {refusal}"
     try:
@@ -117,8 +120,13 @@ def _trace(
             for leaf, first in zip(sample.leaves, firsts, strict=False)
         ):
             raise NotStaged("the sample is not one image with plain labels")
+        first = firsts[tracer.place]
+        keeps_type = picture.keeps_info or (
+            type(first) is picture.kind and first.device == picture.device and tracer.exif_option is None
+        )
         sample.close_as(None)  # the plan must not keep the caller's data alive
-        return Plan(tracer, picture, backend_for(picture.device, settings).lower(picture))
+        is_untouched = both(keeps_type, negated(takes_any(picture.steps)))
+        return Plan(tracer, picture, backend_for(picture.device, settings).lower(picture), is_untouched)
     except (NotStaged, Declined) as refusal:
         return str(refusal)
 
@@ -134,6 +142,9 @@ def draw(plan: Plan, fields: Fields, draws: Draws, settings: Settings) -> Drawn:
         table = Table(len(sources), {tracer.height: sizes[:, 0], tracer.width: sizes[:, 1]})
         try:
             words = tracer.program.run(table, generator)
+            with np.errstate(all="ignore"):
+                for call in tracer.scope.calls:
+                    table[call]
             failures = table.matrix([failure for failure, _ in tracer.scope.failures], np.bool_).any(axis=0)
         except Declined as refusal:
             raise NotStaged(str(refusal)) from None
@@ -175,7 +186,7 @@ def _value_of(value: Any) -> object:
         return type(value), *map(_value_of, value)
     if isinstance(value, dict):
         return dict, *map(_value_of, value.items())
-    is_array = isinstance(value, np.ndarray) or (type(value) is torch.Tensor and not value.requires_grad)
+    is_array = isinstance(value, np.ndarray) or (isinstance(value, torch.Tensor) and not value.requires_grad)
     if is_array and math.prod(value.shape) <= _LARGEST_ATTRIBUTE:
         return type(value), value.dtype, _value_of(value.tolist())
     raise NotStaged(f"a transform holds a {type(value).__name__}, which might change unnoticed")

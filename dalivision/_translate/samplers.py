@@ -16,11 +16,11 @@ class Sampler(NamedTuple):
     function: Callable[..., tuple[float, ...]]
     kinds: tuple[type, ...]
     most_words: int  # of the generator, for one call
-    ends_in_log_range: bool  # whether its last two arguments are the bounds of a `log_uniform`
+    is_window: bool  # it takes a size, bounds of area and aspect, and last those of a `log_uniform`
 
 
-def sampler(*kinds: type, most_words: int = 1, ends_in_log_range: bool = False) -> Callable[..., Sampler]:
-    return lambda function: Sampler(function, kinds, most_words, ends_in_log_range)
+def sampler(*kinds: type, most_words: int = 1, is_window: bool = False) -> Callable[..., Sampler]:
+    return lambda function: Sampler(function, kinds, most_words, is_window)
 
 
 @sampler(bool)
@@ -62,7 +62,7 @@ def crop_corner(draws: Draws, spare_rows: int, spare_columns: int, draws_both: b
     return top, draws.below(spare_columns + 1) if spare_columns or is_forced else 0
 
 
-@sampler(int, int, int, int, most_words=22, ends_in_log_range=True)
+@sampler(int, int, int, int, most_words=22, is_window=True)
 def crop_window(
     draws: Draws,
     height: int,
@@ -87,7 +87,7 @@ def crop_window(
     return int(height - rows) // 2, int(width - columns) // 2, rows, columns
 
 
-@sampler(bool, int, int, int, int, most_words=22, ends_in_log_range=True)
+@sampler(bool, int, int, int, int, most_words=22, is_window=True)
 def erased_window(
     draws: Draws,
     height: int,

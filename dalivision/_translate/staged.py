@@ -1,11 +1,12 @@
 """The tracer that takes a whole batch at once. It draws nothing, and records what to draw and what to do."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
 
-from .._base.errors import NotStaged
+from .._base.errors import Declined, NotStaged
 from .._base.options import Settings
 from .._io.encoded import Encoded
 from .._ir.columns import Column, Scope, is_known, negated, require
@@ -17,6 +18,8 @@ from .registry import Api
 from .sample import Sample
 from .samplers import Sampler
 from .tracer import Body, Op, Result, Tracer
+
+_BESIDE_THE_STEPS = operator.attrgetter("kind", "keeps_info", "lead", "selection")
 
 
 class Staged(Tracer):
@@ -76,9 +79,13 @@ class Staged(Tracer):
         picture = self.only_picture()
         before = picture.copy()
         with self.scope.under(flag):
-            body()
-        after = self.only_picture()
-        if (after.kind, after.lead, after.selection) != (before.kind, before.lead, before.selection):
+            try:
+                body()
+            except (NotStaged, Declined):
+                raise
+            except Exception as error:  # Eager raises it, if a sample takes this branch
+                raise NotStaged(f"a branch raises {error!r}") from error
+        if _BESIDE_THE_STEPS(self.only_picture()) != _BESIDE_THE_STEPS(before):
             raise NotStaged("it changes the type or the frames of some samples only")
         steps = picture.steps[len(before.steps) :]
         picture.restore(before)

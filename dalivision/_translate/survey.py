@@ -40,6 +40,8 @@ def fields_of(samples: Sequence[Any] | torch.Tensor) -> Fields:
             raise NotStaged("the rows of the batch are not plain tensors")
         return Fields([samples.as_subclass(torch.Tensor)], None, (), (torch.Tensor,))  # type: ignore[list-item]
     container = type(samples[0])
+    if samples[0] is None:
+        raise NotStaged("a sample is None")
     if container not in (tuple, list, dict):
         return Fields([samples], None, (), (_kind_of(samples),))
     if len(set(map(type, samples))) > 1 or len(set(map(tuple if container is dict else len, samples))) > 1:

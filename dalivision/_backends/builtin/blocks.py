@@ -1,13 +1,12 @@
 """The steps of a batch that was traced once, as a flat list of blocks that each sample takes or skips."""
 
 import functools
-import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..._base.errors import NotStaged
 from ..._ir.columns import both, negated, where
-from ..._ir.steps import Convert, Crop, Equalize, Flip, Form, Mix, Normalize, Step, Switch
+from ..._ir.steps import Convert, Crop, Equalize, Flip, Form, Mix, Normalize, Step, Switch, takes_any
 from .graphs import nodes_of
 from .ops.operator import Operator
 from .stages import Chain, operators_of
@@ -85,7 +84,7 @@ def _with_each_samples_fusion(fused: Sequence[Step]) -> list[Step]:
         while first >= 0 and isinstance(steps[first], Switch | Crop | Flip):
             first -= 1
         if first >= 0 and type(convert := steps[first]) is Convert and convert.normalize is None:
-            is_apart = _computes(steps[first + 1 : last])
+            is_apart = takes_any(steps[first + 1 : last], ignored=(Crop, Flip))  # fusion moves those away
             early = _only_if(negated(is_apart), normalize)
             steps[first] = Convert(convert.dtype, convert.factor, convert.divisor, early)
             steps[last] = _only_if(is_apart, normalize)
@@ -96,14 +95,6 @@ def _converts(step: Step) -> bool:
     if type(step) is Switch:
         return any(_converts(each) for _, branch in step.branches for each in branch)
     return isinstance(step, Convert | Normalize)
-
-
-def _computes(steps: Sequence[Step]) -> bool:
-    """Which samples get more from these steps than crops and flips, which fusion moves out of the way."""
-    if not all(isinstance(step, Switch | Crop | Flip) for step in steps):
-        return True
-    branches = [branch for step in steps if type(step) is Switch for branch in step.branches]
-    return functools.reduce(operator.or_, (both(flag, _computes(own)) for flag, own in branches), False)
 
 
 def _only_if(flag: bool, normalize: Normalize) -> Normalize:

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 import PIL.Image
 
-from ..._io.encoded import Encoded, EncodedItem, JpegHeader, inspect, name_of, read
-from .native.jit import as_function
-from .native.jpeg import HEADER, jpeg_headers
-from .native.reading import FILE, file_collector, file_reader
+from .._io.encoded import Encoded, EncodedItem, JpegHeader, inspect, name_of, read
+from .cpu.native.jit import as_function
+from .cpu.native.jpeg import HEADER, jpeg_headers
+from .cpu.native.reading import FILE, file_collector, file_reader
 
 _FILES_PER_READER = 16  # fewer are read from the page cache sooner than a thread starts
 
