@@ -63,14 +63,17 @@ def main():
     restart_keeping_memory()
     torch.set_num_threads(1)
     print("Microseconds per image at one thread. The floor is the time to fill the output.\n")
-    print_row("Workload", *map(str.capitalize, PHASES), "Floor", is_heading=True)
+    print_row("Workload", *map(str.capitalize, PHASES), "Floor", "Serial", "Cores fed", is_heading=True)
     for name in names:
         call, value = our_call(WORKLOADS[name]), WORKLOADS[name].make_input()
         output = call(value)
         images = len(output) if output.ndim > 3 else 1
         floor = race({"fill": functools.partial(output.fill_, 1)}, 31)["fill"]
         phases = split(call, value, WORKLOADS[name].call == "each", 41)
-        print_row(name, *(f"{s * 1e6 / images:,.1f}" for s in (*phases, floor)))
+        running = phases[PHASES.index("running")]
+        serial = sum(phases) - running
+        times = (f"{seconds * 1e6 / images:,.1f}" for seconds in (*phases, floor, serial))
+        print_row(name, *times, f"{(serial + running) / serial:.0f}")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import io
 import random
 
+import numpy as np
 import PIL.Image
 import pytest
 import torch
@@ -290,3 +291,15 @@ def test_any_iterable_will_do_and_may_edit_a_transform():
 def test_the_return_type_of_tv_tensors_is_followed():
     with tv_tensors.set_return_type("TVTensor"):
         assert type(assert_equals_the_loop(dalivision.Compose([*CROP, *NORM]), photos(3))) is tv_tensors.Image
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_samples_of_one_form_that_are_traced_in_turn(case):
+    """Many of these draw what an earlier sample did, and take its steps."""
+    compose, images = dalivision.Compose([case.transform, v2.RandomVerticalFlip()]), photos(6, 66, 74)
+    arrays = [np.full((2, 2), n, np.uint8) for n in range(6)]
+    for samples in (
+        [*images, *(images / 255), *map(as_pil, images), *map(tv_tensors.Image, images)],
+        [(torch.tensor(0), as_pil(image), array) for image, array in zip(images, arrays, strict=True)],
+    ):
+        assert_batch_ends_as_the_loop(compose, accepted_by_torchvision([case.transform], samples, [1]), 1)

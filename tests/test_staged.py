@@ -82,14 +82,19 @@ def test_the_catalogue(case, lowering, in_turn):
 CONTAINERS = {
     "bare": lambda image, n: image,
     "pair": lambda image, n: (image, n),
-    "list": lambda image, n: [image, np.float32(n), torch.full((2,), n), str(n)],
+    "list": lambda image, n: [
+        image,
+        np.float32(n),
+        n if type(image) is np.ndarray else torch.full((2,), n),
+        str(n),
+    ],
     "dict": lambda image, n: {"label": n, "image": image, "name": str(n)},
 }
 
 
 @pytest.mark.parametrize("lowering", EACH_LOWERING)
 @pytest.mark.parametrize("container", CONTAINERS)
-@pytest.mark.parametrize("kind", ["tensor", "image", "video", "pil", "bytes", "path"])
+@pytest.mark.parametrize("kind", ["tensor", "image", "video", "pil", "array", "bytes", "path"])
 def test_samples_in_each_container(kind, container, lowering, in_turn, tmp_path):
     def as_path(image):
         (path := tmp_path / f"снимок {image.shape[-1]}.jpg").write_bytes(encoded(image))
@@ -100,10 +105,11 @@ def test_samples_in_each_container(kind, container, lowering, in_turn, tmp_path)
         "image": tv_tensors.Image,
         "video": lambda image: tv_tensors.Video(torch.stack([image, image.flip(0)])),
         "pil": as_pil,
+        "array": lambda image: image.permute(1, 2, 0).numpy(),
         "bytes": encoded,
         "path": as_path,
     }[kind]
-    first = Decode() if kind in ("bytes", "path") else v2.PILToTensor()
+    first = Decode() if kind in ("bytes", "path") else v2.ToImage()
     recipe = [first, *CROP, v2.RandomApply([v2.ColorJitter(0.4, 0.4), v2.RandomErasing()]), *NORM]
     compose = Compose(recipe, num_threads=2, **LOWERINGS[lowering])
     samples = [CONTAINERS[container](make(image), n) for n, image in enumerate(ragged() * 6)]
@@ -329,3 +335,11 @@ def test_explain_leaves_a_lent_generator_alone():
     state = generator.get_state()
     Compose([Compose(CROP).explain])(photo(), generator=generator)
     assert torch.equal(generator.get_state(), state)
+
+
+@pytest.mark.parametrize("convert", [v1.ToTensor(), v2.ToImage(), v2.ToPILImage()])
+def test_arrays_of_each_kind_and_an_odd_one_among_them(convert):
+    compose, rgb = Compose([convert, v2.RandomVerticalFlip()]), noise(5, 6, 3).numpy()
+    kinds = [rgb, rgb[..., 0], rgb[..., :1], rgb / np.float32(255), rgb[::-1], rgb.astype(np.int32), rgb[:0]]
+    for usual, odd in itertools.product(kinds, kinds):
+        assert_batch_ends_as_the_loop(compose, [usual, usual, odd, usual], 0)

@@ -19,7 +19,7 @@ from .._io.frames import copied
 from .._ir.picture import Picture
 from .._translate.batch import Batch
 from .._translate.draws import Draws
-from .._translate.eager import Eager
+from .._translate.eager import Remembering
 from .._translate.sample import Sample
 from .collate import as_batch, check_sizes, collate_pictures, has_custom_collation, is_stackable
 
@@ -109,7 +109,7 @@ def _traced(
     sample = Sample(value[0] if is_split else value, batch.settings.device)
     if type(value) is Picture:
         sample.open()
-    Eager(sample, batch, place).trace(transforms)
+    Remembering(sample, batch, place).trace(transforms)
     sample.open()
     if is_split:
         sample.open_as(getattr(value, "_make", type(value))((sample.value(), *value[1:])))

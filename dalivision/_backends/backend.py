@@ -37,8 +37,8 @@ class Backend(Protocol):
     name: str  # as `explain` shows it
     breaks_ties_exactly: bool  # whether a nearest warp picks torchvision's pixel, as a mask needs
 
-    def check(self, step: Step, form: Form) -> None:
-        """Declines a step, on frames of `form`, that it cannot compute within the parity contract."""
+    def check(self, steps: Sequence[Step], form: Form) -> None:
+        """Declines steps, on frames of `form`, that it cannot compute within the parity contract."""
 
     def schedule(self, picture: Picture, settings: Settings) -> Schedule:
         """What `run` would do for this picture alone."""

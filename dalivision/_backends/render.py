@@ -133,6 +133,8 @@ def _decode_refused(sources: Iterable[object]) -> dict[int, Pixels]:
 
 def _run_each(pictures: Sequence[Picture], settings: Settings) -> list[torch.Tensor]:
     backends = [_backend_of(picture, settings) for picture in pictures]
+    if len(set(backends)) == 1:
+        return backends[0].run(pictures, settings)
     results = {
         backend: iter(
             backend.run([p for p, b in zip(pictures, backends, strict=True) if b is backend], settings)

@@ -117,7 +117,12 @@ def _borrow_pixels(image: PIL.Image.Image) -> Memory | None:
 def as_tensor(source: Pixels) -> torch.Tensor:
     if isinstance(source, torch.Tensor):
         return source
-    return torch.from_numpy(np.atleast_3d(np.array(source))).permute(2, 0, 1)
+    return from_array(np.array(source))
+
+
+def from_array(array: np.ndarray) -> torch.Tensor:
+    """A CHW view of an HW or HWC array."""
+    return torch.from_numpy(array[None] if array.ndim == 2 else array.transpose(2, 0, 1))
 
 
 def as_pil(frame: torch.Tensor, info: Mapping[Any, object]) -> PIL.Image.Image:

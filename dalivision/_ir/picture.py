@@ -161,8 +161,10 @@ class Picture:
         new.start = new.form = self.start._replace(height=height, width=width)
         return new
 
-    def extend(self, steps: Sequence[Step]) -> None:
-        self.steps, self.form, self.original = (*self.steps, *steps), form_after(self.form, steps), None
+    def extend(self, steps: Sequence[Step], form: Form | None = None) -> None:
+        """`form` is the one after the steps, if that is known."""
+        self.steps, self.original = (*self.steps, *steps), None
+        self.form = form or form_after(self.form, steps)
 
     def become(self, kind: type) -> None:
         if kind is not self.kind:

@@ -1,9 +1,10 @@
 """The vocabulary that transforms are translated into: small records that say what to compute, never where.
 
 A step acts on each frame on its own. When a batch is traced once, a step's numbers may be columns.
+No step is ever changed. They are not frozen only because that triples the time to make one.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
@@ -35,12 +36,12 @@ class Form(NamedTuple):
         return self.channels * self.height * self.width
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Copy:
     """Changes no pixel, but keeps the result from being a view of the input."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Crop:
     """A window that lies inside the frame."""
 
@@ -50,7 +51,7 @@ class Crop:
     width: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Pad:
     """A window that may reach outside the frame. `fill` has one value for each channel."""
 
@@ -62,7 +63,7 @@ class Pad:
     fill: tuple[float, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Flip:
     horizontal: bool
     vertical: bool
@@ -71,7 +72,7 @@ class Flip:
 NO_FLIP = Flip(False, False)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Resize:
     """Scales to `height` x `width`, keeps only `window` of that, and then flips it."""
 
@@ -84,7 +85,7 @@ class Resize:
     flip: Flip = NO_FLIP
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Warp:
     """Samples the frame where `matrix` sends each output pixel.
 
@@ -99,7 +100,7 @@ class Warp:
     fill: tuple[float, ...] | None
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Erase:
     """Overwrites a window with `values`, of shape (channels, 1, 1) or (channels, height, width)."""
 
@@ -107,7 +108,7 @@ class Erase:
     values: torch.Tensor
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Convert:
     """`value * factor / divisor` as `dtype`, truncated if that is uint8, and then `normalize`."""
 
@@ -117,81 +118,81 @@ class Convert:
     normalize: "Normalize | None" = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Normalize:
     mean: tuple[float, ...]
     std: tuple[float, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Channels:
     """Output channel i is input channel `order[i]`."""
 
     order: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Gray:
     arithmetic: Arithmetic
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Brightness:
     factor: float
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Contrast:
     factor: float
     arithmetic: Arithmetic
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Saturation:
     factor: float
     arithmetic: Arithmetic
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Hue:
     turn: float
     arithmetic: Arithmetic
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Sharpness:
     factor: float
     arithmetic: Arithmetic
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Solarize:
     """Inverts the values from `threshold` up."""
 
     threshold: float
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Invert:
     pass
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Posterize:
     bits: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Autocontrast:
     arithmetic: Arithmetic
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Equalize:
     """Flattens each channel's histogram. Floats are first cut down to 256 levels."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Blur:
     """A Gaussian blur over a window of odd sides, with reflected borders."""
 
@@ -200,12 +201,12 @@ class Blur:
     sigma: float
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Jpeg:
     quality: int
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Mix:
     """A weighted sum of the frame and of what each branch makes of it.
 
@@ -216,7 +217,7 @@ class Mix:
     weights: torch.Tensor
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Switch:
     """Each sample of a batch goes through the branch whose flag is true for it, if any. At most one is."""
 
@@ -278,6 +279,17 @@ def form_after(form: Form, steps: Iterable[Step]) -> Form:
             channels = len(step.order) if type(step) is Channels else 1
         form = tuple.__new__(Form, (channels, height, width, dtype))  # twice as fast as Form(...)
     return form
+
+
+def with_forms(steps: Iterable[Step], form: Form) -> Iterator[tuple[Step, Form]]:
+    """Each step, those in branches too, and the form that it takes."""
+    for step in steps:
+        if type(step) is Switch:
+            for _, branch in step.branches:
+                yield from with_forms(branch, form)
+        else:
+            yield step, form
+        form = form_after(form, (step,))
 
 
 def _size_after_switch(form: Form, switch: Switch) -> tuple[int, int]:

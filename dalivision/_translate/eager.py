@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -14,22 +14,14 @@ from .._ir.picture import Picture
 from . import samplers
 from .batch import Batch
 from .fallback import Fallback, add_hint, describe
-from .sample import Sample
+from .outcomes import Drawn, Fork, Outcome, grown
+from .registry import Rule
+from .sample import Sample, exact_type
 from .samplers import Sampler
-from .tracer import Body, Result, Tracer
+from .tracer import Body, Observer, Result, Tracer
 
 if availability.UNAVAILABLE_REASON is None:
     from .._backends.files import open_file
-
-
-class Observer(Protocol):
-    """Is told what happens to a sample that is traced only to be looked at. `strict` does not stop that."""
-
-    def entered(self, transform: Transform, sample: Sample) -> None: ...
-
-    def fell_back(self, fallback: Fallback) -> None: ...
-
-    def computed(self, pictures: Sequence[Picture]) -> None: ...
 
 
 class Eager(Tracer):
@@ -38,8 +30,8 @@ class Eager(Tracer):
     def __init__(
         self, sample: Sample, batch: Batch, place: int | None = None, observer: Observer | None = None
     ) -> None:
-        super().__init__(sample, batch.settings)
-        self._batch, self._place, self._observer = batch, place, observer
+        super().__init__(sample, batch.settings, observer)
+        self._batch, self._place = batch, place
 
     def finish(self) -> Any:
         """Computes the sample, and returns its value as torchvision has it."""
@@ -50,13 +42,8 @@ class Eager(Tracer):
             sample.close_as(sample.with_results(self.compute(sample.pictures())))
         return sample.value()
 
-    def enter(self, transform: Transform) -> None:
-        self.transform = transform
-        if self._observer is not None:
-            self._observer.entered(transform, self.sample)
-
     def runs_as(self, settings: Settings) -> bool:
-        return settings == self.settings or (settings.strict and self._observer is not None)
+        return settings == self.settings or (settings.strict and self.observer is not None)
 
     def draw(self, sampler: Sampler, *arguments: float) -> tuple[Any, ...]:
         return sampler.function(self._batch.draws, *arguments)
@@ -91,13 +78,13 @@ class Eager(Tracer):
         return self.sample.picture(open_file(self.sample.leaves[index], self._place, apply_exif_orientation))
 
     def compute(self, pictures: Sequence[Picture]) -> list[Any]:
-        if self._observer is not None:
-            self._observer.computed(pictures)
+        if self.observer is not None:
+            self.observer.computed(pictures)
         return render(pictures, self.settings)
 
     def record_fallback(self, fallback: Fallback) -> None:
-        if self._observer is not None:
-            self._observer.fell_back(fallback)
+        if self.observer is not None:
+            self.observer.fell_back(fallback)
         elif self.settings.strict and not fallback.by_design:
             raise UnsupportedTransform(
                 f"{describe(self.transform)} would run in torchvision: {fallback.reason}. "
@@ -125,6 +112,57 @@ class Eager(Tracer):
         self.sample.replace(index, function(self.compute([leaf])[0] if type(leaf) is Picture else leaf))
         self.record_fallback(fallback)
         self.sample.retarget()
+
+
+class Remembering(Eager):
+    """For a sample of a batch: it takes an earlier sample's steps if it draws what that one drew."""
+
+    def __init__(self, sample: Sample, batch: Batch, place: int) -> None:
+        super().__init__(sample, batch, place)
+        self._path: list[Drawn] = []  # the current transform's draws
+        self._replayed = 0  # how many of those its translator has been given
+        self._is_plain = False  # whether it has done nothing but draw with samplers, and add steps
+
+    def translate(self, rule: Rule, transform: Transform) -> None:
+        picture, batch = self.sample.only, self._batch
+        if picture is None or not rule.needs_picture or vars(transform).get("inplace"):
+            self._is_plain = False
+            rule.translate(transform, self)
+            return
+        key = (id(transform), picture.form, picture.lead, exact_type(picture), picture.device)
+        node, path = batch.outcomes.get(key), []
+        while type(node) is Fork:
+            results = node.sampler.function(batch.draws, *node.arguments)
+            path.append((node.sampler, node.arguments, results))
+            node = node.following.get(results)
+        if type(node) is Outcome:
+            if node.steps:
+                picture.extend(node.steps, node.form)
+            picture.become(node.kind)
+            return
+        self._path, self._replayed, self._is_plain = path, 0, True
+        count, lead = len(picture.steps), picture.lead
+        rule.translate(transform, self)
+        if self._is_plain and self.sample.only is picture and picture.lead is lead:
+            outcome = Outcome(picture.steps[count:], picture.form, picture.kind)
+            batch.outcomes[key] = grown(batch.outcomes.get(key), path, outcome)
+        self._path, self._replayed, self._is_plain = [], 0, False
+
+    def draw(self, sampler: Sampler, *arguments: float) -> tuple[Any, ...]:
+        if self._replayed == len(self._path):
+            results = sampler.function(self._batch.draws, *arguments)
+            self._is_plain &= float not in sampler.kinds and not sampler.is_window  # or it will not recur
+            self._path.append((sampler, arguments, results))
+        self._replayed += 1
+        return self._path[self._replayed - 1][2]
+
+    def draw_with(self, function: Callable[[], Result]) -> Result:
+        self._is_plain = False
+        return super().draw_with(function)
+
+    def compute(self, pictures: Sequence[Picture]) -> list[Any]:
+        self._is_plain = False  # each fallback comes this way too
+        return super().compute(pictures)
 
 
 class EveryBranch(Eager):

@@ -92,7 +92,8 @@ def plan_for(
         torch.is_autocast_enabled("cpu"),
         torch.is_autocast_enabled("cuda"),
     )
-    key = (recipe, fields[1:], is_split, image, context)
+    arrays = tuple((x.dtype, x.ndim, x.shape[2:]) for x in firsts if type(x) is np.ndarray)
+    key = (recipe, fields[1:], is_split, image, arrays, context)
     with no_fork(), _plans_lock:
         plan = _plans.pop(key, None)
     plan = plan or _trace(transforms, sample, firsts, settings)
@@ -156,7 +157,7 @@ def draw(plan: Plan, fields: Fields, draws: Draws, settings: Settings) -> Drawn:
 
 
 def _files_of(items: Sequence[Any], exif_option: bool, settings: Settings) -> tuple[Sources, np.ndarray]:
-    if isinstance(items[0], torch.Tensor) and not all(map(is_encoded, items)):
+    if isinstance(items[0], torch.Tensor | np.ndarray) and not all(map(is_encoded, items)):
         raise NotStaged("a sample holds no file")
     try:
         files = open_files(items, exif_option, settings.threads)

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 
 from .._base.errors import Declined, NotStaged
@@ -111,11 +112,19 @@ class Staged(Tracer):
         super().apply_to(index, op, arguments)
 
     def open_file(self, index: int, apply_exif_orientation: bool) -> Picture:
-        # Whether a tensor is a file depends on each one's shape.
-        if self.picture or any(isinstance(leaf, torch.Tensor) for leaf in self.sample.leaves[:index]):
+        # Whether an array is a file depends on each one's shape.
+        if self.picture or any(
+            isinstance(leaf, torch.Tensor | np.ndarray) for leaf in self.sample.leaves[:index]
+        ):
             raise NotStaged("the sample is not one file with plain labels")
         self.exif_option = apply_exif_orientation
         return self._stand_for_all(self.sample.picture(Encoded(b"", "", 1, 1, False)), index)
+
+    def open_array(self, index: int) -> Picture:
+        example = super().open_array(index)
+        if self.picture or example.unsupported_reason:
+            raise NotStaged("the sample is not one image with plain labels")
+        return self._stand_for_all(example, index)
 
     def compute(self, pictures: Sequence[Picture]) -> NoReturn:
         raise NotStaged("it needs the pixels so far")

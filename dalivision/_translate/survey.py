@@ -11,11 +11,11 @@ from torchvision import tv_tensors
 
 from .._backends.backend import Sources
 from .._base.errors import NotStaged
-from .._io.frames import as_rows
+from .._io.frames import as_rows, from_array
 from .._ir.picture import PIL_IMAGE
 
 _LABELS = (int, float, str, bytes, bytearray, memoryview, type(None), np.generic, os.PathLike)
-_ARRAYS = (torch.Tensor, tv_tensors.Image, tv_tensors.Video)
+_ARRAYS = (torch.Tensor, tv_tensors.Image, tv_tensors.Video, np.ndarray)
 _TRAITS = operator.attrgetter("dtype", "device", "layout", "ndim", "requires_grad", "is_nested")
 _UNLIKE = "the samples differ in more than their heights and widths"
 
@@ -74,7 +74,9 @@ def images_of(column: Sequence[Any]) -> tuple[Sources, np.ndarray]:
         sizes = as_rows(map(operator.attrgetter("size"), column), 2)[:, ::-1]
         is_alike = len(set(map(operator.attrgetter("mode"), column))) == 1
     else:
-        if type(column[0]) is not torch.Tensor:
+        if isinstance(column[0], np.ndarray):
+            column = _from_arrays(column)
+        elif type(column[0]) is not torch.Tensor:
             column = [image.as_subclass(torch.Tensor) for image in column]
         if len(set(map(_TRAITS, column))) > 1 or any(map(torch.Tensor.is_neg, column)):
             raise NotStaged(_UNLIKE)
@@ -83,3 +85,10 @@ def images_of(column: Sequence[Any]) -> tuple[Sources, np.ndarray]:
     if not (is_alike and sizes.all()):
         raise NotStaged(_UNLIKE)
     return column, sizes
+
+
+def _from_arrays(arrays: Sequence[np.ndarray]) -> list[torch.Tensor]:
+    is_alike = len(set(map(operator.attrgetter("dtype", "ndim"), arrays))) == 1
+    if not is_alike or min(map(min, map(operator.attrgetter("strides"), arrays))) < 0:
+        raise NotStaged(_UNLIKE)
+    return list(map(from_array, arrays))

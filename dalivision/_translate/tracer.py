@@ -1,8 +1,9 @@
 """What a translator works through: it draws, branches and applies ops only by way of its tracer."""
 
 import abc
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torchvision.transforms import functional as v1_functional
@@ -13,11 +14,12 @@ from .._backends.render import backend_for
 from .._base.errors import Declined
 from .._base.options import Settings, Transform
 from .._base.versions import fill_for_type, must_return_subclass
+from .._io.frames import from_array
 from .._ir.picture import PIL_IMAGE, Picture
-from .._ir.steps import Convert, Copy, Erase, Form, Step, Switch, form_after
+from .._ir.steps import Convert, Copy, Erase, Step, Switch
 from . import samplers
 from .fallback import Fallback, untranslated
-from .registry import RULES, Api, is_altered
+from .registry import RULES, Api, Rule, is_altered
 from .sample import Sample, exact_type
 from .samplers import Sampler
 
@@ -27,6 +29,16 @@ Body = Callable[[], object]
 Result = TypeVar("Result")
 
 
+class Observer(Protocol):
+    """Is told what happens to a sample that is traced only to be looked at. `strict` does not stop that."""
+
+    def entered(self, transform: Transform, sample: Sample) -> None: ...
+
+    def fell_back(self, fallback: Fallback) -> None: ...
+
+    def computed(self, pictures: Sequence[Picture]) -> None: ...
+
+
 class Tracer(abc.ABC):
     """Takes a sample through transforms. Its forms differ in what a drawn number is, and so in how to branch.
 
@@ -34,8 +46,8 @@ class Tracer(abc.ABC):
         transform, api: the transform that is being translated, and where its class is from.
     """
 
-    def __init__(self, sample: Sample, settings: Settings) -> None:
-        self.sample, self.settings = sample, settings
+    def __init__(self, sample: Sample, settings: Settings, observer: Observer | None = None) -> None:
+        self.sample, self.settings, self.observer = sample, settings, observer
         self.transform: Any = None
         self.api = Api.V2
 
@@ -65,6 +77,10 @@ class Tracer(abc.ABC):
     def open_file(self, index: int, apply_exif_orientation: bool) -> Picture:
         """The picture in the file that is this leaf."""
 
+    def open_array(self, index: int) -> Picture:
+        """The picture in the HWC array that is this leaf."""
+        return self.sample.picture(from_array(self.sample.leaves[index]))
+
     @abc.abstractmethod
     def compute(self, pictures: Sequence[Picture]) -> list[Any]:
         """The pixels, for a transform that cannot wait for them."""
@@ -85,7 +101,9 @@ class Tracer(abc.ABC):
         """Makes each transform's draws in turn, and gathers its steps in the sample's pictures."""
         for transform in transforms:
             rule, sample = RULES.get(type(transform)), self.sample
-            self.enter(transform)
+            self.transform = transform
+            if self.observer is not None:
+                self.observer.entered(transform, sample)
             if rule is None or is_altered(transform):
                 self.fall_back_transform(untranslated(transform))
                 continue
@@ -98,10 +116,10 @@ class Tracer(abc.ABC):
             elif rule.needs_picture and sample.only is None and (fallback := _lack_of_picture(sample)):
                 self.fall_back_transform(fallback)
             else:
-                rule.translate(transform, self)
+                self.translate(rule, transform)
 
-    def enter(self, transform: Transform) -> None:
-        self.transform = transform
+    def translate(self, rule: Rule, transform: Transform) -> None:
+        rule.translate(transform, self)
 
     def runs_as(self, settings: Settings) -> bool:
         """Whether a nested Compose of these settings can be traced as part of this call."""
@@ -142,28 +160,32 @@ class Tracer(abc.ABC):
 
     def apply_to(self, index: int, op: Op, arguments: Mapping[str, object]) -> None:
         leaf = self.sample.leaves[index]
+        if "fill" in arguments:
+            arguments = self.with_own_fill(leaf, arguments)
         if type(leaf) is not Picture:
-            self.sample.replace(index, self._call_functional(op, leaf, self._with_own_fill(leaf, arguments)))
+            self.sample.replace(index, self._call_functional(op, leaf, arguments))
             return
         try:
             steps = self.steps_of(op, leaf, arguments)
         except Declined as refusal:
-            fallback, own = Fallback(str(refusal)), self._with_own_fill(leaf, arguments)
+            fallback = Fallback(str(refusal))
         else:
             self.add(leaf, steps)
             return
-        self.fall_back_leaf(index, lambda value: self._call_functional(op, value, own), fallback)
+        self.fall_back_leaf(
+            index, functools.partial(self._call_functional, op, arguments=arguments), fallback
+        )
 
     def steps_of(self, op: Op, picture: Picture, arguments: Mapping[str, object]) -> Sequence[Step]:
         """The op's steps, unless it or the picture's backend declines."""
         if picture.unsupported_reason is not None:
             raise Declined(picture.unsupported_reason)
-        steps = op(picture, self.api, **self._with_own_fill(picture, arguments))
+        steps = op(picture, self.api, **arguments)
         self.check(picture, steps)
         return steps
 
     def check(self, picture: Picture, steps: Sequence[Step]) -> None:
-        _check(backend_for(picture.device, self.settings).check, steps, picture.form)
+        backend_for(picture.device, self.settings).check(steps, picture.form)
 
     def add(self, picture: Picture, steps: Sequence[Step]) -> None:
         if not steps:
@@ -172,7 +194,7 @@ class Tracer(abc.ABC):
             picture.become(torch.Tensor)
         picture.extend(steps)
 
-    def _with_own_fill(self, leaf: object, arguments: Mapping[str, object]) -> Mapping[str, object]:
+    def with_own_fill(self, leaf: object, arguments: Mapping[str, object]) -> Mapping[str, object]:
         if "fill" in arguments and self.api is Api.V2:
             return {**arguments, "fill": fill_for_type(self.transform._fill, exact_type(leaf))}
         return arguments
@@ -181,17 +203,6 @@ class Tracer(abc.ABC):
         if self.api is Api.V1:
             return getattr(v1_functional, op.__name__)(value, **arguments)
         return self.transform._call_kernel(getattr(v2_functional, op.__name__), value, **arguments)
-
-
-def _check(check: Callable[[Step, Form], None], steps: Sequence[Step], form: Form) -> None:
-    for place, step in enumerate(steps):
-        if place:
-            form = form_after(form, steps[place - 1 : place])
-        if type(step) is Switch:
-            for _, branch in step.branches:
-                _check(check, branch, form)
-        else:
-            check(step, form)
 
 
 def _lack_of_picture(sample: Sample) -> Fallback | None:

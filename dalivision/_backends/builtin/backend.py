@@ -11,7 +11,7 @@ from ..._io.frames import CPU
 from ..._ir.columns import maximum, require
 from ..._ir.passes import fuse
 from ..._ir.picture import Picture
-from ..._ir.steps import Arithmetic, Blur, Convert, Form, Hue, Normalize, Resize, Step, Warp
+from ..._ir.steps import Arithmetic, Blur, Convert, Form, Hue, Normalize, Resize, Step, Warp, with_forms
 from ..backend import Backend, Lowered, Schedule, describe_chunks
 from . import tasks
 from .gpus import on_gpus
@@ -28,23 +28,9 @@ class Builtin(Backend):
     name = "DALI ops"
     breaks_ties_exactly = False
 
-    def check(self, step: Step, form: Form) -> None:
-        if form.channels > MAX_PLANES:
-            raise Declined("the image has more channels than a GPU can launch for; transform it in parts")
-        if type(step) is Warp:
-            side = maximum(maximum(form.height, form.width), maximum(step.height, step.width))
-            require(side <= _MAX_WARPED_SIDE, "the image is too large")
-        elif type(step) is Blur and max(step.height, step.width) > _MAX_BLUR_WINDOW:
-            raise Declined(f"DALI blurs with a window of at most {_MAX_BLUR_WINDOW}; use a smaller one")
-        elif type(step) is Resize and step.filter == "bicubic" and not step.antialias:
-            raise Declined("DALI has no match for bicubic without antialiasing; set antialias=True")
-        elif type(step) is Hue and step.arithmetic is Arithmetic.PIL:
-            raise Declined("DALI has no match for PIL's hue, which is in bytes; put v2.ToImage() first")
-        elif isinstance(step, Convert | Normalize) and torch.bfloat16 in (
-            form.dtype,
-            getattr(step, "dtype", None),
-        ):
-            raise Declined("DALI has no bfloat16; use float16, or convert after the Compose")
+    def check(self, steps: Sequence[Step], form: Form) -> None:
+        for step, before in with_forms(steps, form):
+            _check_step(step, before)
 
     def schedule(self, picture: Picture, settings: Settings) -> Schedule:
         chunks = describe_chunks(
@@ -76,6 +62,25 @@ class Builtin(Backend):
 
 
 BUILTIN = Builtin()
+
+
+def _check_step(step: Step, form: Form) -> None:
+    if form.channels > MAX_PLANES:
+        raise Declined("the image has more channels than a GPU can launch for; transform it in parts")
+    if type(step) is Warp:
+        side = maximum(maximum(form.height, form.width), maximum(step.height, step.width))
+        require(side <= _MAX_WARPED_SIDE, "the image is too large")
+    elif type(step) is Blur and max(step.height, step.width) > _MAX_BLUR_WINDOW:
+        raise Declined(f"DALI blurs with a window of at most {_MAX_BLUR_WINDOW}; use a smaller one")
+    elif type(step) is Resize and step.filter == "bicubic" and not step.antialias:
+        raise Declined("DALI has no match for bicubic without antialiasing; set antialias=True")
+    elif type(step) is Hue and step.arithmetic is Arithmetic.PIL:
+        raise Declined("DALI has no match for PIL's hue, which is in bytes; put v2.ToImage() first")
+    elif isinstance(step, Convert | Normalize) and torch.bfloat16 in (
+        form.dtype,
+        getattr(step, "dtype", None),
+    ):
+        raise Declined("DALI has no bfloat16; use float16, or convert after the Compose")
 
 
 def _compute(

@@ -11,13 +11,14 @@ from ..._io.frames import CPU, Memory, Pixels, locate, split_evenly
 from ..._ir.columns import require
 from ..._ir.passes import fuse, is_divisible, split_decoded_window
 from ..._ir.picture import Picture
-from ..._ir.steps import Crop, Form, Step, Warp
+from ..._ir.steps import Crop, Form, Step, Switch, Warp, with_forms
 from ..backend import Backend, Lowered, Schedule, describe_chunks
 from . import jobs
 from .jobs import Jobs, Part
 from .lowered import LoweredPrograms
 
 _MAX_WARPED_PIXELS = 2**30  # the kernel indexes with 32 bits
+_MAY_WARP = frozenset({Warp, Switch})
 Placed = tuple[Picture, int]  # a picture, and the address of its result
 
 
@@ -33,9 +34,11 @@ class Kernels(Backend):
     name = "kernels"
     breaks_ties_exactly = True
 
-    def check(self, step: Step, form: Form) -> None:
-        if type(step) is Warp:
-            require((form.height + 4) * (form.width + 4) < _MAX_WARPED_PIXELS, "the image is too large")
+    def check(self, steps: Sequence[Step], form: Form) -> None:
+        if not _MAY_WARP.isdisjoint(map(type, steps)):
+            for step, (_, height, width, _) in with_forms(steps, form):
+                is_indexed = type(step) is not Warp or (height + 4) * (width + 4) < _MAX_WARPED_PIXELS
+                require(is_indexed, "the image is too large")
 
     def schedule(self, picture: Picture, settings: Settings) -> Schedule:
         fused = fuse(picture.steps, picture.start, into_resize=True)

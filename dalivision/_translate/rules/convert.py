@@ -22,6 +22,7 @@ from ..fallback import Fallback
 from ..registry import Api, translates
 from ..sample import exact_type
 from ..tracer import Tracer
+from .reuse import reused
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _COPY = (Copy(),)
@@ -49,6 +50,7 @@ def convert_image_dtype(picture: Picture, api: Api, dtype: torch.dtype) -> Seque
     return to_dtype(picture, api, dtype, scale=True)
 
 
+@reused
 def normalize(
     picture: Picture, api: Api, mean: Sequence[float], std: Sequence[float], inplace: bool = False
 ) -> Sequence[Step]:
@@ -132,7 +134,7 @@ def _change_kinds(
     for index, kind in taken:
         leaf = s.sample.leaves[index]
         try:
-            picture = _from_array(leaf, s) if kind is np.ndarray else leaf
+            picture = _from_array(index, s) if kind is np.ndarray else leaf
             if picture.unsupported_reason:
                 raise Declined(picture.unsupported_reason)
             change(picture, kind)
@@ -152,13 +154,14 @@ def _kind_of(leaf: object) -> type | None:
     return leaf.kind if leaf.kind in kinds else next(kind for kind in kinds if issubclass(leaf.kind, kind))
 
 
-def _from_array(array: np.ndarray, s: Tracer) -> Picture:
+def _from_array(index: int, s: Tracer) -> Picture:
+    array = s.sample.leaves[index]
     is_image = type(array) is np.ndarray and array.ndim in (2, 3) and array.dtype in (np.uint8, np.float32)
     require(
         is_image and min(array.strides) >= 0,
         "the array is not HWC uint8 or float32 with positive strides; copy it to one that is",
     )
-    return s.sample.picture(torch.from_numpy(np.atleast_3d(array)).permute(2, 0, 1))
+    return s.open_array(index)
 
 
 @translates(v1.ToTensor, optional_class(v2, "ToTensor"), needs_picture=False)

@@ -33,6 +33,7 @@ from .checks import (
     require_size,
 )
 from .containers import translate_by_chance
+from .reuse import reused
 
 _HORIZONTAL, _VERTICAL = (Flip(True, False),), (Flip(False, True),)
 _PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
@@ -60,6 +61,7 @@ def crop(picture: Picture, api: Api, top: int, left: int, height: int, width: in
     return (Pad(top, left, height, width, "constant", (0,) * form.channels),)
 
 
+@reused
 def center_crop(picture: Picture, api: Api, output_size: object) -> Sequence[Step]:
     size = by_torchvision(parse_crop_size, output_size)
     require(are_numbers(size, 2), "the size is not one or two ints")
@@ -71,6 +73,7 @@ def center_crop(picture: Picture, api: Api, output_size: object) -> Sequence[Ste
     return crop(picture, api, top, left, *size)
 
 
+@reused
 def pad(picture: Picture, api: Api, padding: object, fill: object, padding_mode: str) -> Sequence[Step]:
     arithmetic, form = arithmetic_of(picture, api), picture.form
     left, right, top, bottom = sides = by_torchvision(parse_padding, padding)

@@ -235,7 +235,9 @@ def _draw_mix(t: Policy, s: Tracer, picture: Picture) -> Mix:
             name = list(operations.table)[s.below(len(operations.table))]
             magnitude = operations.magnitude(name, lambda: s.below(t.severity))
             operations.apply(
-                name, magnitude, lambda op, **arguments: chain.extend(s.steps_of(op, term, arguments))
+                name,
+                magnitude,
+                lambda op, **arguments: chain.extend(s.steps_of(op, term, s.with_own_fill(term, arguments))),
             )
         branches.append(tuple(chain))
         chain.clear()

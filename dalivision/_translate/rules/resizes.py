@@ -21,11 +21,13 @@ from ..registry import Api, translates
 from ..tracer import Tracer
 from .checks import arithmetic_of, by_torchvision, interpolation_name, require_one_leading_dim, require_size
 from .crops import crop
+from .reuse import reused
 
 _FILTERS = ("nearest", "nearest-exact", "bilinear", "bicubic", "lanczos")
 Size = Sequence[int] | int | None
 
 
+@reused
 def resize(
     picture: Picture, api: Api, size: Size, interpolation: object, antialias: object, max_size: object = None
 ) -> Sequence[Step]:
