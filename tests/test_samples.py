@@ -139,7 +139,7 @@ def test_pil_colour_steps_are_identical_for_every_colour():
 
 
 @pytest.mark.parametrize("size", [(300, 2, 20, 5), (120, 40, 30, 38), (40, 120, 38, 30), (90, 20, 80, 60)])
-@pytest.mark.parametrize("mode", ["bilinear", Mode.BICUBIC, Mode.LANCZOS, Mode.NEAREST])
+@pytest.mark.parametrize("mode", [Mode.BILINEAR, Mode.BICUBIC, Mode.LANCZOS, Mode.NEAREST])
 def test_pil_resize_is_identical_in_either_order_of_passes(size, mode):
     assert_parity(
         [v2.Resize(size[2:], mode), v2.RandomVerticalFlip(1)], as_pil(noise(3, *size[:2])), strict=True

@@ -156,7 +156,9 @@ class StagedBatch:
         tensors = render_lowered(lambda sources: run(sources, self._table, self._settings), self._sources)
         results = list(map(functools.partial(as_kind, self._plan.picture), tensors, self._sources))
         columns = list(self._fields.columns)
-        for index in np.flatnonzero(self._table.matrix([self._may_share and self._plan.is_untouched], bool)):
+        for index in np.flatnonzero(
+            self._table.matrix([self._may_share and self._plan.is_untouched], bool)
+        ).tolist():
             results[index] = columns[self._place][index]
         columns[self._place] = results
         return list(map(self._fields.sample, zip(*columns, strict=True)))

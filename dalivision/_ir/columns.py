@@ -131,7 +131,7 @@ def _two_cases(arguments: Sequence[Any]) -> tuple[bool, list[Any], list[Any]] | 
 
     A policy's magnitude with a drawn sign is such a column. What follows from it is worked out just once.
     """
-    choices = [
+    choices: list[Any] = [
         each.arguments if each.function is np.where else () for each in arguments if not is_known(each)
     ]
     if not all(

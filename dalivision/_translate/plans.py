@@ -117,11 +117,10 @@ def _trace(
     try:
         picture = tracer.only_picture()
         if any(
-            leaf is not picture and leaf is not first
-            for leaf, first in zip(sample.leaves, firsts, strict=False)
+            leaf is not picture and leaf is not own for leaf, own in zip(sample.leaves, firsts, strict=False)
         ):
             raise NotStaged("the sample is not one image with plain labels")
-        first = firsts[tracer.place]
+        first: Any = firsts[tracer.place]
         keeps_type = picture.keeps_info or (
             type(first) is picture.kind and first.device == picture.device and tracer.exif_option is None
         )
@@ -175,7 +174,7 @@ def _values_of(transforms: Iterable[Transform]) -> Hashable:
             raise NotStaged(f"of {describe(transform)}: it runs in torchvision ({reason})")
         own = [(name, _value_of(x)) for name, x in vars(transform).items() if name not in _MODULE_ATTRIBUTES]
         operations = tuple(getattr(type(transform), "_AUGMENTATION_SPACE", {}).items())
-        recipe.append((type(transform), *own, operations, _values_of(members(transform))))
+        recipe += (type(transform), tuple(own), operations, _values_of(members(transform)))
     return tuple(recipe)
 
 
