@@ -9,13 +9,14 @@ from torchvision.datasets import ImageFolder
 
 import dalivision
 
-from .timing import machine, print_row, race, restart_keeping_memory
+from .timing import machine, print_row, race, restart_keeping_memory, rounds_option
 from .workloads import PIL, WORKLOADS, encode, usual
 
 FILES, BATCH = 2000, 64
 
 
 def main():
+    rounds = rounds_option(__doc__, 5)
     restart_keeping_memory()
     with tempfile.TemporaryDirectory() as root:
         files = [encode(image).numpy().tobytes() for image in usual()]
@@ -37,7 +38,7 @@ def main():
             ),
         }
         epochs = {name: lambda it=it: sum(len(labels) for _, labels in it) for name, it in loaders.items()}
-        seconds = race(epochs, rounds=5)
+        seconds = race(epochs, rounds)
     print(f"{machine()}.\n")
     print_row("Loader", "Seconds", "Speed-up", is_heading=True)
     for name, time in seconds.items():

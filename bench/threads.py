@@ -6,11 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from .table import our_call
-from .timing import machine, print_row, race, restart_keeping_memory
+from .timing import machine, print_row, race, restart_keeping_memory, rounds_option
 from .workloads import WORKLOADS
 
 
 def main():
+    rounds = rounds_option(__doc__, 31)
     restart_keeping_memory()
     torch.set_num_threads(1)
     # Two unrelated calls at once, with next to no Python in them, show the most that two cores give.
@@ -26,7 +27,7 @@ def main():
             workload = WORKLOADS[name]
             value = workload.make_input()
             calls = {n: functools.partial(our_call(workload, num_threads=n), value) for n in (1, 2)}
-            one, two, in_turn, at_once = race(calls | controls, rounds=31, repeats=6).values()
+            one, two, in_turn, at_once = race(calls | controls, rounds, repeats=6).values()
             print_row(
                 name, f"{one * 1e3:.2f}", f"{two * 1e3:.2f}", f"{one / two:.2f}x", f"{in_turn / at_once:.2f}x"
             )

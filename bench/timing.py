@@ -1,5 +1,6 @@
 """How everything here is timed: side by side, in turns, on the same seeds."""
 
+import argparse
 import os
 import platform
 import statistics
@@ -15,6 +16,13 @@ KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "1073741824", "MALLOC_TRIM_THRESHOLD_":
 def restart_keeping_memory():
     if any(os.environ.get(name) != value for name, value in KEEP_MEMORY.items()):
         os.execve(sys.executable, sys.orig_argv, os.environ | KEEP_MEMORY)
+
+
+def rounds_option(description, default):
+    """For a benchmark that has no other option."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--rounds", type=int, default=default)
+    return parser.parse_args().rounds
 
 
 def race(contenders, rounds, repeats=1):

@@ -83,6 +83,8 @@ def _check_builtin(case, value, other, error, levels, lowering, seed, is_photo):
 def _check_slope(case, value, lowering, seed):
     """Cubic filters differ on noise and at the edges. On a slope they agree where each pixel comes from."""
     height, width = v2.functional.get_size(value)
+    if not height * width:
+        return  # there is no slope to put on it
     rows, columns = torch.meshgrid(torch.arange(height), torch.arange(width), indexing="ij")
     slope = torch.stack([rows, columns, rows]).float()
     if isinstance(value, PIL.Image.Image):
