@@ -120,10 +120,9 @@ def _trace(
             leaf is not picture and leaf is not own for leaf, own in zip(sample.leaves, firsts, strict=False)
         ):
             raise NotStaged("the sample is not one image with plain labels")
-        first: Any = firsts[tracer.place]
-        keeps_type = picture.keeps_info or (
-            type(first) is picture.kind and first.device == picture.device and tracer.exif_option is None
-        )
+        first = firsts[tracer.place]
+        is_as_given = type(first) is picture.kind and getattr(first, "device", None) == picture.device
+        keeps_type = picture.keeps_info or (is_as_given and tracer.exif_option is None)
         sample.close_as(None)  # the plan must not keep the caller's data alive
         is_untouched = both(keeps_type, negated(takes_any(picture.steps)))
         return Plan(tracer, picture, backend_for(picture.device, settings).lower(picture), is_untouched)
