@@ -90,9 +90,9 @@ def _check_slope(case, value, lowering, seed):
     if isinstance(value, PIL.Image.Image):
         slope = v2.functional.to_pil_image(slope.byte())
     ((mine, other),) = image_pairs(*both([case.transform], slope, lowering=lowering, seed=seed))
-    # In source pixels: the ringing at an edge, and a level's rounding.
+    # DALI repeats an edge where torchvision renormalizes. With Lanczos that makes 0.175 of a pixel.
     for error, old, new in zip(error_of(mine, other), (height, width), other.shape[1:], strict=False):
-        assert error.max() <= 0.15 * max(old / new, 1) + (other.dtype.kind != "f")
+        assert error.max() <= 0.175 * max(old / new, 1) + (other.dtype.kind != "f")
 
 
 def _check_chain(levels, share):
