@@ -196,8 +196,9 @@ def interruptions(lowering):
     ]
     clips = [noise(6, 3, 150, 200, seed=seed) for seed in range(7)]
     expected = [255 - v2.Pad(1)(clip) for clip in clips]
-    for compose in composes:
+    for compose in composes:  # it is runs that are to be interrupted, not the compiler
         compose(clips[0])
+        compose.batch(clips[0])
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     generator = random.Random(0)
     for trial in range(200):
