@@ -2,9 +2,10 @@
 
 from . import transforms
 from ._api.compose import Compose
-from ._api.loader import DataLoader
+from ._api.loading.loader import DataLoader
 from ._api.pipeline import PipelineCHW
+from ._api.views import Views
 from ._base.errors import UnsupportedTransform
 from ._io.decode import Decode
 
-__all__ = ["Compose", "DataLoader", "Decode", "PipelineCHW", "UnsupportedTransform", "transforms"]
+__all__ = ["Compose", "DataLoader", "Decode", "PipelineCHW", "UnsupportedTransform", "Views", "transforms"]

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import importlib
 import mmap
 import multiprocessing
 import os
@@ -11,6 +12,7 @@ import signal
 import subprocess
 import sys
 import threading
+import types
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -34,8 +36,17 @@ NORM = [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
 EXACT = [v2.RandomCrop(48, 4), v2.RandomHorizontalFlip(), v2.RandomInvert()]
 
 
+TWO_RANKS = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--nnodes=1"]
+TWO_RANKS += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+
+
 def run(scenario, *args, timeout=400, prefix=(), **environment):
-    command = [*prefix, sys.executable, "-m", "tests.scenarios", scenario.__name__, *map(str, args)]
+    command = [*prefix, sys.executable, "-m", "tests.scenarios", scenario.__module__, scenario.__name__]
+    return launch([*command, *map(str, args)], timeout, **environment)
+
+
+def launch(command, timeout=400, **environment):
+    environment = {"GLOO_SOCKET_IFNAME": "lo", **environment}
     with subprocess.Popen(
         command,
         cwd=Path(__file__).parents[1],
@@ -317,6 +328,15 @@ def _status(field):
     return next(int(line.split()[1]) for line in lines if line.startswith(field + ":"))
 
 
+@contextlib.contextmanager
+def measured_memory():
+    """The most bytes that the block adds to the process, and those that it leaves there."""
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    memory, before = types.SimpleNamespace(), _status("VmRSS")
+    yield memory
+    memory.peak, memory.kept = (1024 * (_status(field) - before) for field in ("VmHWM", "VmRSS"))
+
+
 def _usage():
     gc.collect()
     return _status("VmRSS") / 1024, _status("Threads")
@@ -359,10 +379,9 @@ def peak_memory():
     )
     compose(photos(8, 375, 500))
     clip = photo(375, 500).repeat(1000, 1, 1, 1)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = _status("VmRSS") * 1024
-    result = compose(clip)
-    assert _status("VmHWM") * 1024 - before - result.nbytes < result.nbytes / 4 + 100e6
+    with measured_memory() as memory:
+        result = compose(clip)
+    assert memory.peak - result.nbytes < result.nbytes / 4 + 100e6
 
 
 def huge_tensors(lowering):
@@ -395,4 +414,4 @@ def compiled_model(lowering):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    globals()[sys.argv[1]](*sys.argv[2:])
+    getattr(importlib.import_module(sys.argv[1]), sys.argv[2])(*sys.argv[3:])

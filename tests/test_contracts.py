@@ -87,7 +87,23 @@ def return_type():
     return inside and not _torch_function_helpers._must_return_subclass()
 
 
+def workers_take_turns():
+    source = inspect.getsource(torch.utils.data.dataloader._MultiProcessingDataLoaderIter)
+    uses = (
+        "self._base_seed,",
+        "self._try_put_index()",
+        "next(self._worker_queue_idx_cycle)",
+        "not self._shutdown",
+    )
+    return all(use in source for use in uses)
+
+
 CONTRACTS = {
+    "_MultiProcessingDataLoaderIter _base_seed _try_put_index _worker_queue_idx_cycle": workers_take_turns,
+    "_index_sampler": lambda: list(torch.utils.data.DataLoader(range(3), 2)._index_sampler) == [[0, 1], [2]],
+    "_iterator": lambda: (
+        "self._iterator._reset(self)" in inspect.getsource(torch.utils.data.DataLoader.__iter__)
+    ),
     "_pipe": native_run,
     "_shutdown": shutdown,
     "_get_run_fn_cpu _get_setup_fn_cpu": callback_hooks,
@@ -173,10 +189,12 @@ def test_no_private_name_is_used_without_a_contract():
                 used.update([*node.module.split("."), *(alias.name for alias in node.names)])
             elif isinstance(node, ast.Attribute) and getattr(node.value, "id", None) != "self":
                 used.add(node.attr)
+            elif isinstance(node, ast.Attribute | ast.FunctionDef):  # self._name, or def _name
+                own.add(getattr(node, "attr", None) or node.name)
             elif isinstance(node, ast.Constant) and path.stem == "versions":
                 used.update(str(node.value).split("."))
     private = {name for name in used - own if name.startswith("_") and not name.endswith("__")}
-    assert private - {"_replace", "_make"} <= set(" ".join(CONTRACTS).split())
+    assert private - {"_replace", "_make", "_getframe"} <= set(" ".join(CONTRACTS).split())
 
 
 @pytest.mark.skipif(not versions.PILLOW_LENDS_PIXELS, reason="this Pillow has no Arrow interface")

@@ -81,6 +81,7 @@ FILES = {
 
 
 @CPU_LOWERINGS
+@pytest.mark.filterwarnings("ignore:an image has more than 8 bits")
 @pytest.mark.parametrize("name", FILES)
 def test_pixels_are_pils(name, operators, tmp_path):
     path = tmp_path / "снимок 猫.JPEG"  # whatever it holds
@@ -102,6 +103,7 @@ def test_pixels_are_pils(name, operators, tmp_path):
 
 
 @CPU_LOWERINGS
+@pytest.mark.filterwarnings("ignore:an image has more than 8 bits")
 def test_a_batch_of_all_kinds(operators):
     recipe = [Decode(), v2.RandomCrop((40, 50)), v2.RandomHorizontalFlip(), v2.RandomInvert()]
     samples = [(data, number) for number, data in enumerate(FILES.values())] * 4

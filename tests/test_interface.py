@@ -28,12 +28,14 @@ PUBLIC = [
     *(getattr(dalivision, name) for name in dalivision.__all__),
     dalivision.transforms.v2,
     dalivision.PipelineCHW.run,
+    dalivision.DataLoader.state_dict,
+    dalivision.DataLoader.load_state_dict,
     *(getattr(dalivision.Compose, name) for name in ("forward", "batch", "explain", "preview")),
 ]
 
 
 def test_the_public_surface():
-    names = ["Compose", "DataLoader", "Decode", "PipelineCHW", "UnsupportedTransform", "transforms"]
+    names = ["Compose", "DataLoader", "Decode", "PipelineCHW", "UnsupportedTransform", "Views", "transforms"]
     assert (
         sorted(name for name in vars(dalivision) if not name.startswith("_")) == dalivision.__all__ == names
     )

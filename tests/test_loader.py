@@ -4,10 +4,7 @@ import collections
 import gc
 import json
 import multiprocessing
-import os
 import resource
-import subprocess
-import sys
 import threading
 import time
 from pathlib import Path
@@ -24,6 +21,7 @@ from dalivision._api.batch import EagerBatch
 
 from .inputs import as_pil, detection_sample, noise, photo
 from .oracle import EACH_LOWERING, LOWERINGS, assert_same, seed_all
+from .scenarios import TWO_RANKS, launch
 
 CROP = [v2.RandomResizedCrop(16), v2.RandomHorizontalFlip()]
 # Each image is flat, at the level of its label.
@@ -166,17 +164,9 @@ def test_the_distributed_example(tmp_path):
         )  # a class each, so a label names its sample
         as_pil(photo(60, 80, number)).save(tmp_path / "photos" / f"{number:02}" / "photo.jpg")
     example = Path(__file__).parents[1] / "docs" / "train_ddp.py"
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--nnodes=1"]
-    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [
-        *launcher,
-        Path(__file__).with_name("record_batches.py"),
-        tmp_path,
-        example,
-        tmp_path / "photos",
-    ]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    subprocess.run([*command, "--epochs=2", "--batch-size=4"], check=True, timeout=400, env=environment)
+    recorder = [Path(__file__).with_name("record_batches.py"), tmp_path]
+    arguments = [tmp_path / "photos", "--epochs=2", "--batch-size=4"]
+    launch([*TWO_RANKS, *recorder, example, *arguments], CUDA_VISIBLE_DEVICES="")
 
     first, second = (
         [json.loads(line) for line in (tmp_path / f"{rank}.jsonl").read_text().splitlines()] for rank in "01"

@@ -1,38 +1,48 @@
 """Many samples, each with a draw of its own: first all the draws are made, and then all the pixels."""
 
 import contextlib
-import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from .._backends.render import as_kind, render, render_lowered
+from .._backends.groups import fault_of
+from .._backends.render import render
 from .._base import availability
 from .._base.errors import NotStaged
 from .._base.options import Settings, Transform
-from .._io.encoded import is_encoded
-from .._io.frames import copied
+from .._base.threads import map_on_threads
+from .._io.encoded import FILE_ERRORS, is_file
+from .._io.items import item_of, with_item
 from .._ir.picture import Picture
 from .._translate.batch import Batch
 from .._translate.draws import Draws
 from .._translate.eager import Remembering
 from .._translate.sample import Sample
-from .collate import as_batch, check_sizes, collate_pictures, has_custom_collation, is_stackable
+from .collate import collate_pictures, has_custom_collation
 
 if availability.UNAVAILABLE_REASON is None:
     from .._translate import plans
+    from .staged_batch import StagedBatch
 
 # Fewer samples are traced one by one sooner than their columns are evaluated.
 MIN_STAGED_SAMPLES = 4
 _HELD = (list, tuple, torch.Tensor)
 
 
+Faults = dict[int, Exception]  # by the places of the samples that they befell
+FIRST_OF_MANY = object()  # as a key: the first item of a tuple or a list, and the whole of anything else
+
+
 class DrawnBatch(Protocol):
     """A batch whose draws have been made. Its pixels may be computed on another thread."""
+
+    def __len__(self) -> int: ...
+
+    def drop_bad_files(self) -> Faults:
+        """Tries each file on its own, and leaves out the samples whose files cannot be decoded."""
 
     def each(self) -> list[Any]: ...
 
@@ -52,33 +62,45 @@ def draw(
     draws: Draws,
     *,
     for_loader: bool = False,
-    first_item: bool = False,
+    key: Hashable = None,
+    faults: Faults | None = None,
 ) -> DrawnBatch:
     """Makes every draw and runs every foreign callable, as a loop over the samples would.
 
-    With `first_item`, the transforms get only the first item of a tuple or a list. A loader's None is left
-    as it is: data sets return it for a bad file, and a `collate_fn` drops it.
+    With a `key`, the transforms get only that item. With `faults`, a sample whose file is found to be bad
+    is noted there and left out. A loader's None is left as it is: data sets return it for a bad file, and a
+    `collate_fn` drops it.
     """
     _check_samples(samples)
-    if (
-        isinstance(samples, _HELD)
-        and len(samples) >= MIN_STAGED_SAMPLES
-        and not availability.UNAVAILABLE_REASON
-    ):
+    is_held = isinstance(samples, _HELD)
+    if is_held and len(samples) >= MIN_STAGED_SAMPLES and not availability.UNAVAILABLE_REASON:
         with contextlib.suppress(NotStaged):
-            plan, fields = plans.plan_for(transforms, samples, settings, first_item)
-            return StagedBatch(plans.draw(plan, fields, draws, settings), settings)
-    batch = Batch(settings, draws)
-    place = 0
-    for value in _rows(samples, settings) if isinstance(samples, torch.Tensor) else samples:
-        is_skipped = for_loader and value is None
-        batch.add(_traced(() if is_skipped else transforms, value, batch, place, first_item))
-        place += not is_skipped
-        if not isinstance(samples, _HELD):  # an iterator may refill a buffer
+            plan, fields = plans.plan_for(transforms, samples, settings, _key_for(samples[0], key))
+            return StagedBatch(plans.draw(plan, fields, transforms, draws, settings), settings)
+    batch, places, count = Batch(settings, draws), [], 0
+    for place, value in enumerate(_rows(samples, settings) if isinstance(samples, torch.Tensor) else samples):
+        try:
+            if for_loader and value is None:
+                batch.add(_traced((), value, batch, count, None))
+            else:
+                batch.add(_traced(transforms, value, batch, count, _key_for(value, key)))
+                count += 1
+            places.append(place)
+        except FILE_ERRORS as error:
+            if faults is None:
+                raise
+            faults[place] = error.with_traceback(None)
+        if not is_held:  # an iterator may refill a buffer
             batch.before_foreign_code()
     if for_loader and batch.has_run_foreign_code:  # the model may call it again while the batch is computed
         batch.before_foreign_code()
-    return EagerBatch(batch)
+    return EagerBatch(batch, places)
+
+
+def _key_for(sample: object, key: Hashable) -> Hashable:
+    if key is FIRST_OF_MANY:
+        return 0 if isinstance(sample, tuple | list) else None
+    return key
 
 
 def _check_samples(samples: object) -> None:
@@ -89,7 +111,7 @@ def _check_samples(samples: object) -> None:
             )
         return
     is_many = isinstance(samples, Iterable) or hasattr(samples, "__getitem__")
-    if isinstance(samples, dict) or is_encoded(samples) or not is_many:
+    if isinstance(samples, dict) or is_file(samples) or not is_many:
         raise TypeError(f"batch() takes a sequence of samples, not a single {type(samples).__name__}")
 
 
@@ -102,23 +124,36 @@ def _rows(stacked: torch.Tensor, settings: Settings) -> Iterator[torch.Tensor | 
         yield row if first is None else first.with_source(row)
 
 
-def _traced(
-    transforms: Sequence[Transform], value: Any, batch: Batch, place: int, first_item: bool
-) -> Sample:
-    is_split = first_item and isinstance(value, tuple | list)
-    sample = Sample(value[0] if is_split else value, batch.settings.device)
+def _traced(transforms: Sequence[Transform], value: Any, batch: Batch, place: int, key: Hashable) -> Sample:
+    sample = Sample(value if key is None else item_of(value, key), batch.settings.device)
     if type(value) is Picture:
         sample.open()
     Remembering(sample, batch, place).trace(transforms)
     sample.open()
-    if is_split:
-        sample.open_as(getattr(value, "_make", type(value))((sample.value(), *value[1:])))
+    if key is not None:
+        sample.open_as(with_item(value, key, sample.value()))
     return sample
 
 
 class EagerBatch:
-    def __init__(self, batch: Batch) -> None:
-        self.batch = batch
+    """`places` are those that its samples had among all that were given."""
+
+    def __init__(self, batch: Batch, places: list[int]) -> None:
+        self.batch, self.places = batch, places
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def drop_bad_files(self) -> Faults:
+        def first_fault(sample: Sample) -> Exception | None:
+            sources = {id(picture.first_source): picture.first_source for picture in sample.pictures()}
+            return next(filter(None, map(fault_of, sources.values())), None)
+
+        found = map_on_threads(first_fault, self.batch.samples, self.batch.settings.threads)
+        faults = {place: fault for place, fault in zip(self.places, found, strict=True) if fault}
+        self.batch.samples = [x for x, fault in zip(self.batch.samples, found, strict=True) if not fault]
+        self.places = [place for place in self.places if place not in faults]
+        return faults
 
     def each(self) -> list[Any]:
         samples = self.batch.samples
@@ -132,7 +167,9 @@ class EagerBatch:
     def collated(self) -> Any:
         if not self.batch.samples:
             raise IndexError("an empty batch cannot be collated; collate=False gives an empty list")
-        if has_custom_collation():
+        earlier = [p.source for p in self.batch.samples[0].pictures() if type(p.source) is Picture]
+        # Collating goes column by column, which would compute what views share once for each.
+        if has_custom_collation() or len(set(earlier)) < len(earlier):
             return default_collate(self.each())
         return collate_pictures([sample.value() for sample in self.batch.samples], self.batch.settings)
 
@@ -143,50 +180,3 @@ class EagerBatch:
     def unshare_results(self) -> None:
         for sample in self.batch.samples:
             sample.unshare_results()
-
-
-class StagedBatch:
-    def __init__(self, drawn: "plans.Drawn", settings: Settings) -> None:
-        self._plan, self._fields, self._sources, self._table = drawn
-        self._place, self._settings = self._plan.tracer.place, settings
-        self._may_share = True
-
-    def each(self) -> list[Any]:
-        run = self._plan.lowered.run
-        tensors = render_lowered(lambda sources: run(sources, self._table, self._settings), self._sources)
-        results = list(map(functools.partial(as_kind, self._plan.picture), tensors, self._sources))
-        columns = list(self._fields.columns)
-        for index in np.flatnonzero(
-            self._table.matrix([self._may_share and self._plan.is_untouched], bool)
-        ).tolist():
-            results[index] = columns[self._place][index]
-        columns[self._place] = results
-        return list(map(self._fields.sample, zip(*columns, strict=True)))
-
-    def collated(self) -> Any:
-        picture, run, container = self._plan.picture, self._plan.lowered.run_stacked, self._fields.container
-        if has_custom_collation() or not is_stackable(picture):
-            return default_collate(self.each())
-        sizes = self._table.matrix(picture.form[1:3], int)
-        if (sizes != sizes[0]).any():
-            check_sizes((*picture.shape[:-2], *size) for size in sizes.tolist())
-        images = render_lowered(lambda sources: run(sources, self._table, self._settings), self._sources)
-        # torch gives a column of strings back as it makes it: a list in a dict, and otherwise a tuple.
-        columns = [
-            as_batch(images, picture)
-            if place == self._place
-            else default_collate(list(column) if container is dict else column)  # type: ignore[arg-type]
-            for place, column in enumerate(self._fields.columns)
-        ]
-        return columns if container in (tuple, list) else self._fields.sample(columns)
-
-    def leaves(self) -> list[object]:
-        others = [column for place, column in enumerate(self._fields.columns) if place != self._place]
-        return [self._plan.picture, self._sources[0], *itertools.chain(*others)]
-
-    def unshare_results(self) -> None:
-        columns = [
-            each if place == self._place else copied(each) for place, each in enumerate(self._fields.columns)
-        ]
-        self._fields = self._fields._replace(columns=columns)  # type: ignore[arg-type]
-        self._may_share = False

@@ -1,12 +1,11 @@
 """The explanation of a call: what runs where, what is fused, and what falls back and why."""
 
-import contextlib
 import dataclasses
 import html
 import random
 import shutil
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -14,10 +13,11 @@ from torch.utils._pytree import tree_leaves
 
 from .._backends.backend import Schedule
 from .._backends.render import backend_for, schedules
-from .._base import availability, cuda
+from .._base import availability
 from .._base.errors import NotStaged
 from .._base.options import Settings, Transform
-from .._io.encoded import Encoded
+from .._base.randomness import states_kept
+from .._io.encoded import Deferred, Encoded
 from .._io.frames import CPU, copied
 from .._ir.passes import split_decoded_window
 from .._ir.picture import PIL_IMAGE, Picture
@@ -101,7 +101,7 @@ class _Notes:
 
     def fell_back(self, fallback: Fallback) -> None:
         reason, row = fallback.reason, self.rows[-1]
-        row.runs_in = "torchvision"
+        row.runs_in = fallback.place
         row.note = f"{reason[:1].upper()}{reason[1:]}." + " That is by design." * fallback.by_design
 
     def computed(self, pictures: Sequence[Picture]) -> None:
@@ -111,14 +111,14 @@ class _Notes:
 
     def note_runs(self, pictures: Sequence[Picture]) -> None:
         pairs = [pair for picture in pictures for pair in schedules(picture, self.tracer.settings)]
-        self.runs += [_describe_run(segment, schedule) for segment, schedule in pairs]
+        self.runs += [_describe_run(*pair) for pair in dict(pairs).items()]  # views share a segment
 
 
 def explain(
     transforms: Sequence[Transform], value: object, is_varargs: bool, settings: Settings
 ) -> Explanation:
     notes = _Notes(value, is_varargs, settings)
-    with random_state_kept():
+    with states_kept(Draws().generator):
         torch.default_generator.manual_seed(0)
         random.seed(0)
         notes.tracer.trace(transforms)
@@ -132,7 +132,7 @@ def _describe_batching(
 ) -> str:
     if not availability.UNAVAILABLE_REASON:
         try:
-            plan_for(transforms, [value] * MIN_STAGED_SAMPLES, settings, first_item=False)
+            plan_for(transforms, [value] * MIN_STAGED_SAMPLES, settings)
         except NotStaged as refusal:
             because = f", because {refusal}"
         else:
@@ -144,26 +144,13 @@ def _describe_batching(
     return f"batch() traces each sample in turn{because}. {computing if last_computed else together}"
 
 
-@contextlib.contextmanager
-def random_state_kept() -> Iterator[None]:
-    """Restores the generators of torch, Python and NumPy, any of which a callable may draw from."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    generators = (torch.default_generator, Draws().generator, *cuda.generators_in_use())
-    states = {each: each.get_state() for each in generators if each is not None}
-    try:
-        yield
-    finally:
-        for generator, state in states.items():
-            generator.set_state(state)
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-
-
 def _describe_run(segment: Picture, schedule: Schedule) -> str:
     names = [_describe_step(step) for step in schedule.fused]
     if isinstance(source := segment.source, Encoded):
         rest = split_decoded_window(schedule.fused, segment.start, source.is_progressive)[1]
         names = ["decode+crop", *names[1:]] if len(rest) < len(names) else ["decode", *names]
+    elif isinstance(source, Deferred):
+        names = [f"decode by {source.library}", *names]
     return f"{schedule.place}: {' > '.join(names) or 'copy'}"
 
 

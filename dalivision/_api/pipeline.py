@@ -7,6 +7,7 @@ import torch
 
 from .._base import availability
 from .._base.options import Options, Transform, resolve, set_options
+from .._io.decode import Decode
 from .._translate.batch import Batch
 from .._translate.draws import Draws
 from .._translate.eager import Eager
@@ -22,6 +23,9 @@ def check_transforms(transforms: object) -> None:
             raise TypeError(f"transforms[{index}] is not callable: {transform!r}")
         if isinstance(transform, type) and transform in RULES:
             raise TypeError(f"transforms[{index}] is a class; did you mean {transform.__name__}()?")
+    decoders = [transform for transform in transforms if type(transform) is Decode]
+    if any(each.min_size for each in decoders) and any(each.mode == "mask" for each in decoders):
+        raise ValueError("min_size would shrink the image, but not its mask; leave it out")
     availability.warn_once()
 
 

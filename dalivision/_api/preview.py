@@ -16,6 +16,7 @@ from torchvision.transforms.v2 import functional
 
 from .._base import versions
 from .._base.options import Settings, Transform
+from .._base.randomness import states_kept
 from .._io.decode import Decode
 from .._io.frames import copied
 from .._ir.picture import Picture
@@ -24,7 +25,6 @@ from .._translate.draws import Draws
 from .._translate.eager import Eager
 from .._translate.fallback import Fallback
 from .._translate.sample import Sample
-from .explain import random_state_kept
 
 _TILE, _STRIP_TILE, _MAX_FRAMES = 224, 128, 8
 _SHEET_WIDTH, _GAP, _CAPTION = 1160, 6, 18
@@ -59,14 +59,15 @@ def preview(
     # A last ToPureTensor would only hide which tensors are boxes and masks.
     shown = transforms[:-1] if transforms and type(transforms[-1]) is v2.ToPureTensor else transforms
     tiles = []
-    with random_state_kept():
+    with states_kept(Draws().generator):
         for number in range(1, n + 1):
             seen, sample = _Seen(), Sample(copied(value), settings.device, is_varargs)
             tracer = Eager(sample, Batch(settings, Draws()), observer=seen)
             tracer.trace(shown)
             tiles.append((f"draw {number}", _tile(tracer.finish(), seen)))
-    decoders = [transform for transform in seen if type(transform) is Decode]
-    return _sheet([("input", _tile(decoders[0](value) if decoders else value, [])), *tiles])
+        for decoder in (transform for transform in seen if type(transform) is Decode):
+            value = decoder(value)
+    return _sheet([("input", _tile(value, [])), *tiles])
 
 
 def _tile(value: object, seen: Sequence[Any]) -> PIL.Image.Image:

@@ -14,6 +14,7 @@ from .._ir.steps import Form, Step
 
 # The sources of a batch that was traced once: a list of them, or the rows of one tensor.
 Sources = Sequence[Pixels | Encoded] | torch.Tensor
+Out = torch.Tensor | None  # where to put a stacked result, if not in a new tensor
 
 
 class Schedule(NamedTuple):
@@ -29,7 +30,9 @@ class Lowered(Protocol):
     def run(self, sources: Sources, table: Table, settings: Settings) -> list[torch.Tensor]:
         """A tensor for each sample. The table has the samples' sizes and draws."""
 
-    def run_stacked(self, sources: Sources, table: Table, settings: Settings) -> torch.Tensor:
+    def run_stacked(
+        self, sources: Sources, table: Table, settings: Settings, out: Out = None
+    ) -> torch.Tensor:
         """The same as one tensor, if all results are of one size."""
 
 
@@ -46,7 +49,7 @@ class Backend(Protocol):
     def run(self, pictures: Sequence[Picture], settings: Settings) -> list[torch.Tensor]:
         """A new tensor for each picture. Their earlier segments have been computed."""
 
-    def run_stacked(self, pictures: Sequence[Picture], settings: Settings) -> torch.Tensor:
+    def run_stacked(self, pictures: Sequence[Picture], settings: Settings, out: Out = None) -> torch.Tensor:
         """The same as one tensor, for pictures of one shape, dtype and device."""
 
     def lower(self, picture: Picture) -> Lowered:

@@ -1,84 +1,97 @@
-"""Opens the files of a sample or of a batch, whichever backend goes on to decode them."""
+"""Opens the image files of a sample or of a batch, whichever backend goes on to decode them."""
 
 import itertools
 import os
-import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
-import PIL.Image
 
-from .._io.encoded import Encoded, EncodedItem, JpegHeader, inspect, name_of, read
+from .._base.threads import map_on_threads
+from .._io.encoded import Deferred, File, FileItem, Name, name_of, read
+from .._io.frames import Pixels
+from .._io.images import JpegHeader, Reading, inspect
 from .cpu.native.jit import as_function
 from .cpu.native.jpeg import HEADER, jpeg_headers
 from .cpu.native.reading import FILE, file_collector, file_reader
 
 _FILES_PER_READER = 16  # fewer are read from the page cache sooner than a thread starts
+# Of a larger file only the header is read at first, so that a batch does not hold all of them at once.
+LARGEST_HELD_FILE = 2**19
 
 
-def open_file(
-    item: EncodedItem, index: int | None, apply_exif_orientation: bool
-) -> Encoded | PIL.Image.Image:
-    """The file, left for DALI to decode if it can be trusted with it. `index` is its place in a batch."""
-    data = read(item)
-    (header,) = _headers(data, [0, len(data)])
-    return inspect(data, name_of(item, index), header, apply_exif_orientation)
+def open_file(item: FileItem, name: Name, reading: Reading) -> File | Pixels:
+    """The file, left for DALI to decode if it can be trusted with it."""
+    return _open(item, name, reading, as_function(jpeg_headers))
 
 
-def open_files(
-    items: Sequence[EncodedItem], apply_exif_orientation: bool, threads: int
-) -> list[Encoded | PIL.Image.Image]:
+def open_files(items: Sequence[FileItem], reading: Reading, threads: int) -> list[File | Pixels]:
     """`open_file` for a batch of items of one type. Paths are read side by side."""
-    block, sizes = _read_paths(items, threads) or _read_in_turn(items)
+    check = as_function(jpeg_headers)
+    block, sizes = _read_paths(items, threads) if isinstance(items[0], str | os.PathLike) else _join(items)
     bounds, data = [0, *itertools.accumulate(sizes)], np.frombuffer(block, np.uint8).data
-    headers = _headers(block, bounds)
-    return [
-        inspect(data[bounds[index] : bounds[index + 1]], name_of(item, index), header, apply_exif_orientation)
-        for index, (item, header) in enumerate(zip(items, headers, strict=True))
-    ]
+    headers = _headers(block, bounds, check)
+
+    def open_one(place: int) -> File | Pixels:
+        name = name_of(items[place], place)
+        if not sizes[place]:
+            return _open(items[place], name, reading, check)
+        return inspect(data[bounds[place] : bounds[place + 1]], name, headers[place], reading)
+
+    return map_on_threads(open_one, range(len(items)), min(threads, sizes.count(0)))
 
 
-def _headers(block: bytes | np.ndarray, bounds: list[int]) -> list[JpegHeader | None]:
+def _open(item: FileItem, name: Name, reading: Reading, check: Callable[..., int]) -> File | Pixels:
+    def open_whole() -> File | Pixels:
+        data = read(item)
+        return inspect(data, name, *_headers(data, [0, len(data)], check), reading)  # type: ignore[call-arg, arg-type]
+
+    def load() -> File | Pixels:
+        found = open_whole()
+        return found.load() if isinstance(found, Deferred) else found
+
+    if not isinstance(item, str | os.PathLike) or os.stat(item).st_size <= LARGEST_HELD_FILE:
+        return open_whole()
+    found = inspect(os.fsdecode(item), name, None, reading)
+    if isinstance(found, Deferred) and reading.suits_dali:
+        return found._replace(decode=load, library="DALI or PIL")  # type: ignore[arg-type]
+    return found
+
+
+def _headers(
+    block: bytes | np.ndarray, bounds: list[int], check: Callable[..., int]
+) -> list[JpegHeader | None]:
     headers = np.zeros(len(bounds) - 1, HEADER)
     data_at = block if isinstance(block, bytes) else block.ctypes.data
-    as_function(jpeg_headers)(data_at, np.array(bounds).tobytes(), len(headers), headers.ctypes.data)
-    return [
-        JpegHeader(height, width, bool(flag)) if height else None for height, width, flag in headers.tolist()
-    ]
+    check(data_at, np.array(bounds).tobytes(), len(headers), headers.ctypes.data)
+    return [JpegHeader(h, w, bool(flag), length) if h else None for h, w, flag, length in headers.tolist()]
 
 
-def _read_in_turn(items: Sequence[EncodedItem]) -> tuple[bytes, list[int]]:
-    contents = [read(item) for item in items]
+def _join(items: Sequence[FileItem]) -> tuple[bytes, list[int]]:
+    """The files end to end, and their sizes. Large ones are left out, with a size of 0."""
+    contents = [read(item) if len(item) <= LARGEST_HELD_FILE else b"" for item in items]  # type: ignore[arg-type]
     return b"".join(contents), list(map(len, contents))
 
 
-def _read_paths(items: Sequence[EncodedItem], threads: int) -> tuple[np.ndarray, list[int]] | None:
-    """The files end to end, and their sizes. Anything amiss is left for Python to meet and to name."""
-    if not isinstance(items[0], str | os.PathLike):
-        return None
+def _read_paths(items: Sequence[FileItem], threads: int) -> tuple[bytes | np.ndarray, list[int]]:
+    """As `_join`. A file with anything amiss is left out too, for Python to meet and to name."""
     names = np.frombuffer(os.fsencode("\0".join(["", *map(os.fsdecode, items), ""])), np.uint8)  # type: ignore[arg-type]
     starts = np.flatnonzero(names == 0)[:-1] + 1
     if len(starts) != len(items):
-        return None
-    files, collect = np.zeros(len(items), FILE), as_function(file_collector)
+        return b"", [0] * len(items)
+    files, read_some, collect = (
+        np.zeros(len(items), FILE),
+        as_function(file_reader),
+        as_function(file_collector),
+    )
     files["path"] = names.ctypes.data + starts
-    read_some = as_function(file_reader)
 
-    def work(names: np.ndarray = names) -> None:  # a thread keeps both arrays alive
-        read_some(files.ctypes.data, len(files), 0, 0)
+    def work(names: np.ndarray) -> None:  # a thread keeps both arrays alive
+        read_some(files.ctypes.data, len(files), LARGEST_HELD_FILE, 0)
 
-    helpers = [
-        threading.Thread(target=work) for _ in range(min(threads, len(items) // _FILES_PER_READER) - 1)
-    ]
-    for helper in helpers:
-        helper.start()
-    work()
-    for helper in helpers:
-        helper.join()
-    block = None
+    readers, block = min(threads, max(len(items) // _FILES_PER_READER, 1)), None
+    map_on_threads(work, [names] * readers, readers)
     try:
-        if files["data"].all():
-            block = np.empty(files["size"].sum(), np.uint8)
+        block = np.empty(files["size"].sum(), np.uint8)
     finally:
         collect(files.ctypes.data, len(files), 0 if block is None else block.ctypes.data, 0)
-    return None if block is None else (block, files["size"].tolist())
+    return block, files["size"].tolist()

@@ -1,22 +1,22 @@
 """Computes the pixels of pictures, many at a time, each on the backend that it is meant for."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
 
 from .._base import availability, cuda
 from .._base.options import Settings
-from .._io.encoded import Encoded, decode_with_pil
 from .._io.frames import CPU, Pixels, as_pil
 from .._ir.picture import PIL_IMAGE, Picture
 from .._ir.steps import Crop, Jpeg
-from .backend import Backend, Schedule, Sources
+from .backend import Backend, Schedule
+from .groups import give_back_memory, groups_of, with_loaded
 
 if availability.UNAVAILABLE_REASON is None:
     from .builtin.backend import BUILTIN
     from .cpu.backend import KERNELS
-    from .dali import decoder
 
 Result = TypeVar("Result")
 
@@ -29,7 +29,7 @@ def render(pictures: Sequence[Picture], settings: Settings) -> list[object]:
     """What torchvision would return for each picture."""
     results = [_without_computing(picture) for picture in pictures]
     pending = [picture for picture, result in zip(pictures, results, strict=True) if result is None]
-    tensors = iter(_compute(_run_each, pending, settings) if pending else ())
+    tensors = iter(_compute_each(pending, settings) if pending else ())
     return [
         as_kind(picture, next(tensors).contiguous()) if result is None else result
         for picture, result in zip(pictures, results, strict=True)
@@ -38,18 +38,16 @@ def render(pictures: Sequence[Picture], settings: Settings) -> list[object]:
 
 def render_stacked(pictures: Sequence[Picture], settings: Settings) -> torch.Tensor:
     """Pictures of one shape, dtype and device as one batch, each written straight to its place."""
-    return _compute(backend_for(pictures[0].device, settings).run_stacked, pictures, settings)
-
-
-def render_lowered(run: Callable[[Sources], Result], sources: Sources) -> Result:
-    """Calls one of a `Lowered`'s ways to run, and has PIL decode the files that DALI refuses."""
-    try:
-        return run(sources)
-    except decoder.DALI_ERRORS:
-        decoded = _decode_refused(sources)
-        if not decoded:
-            raise
-    return run([decoded.get(index, source) for index, source in enumerate(sources)])
+    first, sources = pictures[0], [picture.first_source for picture in pictures]
+    run, groups = backend_for(first.device, settings).run_stacked, groups_of(sources, first.device, settings)
+    if len(groups) == 1:
+        batch = _compute(run, pictures, settings)
+    else:
+        batch = torch.empty((len(pictures), *first.shape), dtype=first.form.dtype, device=first.device)
+        for group in groups:
+            _compute(functools.partial(run, out=batch[group]), pictures[group], settings)
+    give_back_memory(sources)
+    return batch
 
 
 def schedules(picture: Picture, settings: Settings) -> Iterator[tuple[Picture, Schedule]]:
@@ -105,30 +103,30 @@ def _backend_of(segment: Picture, settings: Settings) -> Backend:
     return BUILTIN if is_lone_jpeg else backend_for(segment.device, settings)
 
 
+def _compute_each(pictures: Sequence[Picture], settings: Settings) -> list[torch.Tensor]:
+    if len(pictures) == 1 and isinstance(pictures[0].source, Pixels):  # the short way for the usual call
+        return _compute(_run_each, pictures, settings)
+    sources = [picture.first_source for picture in pictures]
+    groups = groups_of(sources, pictures[0].device, settings)
+    tensors = [tensor for group in groups for tensor in _compute(_run_each, pictures[group], settings)]
+    give_back_memory(sources)
+    return tensors
+
+
 def _compute(
     run: Callable[[Sequence[Picture], Settings], Result], pictures: Sequence[Picture], settings: Settings
 ) -> Result:
-    """Calls `run` once earlier segments are done, and has PIL decode the files that DALI refuses."""
+    """Calls `run` once earlier segments are done, and files are loaded."""
     ready = [_segmented(picture, settings) for picture in pictures]
-    if earlier := [picture.source for picture in ready if isinstance(picture.source, Picture)]:
-        done = iter(_compute(_run_each, earlier, settings))
-        ready = [p.with_source(next(done)) if isinstance(p.source, Picture) else p for p in ready]
-    try:
-        return run(ready, settings)
-    except decoder.DALI_ERRORS:
-        decoded = _decode_refused([picture.source for picture in ready])
-        if not decoded:
-            raise
-    return run([p.with_source(decoded[n]) if n in decoded else p for n, p in enumerate(ready)], settings)
+    if earlier := list(dict.fromkeys(p.source for p in ready if isinstance(p.source, Picture))):
+        done = dict(zip(earlier, _compute(_run_each, earlier, settings), strict=True))
+        ready = [p.with_source(done[p.source]) if isinstance(p.source, Picture) else p for p in ready]
 
+    def run_from(sources: Sequence[Pixels]) -> Result:
+        pairs = zip(ready, sources, strict=True)
+        return run([p if source is p.source else p.with_source(source) for p, source in pairs], settings)
 
-def _decode_refused(sources: Iterable[object]) -> dict[int, Pixels]:
-    """PIL's pixels, by index, for the files that are themselves the reason why a run failed."""
-    return {
-        index: decode_with_pil(source.data, source.name)
-        for index, source in enumerate(sources)
-        if isinstance(source, Encoded) and decoder.is_refused(source)
-    }
+    return with_loaded(run_from, [picture.source for picture in ready], settings)
 
 
 def _run_each(pictures: Sequence[Picture], settings: Settings) -> list[torch.Tensor]:

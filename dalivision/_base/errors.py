@@ -1,4 +1,16 @@
-"""The one public exception, and the two that steer a call from inside."""
+"""The one public exception, the two that steer a call from inside, and warnings."""
+
+import warnings
+import weakref
+
+_warned: "weakref.WeakKeyDictionary[object, set[str]]" = weakref.WeakKeyDictionary()
+
+
+def warn_once(owner: object, message: str) -> None:
+    """Warns once for each transform or loader, however many samples give cause."""
+    if owner is not None and message not in (given := _warned.setdefault(owner, set())):
+        given.add(message)
+        warnings.warn(message, stacklevel=2)
 
 
 class UnsupportedTransform(Exception):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import get_worker_info
 
-from . import cuda
+from . import cuda, machine
 from .forks import is_forked_child
 
 Transform = Callable[..., Any]
@@ -51,8 +51,8 @@ def set_options(
     if not isinstance(strict, bool):
         raise TypeError(f"strict must be True or False, not {strict!r}")
     holder.device = _parse_device(device)
-    holder.num_threads = _parse_count("num_threads", num_threads)
-    holder.batch_size = _parse_count("batch_size", batch_size)
+    holder.num_threads = parse_count("num_threads", num_threads)
+    holder.batch_size = parse_count("batch_size", batch_size)
     holder.operators, holder.strict = operators, strict
     if (holder.num_threads or 0) > _MAX_THREADS:
         raise ValueError(f"num_threads must be at most {_MAX_THREADS}, not {num_threads}")
@@ -67,10 +67,12 @@ def changed_options(holder: Options) -> dict[str, object]:
 def resolve(options: Options) -> Settings:
     device = None if options.device is None else _present(torch.device(options.device))
     threads = options.num_threads or torch.get_num_threads()
+    if threads == 1 and options.num_threads is None and get_worker_info() is None:
+        threads = machine.cores_of_rank()
     return Settings(device, threads, options.batch_size, options.operators == "builtin", options.strict)
 
 
-def _parse_count(name: str, count: object) -> int | None:
+def parse_count(name: str, count: object) -> int | None:
     if count is None:
         return None
     if isinstance(count, bool) or not isinstance(count, numbers.Integral):
@@ -102,7 +104,8 @@ def _present(device: torch.device) -> torch.device:
     if is_forked_child() and (get_worker_info() is not None or cuda.was_initialized_before_fork()):
         raise RuntimeError(
             f"device='{device}' cannot be used in a forked worker process. Give the transform to "
-            "dalivision.DataLoader(dataset, transform=...), which runs it in the main process."
+            "dalivision.DataLoader(dataset, transform=...), which runs it in the main process. "
+            "If accelerate has prepared that loader, give it num_workers=0."
         )
     count = cuda.device_count()
     if (device.index or 0) >= count:

@@ -10,9 +10,12 @@ from pathlib import Path
 
 import PIL.Image
 import torch
+from torchvision.transforms.v2.functional import to_pil_image
 
 from .._base import availability, cuda
-from .._io.encoded import decode_with_pil, name_of, read
+from .._io.decode import Decode
+from .._io.encoded import FILE_ERRORS, read
+from .._io.items import image_suffixes
 from . import check
 
 _MAX_PICTURES = 32
@@ -35,30 +38,27 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     paths = parser.parse_args(argv).paths
     try:
-        files = (
-            [(read(path), name_of(path)) for path in _find_pictures(paths)] if paths else [_generated_file()]
-        )
-        pictures = [decode_with_pil(data, name) for data, name in files]
-    except (OSError, PIL.Image.DecompressionBombError) as error:
+        found = _find_pictures(paths) if paths else [_generated_file()]
+        pictures = [to_pil_image(Decode()(file)) for file in found]
+        files = [read(file) for file in found]
+    except FILE_ERRORS as error:
         command.exit(2, f"dalivision check: {error}\n")
     if availability.UNAVAILABLE_REASON is not None:
         command.exit(
             1,
             f"dalivision check: {availability.UNAVAILABLE_REASON}, so nothing would run natively\n",
         )
-    return _report(pictures, [data for data, _ in files])
+    return _report(pictures, files)
 
 
 def _find_pictures(paths: Sequence[Path]) -> list[Path]:
-    suffixes = {
-        suffix for suffix, kind in PIL.Image.registered_extensions().items() if kind in PIL.Image.SAVE
-    }
-    suffixes -= {".pdf", ".h5", ".hdf", ".eps", ".ps"}
     found = []
     for path in paths:
-        inside = sorted(p for p in path.rglob("[!.]*") if p.suffix.lower() in suffixes and p.is_file())
+        inside = sorted(
+            p for p in path.rglob("[!.]*") if p.suffix.lower() in image_suffixes() and p.is_file()
+        )
         if path.is_dir() and not inside:
-            raise FileNotFoundError(f"there are no pictures in '{path}'")
+            raise FileNotFoundError(f"there are no pictures in {str(path)!r}")
         found += inside or [path]
     return (
         [found[index * len(found) // _MAX_PICTURES] for index in range(_MAX_PICTURES)]
@@ -67,10 +67,10 @@ def _find_pictures(paths: Sequence[Path]) -> list[Path]:
     )
 
 
-def _generated_file() -> tuple[bytes, str]:
+def _generated_file() -> bytes:
     file = io.BytesIO()
     check.generated_picture().save(file, "JPEG", quality=90)
-    return file.getvalue(), "the generated picture"
+    return file.getvalue()
 
 
 class _Progress(logging.Handler):

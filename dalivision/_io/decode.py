@@ -1,23 +1,41 @@
 """The Decode transform."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Hashable
 from typing import Any
 
+import PIL.Image
 import torch
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_leaves
 from torchvision import tv_tensors
 
-from .encoded import decode_with_pil, is_encoded, name_of, read
-from .frames import as_tensor
+from .._base.options import parse_count
+from .._base.versions import KeyPoints
+from . import images
+from .encoded import Deferred, Encoded, File, FileItem, Name, failure, name_of, read
+from .frames import Pixels, as_tensor
+from .images import Reading
+from .items import check_key, replace_file
+
+_MODES = ("RGB", "L", "unchanged", "mask")
+_DEFAULTS = {"key": None, "mode": "RGB", "min_size": None, "cache": None, "apply_exif_orientation": False}
+_ANNOTATIONS = (tv_tensors.BoundingBoxes, tv_tensors.Mask, KeyPoints)
+Opener = Callable[[FileItem, Name, Reading], File | Pixels]
 
 
 class Decode(torch.nn.Module):
-    """Turns a path, or encoded bytes, into an RGB uint8 `tv_tensors.Image`.
+    """Turns a path, bytes or an open file into an RGB uint8 `tv_tensors.Image`.
 
     The pixels are those of `PIL.Image.open(file).convert("RGB")`. Bytes may also come as a 1-D uint8
-    tensor or array. In a sample such as `(path, label)`, the first such item is the image.
+    tensor or array, and a PIL image is converted. In a sample such as `(path, label)`, the first such
+    item is the image.
 
     Args:
+        key: the dict key or tuple index of the item to decode. A list of files there becomes one `Video`.
+        mode: "RGB" or "L"; "unchanged" for the stored values, such as 16 bits or alpha; or "mask" for those
+            as a `tv_tensors.Mask` of shape (H, W).
+        min_size: decode a JPEG at 1/2, 1/4 or 1/8 scale, while both sides stay at least this long.
+        cache: a folder that keeps decoded pixels for later epochs. It may be deleted at any time.
         apply_exif_orientation: turn the picture as its EXIF tag says. PIL does not.
 
     Example:
@@ -31,28 +49,83 @@ class Decode(torch.nn.Module):
 
     __module__ = "dalivision"  # pickles then hold no private name
 
-    def __init__(self, *, apply_exif_orientation: bool = False) -> None:
+    def __init__(
+        self,
+        *,
+        key: Hashable = None,
+        mode: str = "RGB",
+        min_size: int | None = None,
+        cache: str | os.PathLike[str] | None = None,
+        apply_exif_orientation: bool = False,
+    ) -> None:
         super().__init__()
+        check_key(key)
+        if mode not in _MODES:
+            raise ValueError(f"mode must be one of {', '.join(map(repr, _MODES))}, not {mode!r}")
+        if mode == "mask" and min_size is not None:
+            raise ValueError("min_size would blur a mask's labels; leave it out")
+        if cache is not None and not (isinstance(cache, str | os.PathLike) and os.fspath(cache)):
+            raise TypeError(f"cache must be the path of a folder, or None, not {cache!r}")
+        self.key, self.mode, self.min_size = key, mode, parse_count("min_size", min_size)
+        self.cache = None if cache is None else os.path.expanduser(os.fsdecode(cache))
         self.apply_exif_orientation = apply_exif_orientation
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(_DEFAULTS | state)
+
     def forward(self, *inputs: Any) -> Any:
-        leaves, structure = tree_flatten(inputs if len(inputs) > 1 else inputs[0])
-        index = find_encoded(leaves)
-        image = decode_with_pil(read(leaves[index]), name_of(leaves[index]), self.apply_exif_orientation)
-        leaves[index] = tv_tensors.Image(as_tensor(image).contiguous())
-        return tree_unflatten(leaves, structure)
+        return with_decoded(self, inputs if len(inputs) > 1 else inputs[0], None, _by_pil, as_result)
 
     def extra_repr(self) -> str:
-        return "apply_exif_orientation=True" if self.apply_exif_orientation else ""
+        changed = [name for name, default in _DEFAULTS.items() if getattr(self, name) != default]
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in changed)
 
 
-def find_encoded(leaves: Sequence[object]) -> int:
-    """The index of the first leaf that is a file."""
-    for index, leaf in enumerate(leaves):
-        if is_encoded(leaf):
-            return index
-    found = ", ".join(getattr(leaf, "kind", type(leaf)).__name__ for leaf in leaves) or "nothing"
-    raise TypeError(
-        f"Decode needs a path, bytes, or a 1-D uint8 tensor or array, but the sample holds: {found}. "
-        "ImageFolder yields paths if it is given loader=pathlib.Path."
-    )
+def reading_of(t: Decode) -> Reading:
+    return Reading(t.mode, t.min_size, t.apply_exif_orientation, t.cache, t)
+
+
+def with_decoded(
+    t: Decode,
+    sample: Any,
+    place: int | None,
+    open_file: Opener,
+    finish: Callable[[File | Pixels, type], object],
+) -> Any:
+    """The sample with its file opened, and given to `finish` along with the type that it is to have."""
+    reading = reading_of(t)
+    if t.min_size is not None and any(
+        issubclass(getattr(leaf, "kind", type(leaf)), _ANNOTATIONS) for leaf in tree_leaves(sample)
+    ):
+        raise ValueError(
+            "min_size would shrink the image, but not its boxes, key points or masks; leave it out"
+        )
+
+    def decode(item: Any) -> object:
+        kind, name = tv_tensors.Image, name_of(item, place)
+        if isinstance(item, list | tuple):
+            kind, found = tv_tensors.Video, images.open_frames(item, place, reading)
+        elif not isinstance(item, PIL.Image.Image):
+            found = open_file(item, name, reading)  # type: ignore[assignment]
+        elif contents := images.unread_contents(item):
+            found = open_file(contents, name, reading)  # type: ignore[assignment]
+        else:
+            found = images.converted(item, reading)
+        if t.mode == "mask" and found.shape[-3] != 1:
+            raise failure(name, f'a mask has one channel, not {found.shape[-3]}; use mode="unchanged" for it')
+        return finish(found, tv_tensors.Mask if t.mode == "mask" else kind)
+
+    return replace_file(sample, t.key, decode, t)
+
+
+def as_result(found: File | Pixels, kind: type) -> torch.Tensor:
+    pixels = found.load() if isinstance(found, Deferred) else found
+    assert not isinstance(pixels, Encoded)
+    tensor = as_tensor(pixels).contiguous()
+    return (tensor.squeeze(-3) if kind is tv_tensors.Mask else tensor).as_subclass(kind)
+
+
+def _by_pil(item: FileItem, name: Name, reading: Reading) -> File | Pixels:
+    data = read(item)
+    found = images.inspect(data, name, None, reading)
+    return images.decode(data, name, reading) if isinstance(found, Encoded) else found

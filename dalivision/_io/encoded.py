@@ -1,120 +1,122 @@
-"""Image files before they are decoded, and PIL's reading of them, which is the reference."""
+"""Files before they are decoded: the forms in which they come, and how their faults are told."""
 
-import contextlib
 import io
+import math
 import os
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, cast
 
 import numpy as np
 import PIL.Image
-import PIL.ImageOps
 import torch
-from PIL.PngImagePlugin import PngImageFile
 
-EncodedItem = str | os.PathLike[str] | bytes | bytearray | memoryview | np.ndarray | torch.Tensor
+from .frames import Pixels
+
+FileItem = str | os.PathLike[str] | bytes | bytearray | memoryview | np.ndarray | torch.Tensor | io.IOBase
 FileBytes = bytes | memoryview
-
-_ORIENTATION = 0x0112
-_END_OF_PNG = b"IEND\xaeB`\x82"
-
-
-class JpegHeader(NamedTuple):
-    height: int
-    width: int
-    is_progressive: bool
+Name = str | int | None  # a file's path, or else its sample's place in a batch
+FILE_ERRORS = (OSError, PIL.Image.DecompressionBombError)
 
 
 class Encoded(NamedTuple):
-    """A file that DALI decodes to the same pixels as PIL. `name` is what errors call it."""
+    """A file that DALI decodes to the same pixels as PIL."""
 
     data: FileBytes
-    name: str
+    name: Name
     height: int
     width: int
     is_progressive: bool
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return 3, self.height, self.width
 
-def is_encoded(item: object) -> bool:
+
+class Deferred(NamedTuple):
+    """uint8 pixels of a known shape, which `library` will decode on any thread, once they are needed."""
+
+    decode: Callable[[], Pixels | Encoded]
+    name: Name
+    shape: tuple[int, ...]
+    library: str
+
+    def load(self) -> Pixels | Encoded:
+        found = self.decode()
+        if isinstance(found, PIL.Image.Image):
+            shape: tuple[int, ...] = (len(found.getbands()), found.height, found.width)
+        else:
+            shape = found.shape
+        if shape != self.shape or getattr(found, "dtype", torch.uint8) is not torch.uint8:
+            raise failure(self.name, "it has changed since it was opened, or its header is wrong")
+        return found
+
+
+File = Encoded | Deferred
+
+
+def decoded_size(file: File) -> int:
+    return math.prod(file.shape)
+
+
+def is_file(item: object) -> bool:
     if isinstance(item, torch.Tensor):
         return type(item) is torch.Tensor and item.ndim == 1 and item.dtype == torch.uint8
     if isinstance(item, np.ndarray):
         return item.ndim == 1 and item.dtype == np.uint8
-    return isinstance(item, bytes | bytearray | memoryview | str | os.PathLike)
+    if isinstance(item, bytes | bytearray | memoryview | str | os.PathLike):
+        return True
+    return hasattr(item, "read") and hasattr(item, "seekable")
 
 
-def read(item: EncodedItem) -> bytes:
+def read(item: FileItem) -> bytes:
     if isinstance(item, str | os.PathLike):
         with open(item, "rb", buffering=0) as file:
             return file.readall()
-    return item.cpu().numpy().tobytes() if isinstance(item, torch.Tensor) else bytes(item)
+    if isinstance(item, torch.Tensor):
+        return item.cpu().numpy().tobytes()
+    if not hasattr(item, "read"):
+        return bytes(item)
+    if isinstance(item, io.TextIOBase):
+        raise TypeError("the file is open as text; open it with 'rb'")
+    opened = cast(io.BufferedIOBase, item)
+    if opened.seekable():
+        opened.seek(0)  # as PIL does
+    return opened.read()
 
 
-def name_of(item: EncodedItem, index: int | None = None) -> str:
-    """What to call an encoded item in an error. `index` is its place in a batch."""
-    if isinstance(item, str | os.PathLike):
-        return f"'{os.fsdecode(item)}'"
-    return "the encoded image" if index is None else f"sample {index} of the batch"
+def name_of(item: object, place: int | None = None) -> Name:
+    if not isinstance(item, str | os.PathLike):
+        item = getattr(item, "filename", None) or getattr(item, "name", None)
+    return os.fsdecode(item) if isinstance(item, str | os.PathLike) else place
 
 
-def inspect(
-    data: FileBytes, name: str, header: JpegHeader | None, apply_exif_orientation: bool
-) -> Encoded | PIL.Image.Image:
-    """Leaves the file encoded if DALI can be trusted with it, and otherwise decodes it.
-
-    A `header` vouches that the file is a plain, sound JPEG.
-    """
-    if header and not apply_exif_orientation and not _is_too_large(header.height, header.width):
-        return Encoded(data, name, *header)
-    with _opened(data, name) as image:
-        if (header or _is_plain_png(image, data)) and not (apply_exif_orientation and _is_turned(image)):
-            return Encoded(data, name, image.height, image.width, bool(header and header.is_progressive))
-        return _pixels(image, apply_exif_orientation)
+class BadFileError(OSError):
+    def __str__(self) -> str:
+        return Exception.__str__(self)  # an OSError with a filename would show an errno in place of its text
 
 
-def decode_with_pil(data: FileBytes, name: str, apply_exif_orientation: bool = False) -> PIL.Image.Image:
-    with _opened(data, name) as image:
-        return _pixels(image, apply_exif_orientation)
+class UnknownImageError(BadFileError, PIL.UnidentifiedImageError):
+    pass
 
 
-def _is_plain_png(image: PIL.Image.Image, data: FileBytes) -> bool:
-    if not isinstance(image, PngImageFile) or image.is_animated or data[-len(_END_OF_PNG) :] != _END_OF_PNG:
-        return False
-    return image.tile[0][3] in ("RGB", "L") and "transparency" not in image.info
+def failure(name: Name, problem: object, kind: type[Exception] = BadFileError) -> Exception:
+    """`repr` keeps a path's control characters and undecodable bytes from reaching a terminal."""
+    subject = (
+        "the file" if name is None else f"sample {name} of the batch" if type(name) is int else repr(name)
+    )
+    error = kind(f"cannot decode {subject}: {printable(str(problem))}")
+    error.filename = name if isinstance(name, str) else None  # type: ignore[attr-defined]
+    return error
 
 
-def _is_too_large(height: int, width: int) -> bool:
+def printable(text: str) -> str:
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def is_too_large(height: int, width: int) -> bool:
     return PIL.Image.MAX_IMAGE_PIXELS is not None and height * width > PIL.Image.MAX_IMAGE_PIXELS
 
 
-def _is_turned(image: PIL.Image.Image) -> bool:
-    return image.getexif().get(_ORIENTATION, 1) != 1
-
-
-def _pixels(image: PIL.Image.Image, apply_exif_orientation: bool) -> PIL.Image.Image:
-    if apply_exif_orientation:
-        image = PIL.ImageOps.exif_transpose(image)
-    image.load()
-    image.info.pop("transparency", None)  # RGB has no use for it, and PIL would warn of that
-    return image.convert("RGB")
-
-
-@contextlib.contextmanager
-def _opened(data: FileBytes, name: str) -> Iterator[PIL.Image.Image]:
-    """Opens the header, and puts the file's name on whatever goes wrong with it."""
-    try:
-        with PIL.Image.open(io.BytesIO(data)) as image:
-            if _is_too_large(*image.size):
-                raise PIL.Image.DecompressionBombError
-            yield image
-    except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
-        raise PIL.Image.DecompressionBombError(
-            f"cannot decode {name}: it claims more pixels than PIL.Image.MAX_IMAGE_PIXELS allows"
-        ) from None
-    except PIL.UnidentifiedImageError:
-        problem = "it is not an image that PIL knows" if data else "it is empty"
-        raise PIL.UnidentifiedImageError(f"cannot decode {name}: {problem}") from None
-    except MemoryError:
-        raise
-    except Exception as error:  # PIL's plugins raise all sorts
-        raise OSError(f"cannot decode {name}: {error}") from error
+def too_large(name: Name) -> Exception:
+    problem = "it claims more pixels than PIL.Image.MAX_IMAGE_PIXELS allows"
+    return failure(name, problem, PIL.Image.DecompressionBombError)

@@ -15,6 +15,7 @@ from .._base.versions import PILLOW_LENDS_PIXELS
 
 CPU = torch.device("cpu")
 Pixels = torch.Tensor | PIL.Image.Image
+_BAND_PIXELS = 2**20
 
 
 class Memory(NamedTuple):
@@ -83,10 +84,11 @@ def locate_all(sources: Sequence[Pixels] | torch.Tensor, selection: Sequence[int
         one, starts = locate(sources[0], selection), np.arange(len(sources)) * sources.stride(0)
         frames = np.add.outer(starts * sources.itemsize, one.frames)
         return Memories(frames, np.broadcast_to(one.strides, (len(sources), 3)), sources)
-    if isinstance(first, torch.Tensor) and first.is_cpu and first.ndim == 3:  # the usual case, and no loop
+    is_usual = isinstance(first, torch.Tensor) and first.is_cpu and first.ndim == 3
+    if is_usual and len(set(map(type, sources))) == 1:  # no loop is needed
         tensors = cast(Sequence[torch.Tensor], sources)
         frames = np.fromiter(map(torch.Tensor.data_ptr, tensors), np.int64, len(tensors))[:, None]
-        return Memories(frames, as_rows(map(torch.Tensor.stride, tensors), 3) * first.itemsize, tensors)
+        return Memories(frames, as_rows(map(torch.Tensor.stride, tensors), 3) * tensors[0].itemsize, tensors)
     memories = [locate(source, selection) for source in sources]
     frames = as_rows((memory.frames for memory in memories), len(memories[0].frames))
     return Memories(frames, as_rows((memory.strides for memory in memories), 3), memories)
@@ -97,10 +99,17 @@ def as_rows(rows: Iterable[Sequence[int]], length: int) -> np.ndarray:
     return np.fromiter(itertools.chain.from_iterable(rows), np.int64).reshape(-1, length)
 
 
-def _borrow_pixels(image: PIL.Image.Image) -> Memory | None:
-    """Pillow's own memory, four bytes to an RGB pixel, where that is one block of unpadded rows."""
+def can_lend(image: PIL.Image.Image) -> bool:
+    """Whether its memory is likely to be one block of unpadded rows, which Pillow can export."""
     if not PILLOW_LENDS_PIXELS or image.readonly or PIL.Image.core.get_alignment() != 1:
-        return None  # a read-only image maps foreign memory, which Pillow cannot export
+        return False  # a read-only image maps foreign memory
+    return image.width * image.height * (4 if image.mode == "RGB" else 1) <= PIL.Image.core.get_block_size()
+
+
+def _borrow_pixels(image: PIL.Image.Image) -> Memory | None:
+    """Pillow's own memory, four bytes to an RGB pixel."""
+    if not can_lend(image):
+        return None
     try:
         _, capsule = image.__arrow_c_array__()
     except ValueError:
@@ -114,10 +123,20 @@ def _borrow_pixels(image: PIL.Image.Image) -> Memory | None:
     return Memory([pixels.buffers[1]], (1, image.width * step, step), capsule)
 
 
-def as_tensor(source: Pixels) -> torch.Tensor:
+def as_tensor(source: Pixels, mode: str | None = None) -> torch.Tensor:
+    """A PIL image is converted to `mode` and copied in bands, since whole it would be held three times."""
     if isinstance(source, torch.Tensor):
         return source
-    return from_array(np.array(source))
+    (width, height), pixels = source.size, None
+    rows = max(_BAND_PIXELS // max(width, 1), 1)
+    for top in range(0, max(height, 1), rows):
+        band = source if rows >= height else source.crop((0, top, width, min(top + rows, height)))
+        values = np.asarray(band if mode in (None, band.mode) else band.convert(mode))
+        if pixels is None:
+            pixels = np.empty((height, *values.shape[1:]), values.dtype.newbyteorder("="))
+        # As bytes, PIL's True is 255.
+        pixels[top : top + rows] = values.view(np.uint8) if values.dtype == bool else values
+    return from_array(cast(np.ndarray, pixels))
 
 
 def from_array(array: np.ndarray) -> torch.Tensor:

@@ -1,7 +1,6 @@
 """An image, a batch or a clip whose pixels are yet to be computed."""
 
 import math
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,8 +8,8 @@ import PIL.Image
 import torch
 from torchvision import tv_tensors
 
-from .._base import availability
-from .._io.encoded import Encoded
+from .._base import availability, machine
+from .._io.encoded import File
 from .._io.frames import CPU, Pixels, copied
 from .columns import is_known, require
 from .steps import Copy, Crop, Form, Mix, Step, form_after
@@ -20,7 +19,6 @@ PIXEL_DTYPES = (torch.uint8, torch.float32)
 _TENSOR_KINDS = (torch.Tensor, tv_tensors.Image, tv_tensors.Video)
 _PIL_CHANNELS = {"RGB": 3, "L": 1}
 _NO_FORM = Form(0, 0, 0, torch.uint8)
-_MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf
 
 
 class Many(NamedTuple):
@@ -49,8 +47,8 @@ class Picture:
         "unsupported_reason",
     )  # fmt: skip
 
-    def __init__(self, value: Pixels | Encoded, device: torch.device | None) -> None:
-        self.source: Pixels | Encoded | Picture | Many = value
+    def __init__(self, value: Pixels | File, device: torch.device | None) -> None:
+        self.source: Pixels | File | Picture | Many = value
         self.original: object = value
         self.kind: type = type(value)
         self.lead: tuple[int, ...] = ()
@@ -66,7 +64,7 @@ class Picture:
             self.unsupported_reason = self._take_pil(value)
         else:
             self.kind, self.original, self.unsupported_reason = tv_tensors.Image, None, None
-            self.start = Form(3, value.height, value.width, torch.uint8)
+            self.lead, self.start = value.shape[:-3], Form._make((*value.shape[-3:], torch.uint8))
         self.form = self.start
 
     def _take_tensor(self, tensor: torch.Tensor) -> str | None:
@@ -109,7 +107,7 @@ class Picture:
         return math.prod(self.lead)
 
     @property
-    def first_source(self) -> Pixels | Encoded | Many:
+    def first_source(self) -> Pixels | File | Many:
         """The source of its first segment."""
         return self.source.first_source if isinstance(self.source, Picture) else self.source
 
@@ -122,11 +120,11 @@ class Picture:
         """Refuses a size that would get the process killed, with the error of a failed allocation."""
         pixel_size = self.frame_count * self.form.channels * self.form.dtype.itemsize
         if not (is_known(height) and is_known(width)):
-            require(1.0 * height * width <= _MEMORY / pixel_size, "an output is too large")
-        elif (size := pixel_size * height * width) > _MEMORY:
+            require(1.0 * height * width <= machine.memory() / pixel_size, "an output is too large")
+        elif (size := pixel_size * height * width) > machine.memory():
             error = MemoryError if self.kind is PIL_IMAGE else RuntimeError
             raise error(
-                f"an output of {height}x{width} needs {size / 2**30:,.0f} GiB, more than this machine has"
+                f"an output of {height}x{width} needs {size / 2**30:,.0f} GiB, more than this process may use"
             )
 
     def copy(self) -> "Picture":
@@ -158,7 +156,8 @@ class Picture:
         """A picture with no steps yet that stands for all of a batch, whose sizes are these columns."""
         new = self.copy()
         new.source, new.original = Many(isinstance(self.source, torch.Tensor)), None
-        new.start = new.form = self.start._replace(height=height, width=width)
+        new.start = new.form = self.form._replace(height=height, width=width)
+        new.steps, new.selection = (), None
         return new
 
     def extend(self, steps: Sequence[Step], form: Form | None = None) -> None:
@@ -183,6 +182,13 @@ class Picture:
         """Makes all that has been gathered so far the source of the steps to come, which run on `device`."""
         self.source, self.start, self.steps, self.selection = self.copy(), self.form, (), None
         self.device, self.original = device or self.device, None
+
+    def forks(self, count: int) -> list["Picture"]:
+        """Pictures that each go on from this one. What has been gathered so far is computed once for all."""
+        first = self.copy()
+        if self.steps or isinstance(self.source, File | Picture):
+            first.start_segment()
+        return [first.copy() for _ in range(count)]
 
     def split_around(self, kind: type) -> "Picture":
         """The same picture, with each step of this kind in a segment of its own."""

@@ -5,17 +5,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torchvision import tv_tensors
 
 from .._backends.render import render
 from .._base import availability, cuda
 from .._base.errors import Declined, UnsupportedTransform
 from .._base.options import Settings, Transform
-from .._ir.picture import Picture
+from .._io.decode import Decode, as_result, with_decoded
+from .._io.encoded import Encoded, File
+from .._io.frames import Pixels
+from .._ir.picture import PIL_IMAGE, Picture
 from . import samplers
 from .batch import Batch
 from .fallback import Fallback, add_hint, describe
 from .outcomes import Drawn, Fork, Outcome, grown
-from .registry import Rule
+from .registry import Rule, is_transparent
 from .sample import Sample, exact_type
 from .samplers import Sampler
 from .tracer import Body, Observer, Result, Tracer
@@ -39,7 +43,7 @@ class Eager(Tracer):
         if self.settings.device is not None:
             sample.open()  # its images have to get there
         if sample.is_open:
-            sample.close_as(sample.with_results(self.compute(sample.pictures())))
+            sample.close_as(self._finished(sample))
         return sample.value()
 
     def runs_as(self, settings: Settings) -> bool:
@@ -74,8 +78,40 @@ class Eager(Tracer):
         if is_wrong:
             self.draw_with(refuse)
 
-    def open_file(self, index: int, apply_exif_orientation: bool) -> Picture:
-        return self.sample.picture(open_file(self.sample.leaves[index], self._place, apply_exif_orientation))
+    def open_file(self, t: Decode) -> None:
+        self.sample.open_as(with_decoded(t, self.unopened(), self._place, open_file, self.as_picture))
+
+    def unopened(self) -> Any:
+        """The sample with the caller's own objects, and with PIL images, in place of their pictures."""
+
+        def unwrap(leaf: Any) -> object:
+            if type(leaf) is not Picture or (leaf.original is None and leaf.kind is not PIL_IMAGE):
+                return leaf
+            return self.compute([leaf])[0] if leaf.original is None else leaf.original
+
+        return self.sample.value(list(map(unwrap, self.sample.leaves)))
+
+    def as_picture(self, found: File | Pixels, kind: type) -> Picture | torch.Tensor:
+        if not isinstance(found, Encoded) and getattr(found, "library", "PIL") == "PIL":
+            self.record_fallback(Fallback("PIL decodes this file", by_design=True, place="PIL"))
+        if kind is tv_tensors.Mask or not isinstance(found, File):
+            return as_result(found, kind)
+        picture = self.sample.picture(found)
+        picture.become(kind)
+        return picture
+
+    def fork(self, index: int, views: Sequence[Transform]) -> None:
+        leaves = list(self.sample.leaves)
+        if type(image := leaves[index]) is Picture and is_transparent(views):
+            pairs = zip(image.forks(len(views)), views, strict=True)
+            leaves[index] = [self.trace_apart(fork, view).value() for fork, view in pairs]
+        else:  # a view may need the pixels, and may even change them for the next
+            whole = self.compute([image])[0] if type(image) is Picture else image
+            leaves[index] = [self._finished(self.trace_apart(whole, view)) for view in views]
+        self.sample.open_as(self.sample.value(leaves))
+
+    def _finished(self, sample: Sample) -> Any:
+        return sample.with_results(self.compute(sample.pictures())) if sample.is_open else sample.value()
 
     def compute(self, pictures: Sequence[Picture]) -> list[Any]:
         if self.observer is not None:
@@ -100,7 +136,7 @@ class Eager(Tracer):
         try:
             with self._batch.draws.lent():
                 self.sample.close_as(transform(*value) if self.sample.is_varargs else transform(value))
-        except TypeError as error:
+        except (TypeError, ValueError) as error:
             if not fallback.is_foreign:
                 add_hint(error, transform, value)
             raise

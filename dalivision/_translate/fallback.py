@@ -1,8 +1,10 @@
 """Why a transform runs in torchvision, and how users are told."""
 
+import json
 import os
 from typing import NamedTuple
 
+import PIL.Image
 import torch
 from torch.utils._pytree import tree_leaves
 from torchvision import transforms as v1
@@ -19,6 +21,7 @@ class Fallback(NamedTuple):
     reason: str
     by_design: bool = False  # there is nothing to gain, so `strict` accepts it
     is_foreign: bool = False  # it is not torchvision's code, so `strict` stops it before it runs
+    place: str = "torchvision"
 
 
 _NOISE = "its time goes into drawing noise, which has to come from torch's generator"
@@ -74,13 +77,27 @@ def describe(transform: object) -> str:
     return repr(transform)
 
 
-def add_hint(error: TypeError, transform: Transform, value: object) -> None:
+def add_hint(error: TypeError | ValueError, transform: Transform, value: object) -> None:
     """Names the cure for an error of torchvision's that a user meets while moving over."""
-    first = next(iter(tree_leaves(value)), None)
+    first, name = next(iter(tree_leaves(value)), None), type(transform).__name__
     is_v1 = ".v2." not in type(transform).__module__
-    if isinstance(first, str | bytes | os.PathLike):
+    if type(transform) in (v2.MixUp, v2.CutMix):
+        add_note(
+            error,
+            f"{name} takes a whole batch, not one sample. Take it out of the list, and call it on what "
+            f"the loader yields: images, labels = {name.lower()}(images, labels).",
+        )
+    elif not isinstance(error, TypeError):
+        return
+    elif is_v1 and isinstance(value, dict):
+        key = next((key for key, item in value.items() if isinstance(item, PIL.Image.Image)), "image")
+        shown = json.dumps(key) if isinstance(key, str) else repr(key)
+        add_note(
+            error, f"v1 transforms take a lone image. Use v2's, or dalivision.DataLoader with key={shown}."
+        )
+    elif isinstance(first, str | bytes | os.PathLike):
         add_note(error, "If the sample holds a file, put dalivision.Decode() first in the list.")
-    elif is_v1 and isinstance(value, tuple | list | dict):
+    elif is_v1 and isinstance(value, tuple | list):
         add_note(error, "v1 transforms take a lone image. For a sample such as (image, label), use v2's.")
-    elif type(transform).__name__ == "ToTensor" and isinstance(value, torch.Tensor):
+    elif name == "ToTensor" and isinstance(value, torch.Tensor):
         add_note(error, "It is a tensor already. Use v2.ToDtype(torch.float32, scale=True) instead.")

@@ -3,11 +3,10 @@
 import copy
 import enum
 import math
-import operator
 import threading
 import types
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import PIL.Image
@@ -20,15 +19,17 @@ from .._base.errors import Declined, NotStaged
 from .._base.forks import no_fork
 from .._base.options import Settings, Transform
 from .._base.versions import must_return_subclass
-from .._io.encoded import is_encoded
+from .._io.decode import Decode, reading_of
+from .._io.encoded import FILE_ERRORS, is_file
 from .._io.frames import as_rows
+from .._io.items import find_file
 from .._ir.columns import Table, both, negated
 from .._ir.picture import Picture
 from .._ir.steps import takes_any
 from . import bulk
 from .draws import Draws, has_usual_defaults
 from .fallback import describe, untranslated
-from .registry import RULES, is_altered, members
+from .registry import RULES, is_altered, members, walk
 from .sample import Sample
 from .staged import Staged
 from .survey import Fields, fields_of, images_of
@@ -49,15 +50,28 @@ _ATOMS = (
 )
 
 
-class Plan(NamedTuple):
-    tracer: Staged
+class Output(NamedTuple):
+    """The sample's image, or one of its views."""
+
     picture: Picture
     lowered: Lowered
     is_untouched: bool  # which samples torchvision would return as they came
 
 
+class Plan(NamedTuple):
+    tracer: Staged
+    seen: slice  # the fields that the transforms get
+    outputs: list[Output]
+    shared: Lowered | None  # what is computed once for all the views
+
+    @property
+    def place(self) -> int:
+        """That of the images among the fields."""
+        return self.seen.start + self.tracer.place
+
+
 class Drawn(NamedTuple):
-    """A batch whose draws have been made. The images are the field at `plan.tracer.place`."""
+    """A batch whose draws have been made."""
 
     plan: Plan
     fields: Fields
@@ -73,17 +87,18 @@ def plan_for(
     transforms: Sequence[Transform],
     samples: Sequence[Any] | torch.Tensor,
     settings: Settings,
-    first_item: bool,
+    item: Hashable = None,
 ) -> tuple[Plan, Fields]:
-    """With `first_item`, the transforms get only the first item of a tuple or a list."""
+    """`item` is the key of all that the transforms get, if that is not the whole sample."""
     if not has_usual_defaults():
         raise NotStaged(
             "torch's default dtype or device has been changed, or a torch.func transform is active"
         )
     recipe, fields = _values_of(transforms), fields_of(samples)
     firsts = [column[0] for column in fields.columns]
-    is_split = first_item and fields.container in (tuple, list) and bool(firsts)
-    sample = Sample(firsts[0] if is_split else fields.sample(firsts), settings.device)
+    place = fields.place_of(item)
+    seen = slice(0, None) if place is None else slice(place, place + 1)
+    sample = Sample(fields.sample(firsts) if place is None else firsts[place], settings.device)
     sample.open()
     image = sample.only and (sample.targets[0], sample.only.lead, sample.only.form[::3], sample.only.device)
     context = (
@@ -93,10 +108,10 @@ def plan_for(
         torch.is_autocast_enabled("cuda"),
     )
     arrays = tuple((x.dtype, x.ndim, x.shape[2:]) for x in firsts if type(x) is np.ndarray)
-    key = (recipe, fields[1:], is_split, image, arrays, context)
+    key = (recipe, fields[1:], place, image, arrays, context)
     with no_fork(), _plans_lock:
         plan = _plans.pop(key, None)
-    plan = plan or _trace(transforms, sample, firsts, settings)
+    plan = plan or _trace(transforms, sample, firsts[seen], seen, settings)
     with no_fork(), _plans_lock:
         _plans[key] = plan
         if len(_plans) > _MOST_PLANS:
@@ -107,7 +122,7 @@ def plan_for(
 
 
 def _trace(
-    transforms: Sequence[Transform], sample: Sample, firsts: list[Any], settings: Settings
+    transforms: Sequence[Transform], sample: Sample, firsts: list[Any], seen: slice, settings: Settings
 ) -> Plan | str:
     tracer = Staged(sample, settings)
     try:
@@ -115,28 +130,34 @@ def _trace(
     except (NotStaged, Declined) as refusal:
         return f"of {describe(tracer.transform)}: {refusal}"
     try:
-        picture = tracer.only_picture()
-        if any(
-            leaf is not picture and leaf is not own for leaf, own in zip(sample.leaves, firsts, strict=False)
-        ):
+        pictures, whole, first = tracer.results(), cast(Picture, tracer.picture), firsts[tracer.place]
+        labels = [leaf for leaf in sample.leaves if not any(leaf is picture for picture in pictures)]
+        if list(map(id, labels)) != [id(own) for place, own in enumerate(firsts) if place != tracer.place]:
             raise NotStaged("the sample is not one image with plain labels")
-        first = firsts[tracer.place]
-        is_as_given = type(first) is picture.kind and getattr(first, "device", None) == picture.device
-        keeps_type = picture.keeps_info or (is_as_given and tracer.exif_option is None)
         sample.close_as(None)  # the plan must not keep the caller's data alive
-        is_untouched = both(keeps_type, negated(takes_any(picture.steps)))
-        return Plan(tracer, picture, backend_for(picture.device, settings).lower(picture), is_untouched)
+        lower = backend_for(whole.device, settings).lower
+        is_shared = bool(tracer.views and (whole.steps or tracer.decodes))
+
+        def output(picture: Picture) -> Output:
+            is_as_given = type(first) is picture.kind and getattr(first, "device", None) == picture.device
+            keeps_type = not is_shared and (picture.keeps_info or (is_as_given and not tracer.decodes))
+            return Output(picture, lower(picture), both(keeps_type, negated(takes_any(picture.steps))))
+
+        return Plan(tracer, seen, list(map(output, pictures)), lower(whole) if is_shared else None)
     except (NotStaged, Declined) as refusal:
         return str(refusal)
 
 
-def draw(plan: Plan, fields: Fields, draws: Draws, settings: Settings) -> Drawn:
+def draw(
+    plan: Plan, fields: Fields, transforms: Sequence[Transform], draws: Draws, settings: Settings
+) -> Drawn:
     """Makes the draws of a loop over the samples. If it raises `NotStaged`, they are still to be made."""
     tracer, generator = plan.tracer, draws.generator or torch.default_generator
-    column = fields.columns[tracer.place]
-    sources, sizes = (
-        images_of(column) if tracer.exif_option is None else _files_of(column, tracer.exif_option, settings)
-    )
+    if tracer.decodes:
+        decode = next(each for each in walk(transforms) if type(each) is Decode)
+        sources, sizes = _files_of(fields.columns[plan.seen], tracer.place, decode, settings)
+    else:
+        sources, sizes = images_of(fields.columns[plan.place])
     for _ in range(_MOST_TRIES):
         table = Table(len(sources), {tracer.height: sizes[:, 0], tracer.width: sizes[:, 1]})
         try:
@@ -154,14 +175,23 @@ def draw(plan: Plan, fields: Fields, draws: Draws, settings: Settings) -> Drawn:
     raise NotStaged("other threads keep drawing from the same generator")
 
 
-def _files_of(items: Sequence[Any], exif_option: bool, settings: Settings) -> tuple[Sources, np.ndarray]:
-    if isinstance(items[0], torch.Tensor | np.ndarray) and not all(map(is_encoded, items)):
+def _files_of(
+    columns: list[Sequence[Any]], place: int, decode: Decode, settings: Settings
+) -> tuple[Sources, np.ndarray]:
+    items = columns[place]
+    if isinstance(items[0], torch.Tensor | np.ndarray) and not all(map(is_file, items)):
         raise NotStaged("a sample holds no file")
+    if decode.key is None:
+        # Only a file that comes earlier, or the first sample's warning, needs a second look.
+        count = len(items) if any(is_file(column[0]) for column in columns[:place]) else 1
+        if any(find_file([column[n] for column in columns], decode) != place for n in range(count)):
+            raise NotStaged("the samples hold their files in different places")
     try:
-        files = open_files(items, exif_option, settings.threads)
-    except (OSError, ValueError, PIL.Image.DecompressionBombError):
+        files = open_files(items, reading_of(decode), settings.threads)
+    except (*FILE_ERRORS, ValueError):
         raise NotStaged("a file is bad, and the samples before it draw first") from None
-    return files, as_rows(map(operator.attrgetter("height", "width"), files), 2)
+    sizes = (file.size[::-1] if isinstance(file, PIL.Image.Image) else file.shape[-2:] for file in files)
+    return files, as_rows(sizes, 2)  # type: ignore[return-value]
 
 
 def _values_of(transforms: Iterable[Transform]) -> Hashable:

@@ -23,17 +23,20 @@ class Rule(NamedTuple):
     translate: Callable[[Any, Any], None]
     api: Api
     needs_picture: bool  # if the sample has none that can take steps, torchvision gets the transform
+    opens_sample: bool  # which loads its PIL images
 
 
 RULES: dict[type, Rule] = {}
 
 
-def translates(*classes: type, needs_picture: bool = True) -> Callable[[Translator], Translator]:
+def translates(
+    *classes: type, needs_picture: bool = True, opens_sample: bool = True
+) -> Callable[[Translator], Translator]:
     """Registers a translator for exactly these classes: a subclass may override anything."""
 
     def register(translate: Translator) -> Translator:
         for cls in classes:
-            RULES[cls] = Rule(translate, Api.V1 if is_v1(cls) else Api.V2, needs_picture)
+            RULES[cls] = Rule(translate, Api.V1 if is_v1(cls) else Api.V2, needs_picture, opens_sample)
         return translate
 
     return register
@@ -51,6 +54,13 @@ def walk(transforms: Iterable[Transform]) -> Iterator[Transform]:
     for transform in transforms:
         yield transform
         yield from walk(members(transform))
+
+
+def is_transparent(transforms: Iterable[Transform]) -> bool:
+    """Whether all have translators, and none writes to its input."""
+    return all(
+        type(t) in RULES and not is_altered(t) and not vars(t).get("inplace") for t in walk(transforms)
+    )
 
 
 def is_v1(cls: type) -> bool:

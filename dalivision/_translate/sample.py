@@ -12,7 +12,7 @@ from torchvision import tv_tensors
 
 from .._base import cuda
 from .._base.versions import KeyPoints
-from .._io.encoded import is_encoded
+from .._io.encoded import is_file
 from .._io.frames import copied
 from .._ir.picture import PIL_IMAGE, Picture
 
@@ -157,7 +157,7 @@ class Sample:
         annotations = (tv_tensors.Mask, tv_tensors.BoundingBoxes, KeyPoints)
         has_boxes = any(isinstance(leaf, annotations[1:]) for leaf in self.leaves)
         for index, leaf in enumerate(self.leaves):
-            is_label = has_boxes and type(leaf) is torch.Tensor and leaf.ndim < 3 and not is_encoded(leaf)
+            is_label = has_boxes and type(leaf) is torch.Tensor and leaf.ndim < 3 and not is_file(leaf)
             if is_label or isinstance(leaf, annotations):
                 self.leaves[index] = cuda.moved(leaf, device)
 

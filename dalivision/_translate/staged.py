@@ -6,10 +6,14 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 from .._base.errors import Declined, NotStaged
-from .._base.options import Settings
+from .._base.options import Settings, Transform
+from .._io.decode import Decode
 from .._io.encoded import Encoded
+from .._io.images import CHANNELS
+from .._io.items import replace_file
 from .._ir.columns import Column, Scope, is_known, negated, require
 from .._ir.picture import PIL_IMAGE, Many, Picture
 from .._ir.steps import Crop, Resize, Step, Switch
@@ -29,7 +33,8 @@ class Staged(Tracer):
     Attributes:
         height, width: the sizes of those images.
         picture, place: that picture, once there is one, and the index of its leaf.
-        exif_option: how `Decode` is to open the files, if the images are files.
+        decodes: whether the images are files.
+        views: the pictures that have taken that one's place, if it has been forked.
     """
 
     def __init__(self, sample: Sample, settings: Settings) -> None:
@@ -42,7 +47,9 @@ class Staged(Tracer):
         )
         self.picture: Picture | None = None
         self.place = 0
-        self.exif_option: bool | None = None
+        self.decodes = False
+        self.views: list[Picture] = []
+        self._current: Picture | None = None  # the view that is being traced
         if sample.only is not None:
             sample.replace(sample.targets[0], self._stand_for_all(sample.only, sample.targets[0]))
             sample.retarget()
@@ -52,10 +59,26 @@ class Staged(Tracer):
         return self.picture
 
     def only_picture(self) -> Picture:
-        picture = self.picture
+        picture = self._current or self.picture
         if picture is None or self.sample.only is not picture or not isinstance(picture.source, Many):
             raise NotStaged("the sample is not one image with plain labels")
         return picture
+
+    def results(self) -> list[Picture]:
+        """The pictures in the place of the sample's image."""
+        if self._current or not self.views:
+            return [self.only_picture()]
+        if self.sample.pictures() != self.views or not all(isinstance(p.source, Many) for p in self.views):
+            raise NotStaged("a view is not one image")
+        return self.views
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.only_picture().form[1:3]
+
+    @property
+    def channels(self) -> int:
+        return self.only_picture().form.channels
 
     def draw(self, sampler: Sampler, *arguments: float) -> tuple[Any, ...]:
         return self.program.add(sampler, arguments)
@@ -100,25 +123,49 @@ class Staged(Tracer):
         require(negated(is_wrong), "torchvision refuses some samples")
 
     def shares_input(self) -> bool:
-        picture = self.only_picture()
         # A sample may skip a switch, and a resize to the size that it has.
-        may_not_write = all(isinstance(step, Crop | Switch | Resize) for step in picture.steps)
-        return picture.source == Many(are_tensors=True) and may_not_write
+        return any(
+            (picture.source == Many(are_tensors=True) or bool(self.views))
+            and all(isinstance(step, Crop | Switch | Resize) for step in picture.steps)
+            for picture in self.results()
+        )
 
     def apply_to(self, index: int, op: Op, arguments: Mapping[str, object]) -> None:
-        is_pil = self.only_picture().kind is PIL_IMAGE
+        is_pil = any(picture.kind is PIL_IMAGE for picture in self.results())
         if is_pil and "fill" in arguments and self.api is Api.V2 and list(self.transform._fill) != ["others"]:
             raise NotStaged("its fill goes by the class of each PIL image")
         super().apply_to(index, op, arguments)
 
-    def open_file(self, index: int, apply_exif_orientation: bool) -> Picture:
+    def open_file(self, t: Decode) -> None:
+        if t.mode not in CHANNELS:
+            raise NotStaged("each file decides its own channels and dtype")
+        example = self.sample.picture(Encoded(b"", None, 1, 1, False))
+        example.start = example.form = example.form._replace(channels=CHANNELS[t.mode])
+        leaves = [leaf.original if type(leaf) is Picture else leaf for leaf in self.sample.leaves]
+        if not self.picture:
+            marked = tree_leaves(replace_file(self.sample.value(leaves), t.key, lambda _: example))
+            index = next(place for place, leaf in enumerate(marked) if leaf is example)
         # Whether an array is a file depends on each one's shape.
-        if self.picture or any(
-            isinstance(leaf, torch.Tensor | np.ndarray) for leaf in self.sample.leaves[:index]
+        if (
+            self.picture
+            or isinstance(leaves[index], PIL_IMAGE)
+            or any(isinstance(leaf, torch.Tensor | np.ndarray) for leaf in leaves[:index])
         ):
             raise NotStaged("the sample is not one file with plain labels")
-        self.exif_option = apply_exif_orientation
-        return self._stand_for_all(self.sample.picture(Encoded(b"", "", 1, 1, False)), index)
+        leaves[index], self.decodes = self._stand_for_all(example, index), True
+        self.sample.open_as(self.sample.value(leaves))
+
+    def fork(self, index: int, views: Sequence[Transform]) -> None:
+        if self.views or self.scope.conditions:
+            raise NotStaged("it is inside another Views, or inside a random branch")
+        whole, leaves = self.only_picture(), list(self.sample.leaves)
+        self.views = [whole.for_many(*whole.form[1:3]) for _ in views]
+        for picture, view in zip(self.views, views, strict=True):
+            self._current = picture
+            if self.trace_apart(picture, view).value() is not picture:
+                raise NotStaged("a view is not one image")
+        leaves[index], self._current = list(self.views), None
+        self.sample.open_as(self.sample.value(leaves))
 
     def open_array(self, index: int) -> Picture:
         example = super().open_array(index)

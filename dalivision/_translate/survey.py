@@ -12,6 +12,7 @@ from torchvision import tv_tensors
 from .._backends.backend import Sources
 from .._base.errors import NotStaged
 from .._io.frames import as_rows, from_array
+from .._io.items import item_of
 from .._ir.picture import PIL_IMAGE
 
 _LABELS = (int, float, str, bytes, bytearray, memoryview, type(None), np.generic, os.PathLike)
@@ -32,6 +33,14 @@ class Fields(NamedTuple):
         if self.container is dict:
             return dict(zip(self.keys, leaves, strict=True))
         return leaves[0] if self.container is None else self.container(leaves)
+
+    def place_of(self, key: Hashable) -> int | None:
+        if key is not None and self.container is None:
+            raise NotStaged("the samples have no items")
+        return None if key is None else item_of(self.sample(range(len(self.columns))), key)
+
+    def of_samples(self, places: Sequence[int]) -> "Fields":
+        return self._replace(columns=[tuple(column[place] for place in places) for column in self.columns])
 
 
 def fields_of(samples: Sequence[Any] | torch.Tensor) -> Fields:

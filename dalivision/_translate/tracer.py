@@ -14,6 +14,7 @@ from .._backends.render import backend_for
 from .._base.errors import Declined
 from .._base.options import Settings, Transform
 from .._base.versions import fill_for_type, must_return_subclass
+from .._io.decode import Decode
 from .._io.frames import from_array
 from .._ir.picture import PIL_IMAGE, Picture
 from .._ir.steps import Convert, Copy, Erase, Step, Switch
@@ -74,12 +75,25 @@ class Tracer(abc.ABC):
         """`refuse` raises what torchvision would."""
 
     @abc.abstractmethod
-    def open_file(self, index: int, apply_exif_orientation: bool) -> Picture:
-        """The picture in the file that is this leaf."""
+    def open_file(self, t: Decode) -> None:
+        """Puts a picture in the place of the sample's file."""
 
     def open_array(self, index: int) -> Picture:
         """The picture in the HWC array that is this leaf."""
         return self.sample.picture(from_array(self.sample.leaves[index]))
+
+    @abc.abstractmethod
+    def fork(self, index: int, views: Sequence[Transform]) -> None:
+        """Puts in the place of this picture a list of what each view makes of it."""
+
+    def trace_apart(self, value: object, transform: Transform) -> Sample:
+        """Takes a sample of its own through the transform."""
+        outer, self.sample = self.sample, Sample(value, self.settings.device)
+        if type(value) is Picture:
+            self.sample.open()
+        self.trace([transform])
+        inner, self.sample = self.sample, outer
+        return inner
 
     @abc.abstractmethod
     def compute(self, pictures: Sequence[Picture]) -> list[Any]:
@@ -108,7 +122,8 @@ class Tracer(abc.ABC):
                 self.fall_back_transform(untranslated(transform))
                 continue
             self.api = rule.api
-            sample.open()
+            if rule.opens_sample:
+                sample.open()
             if rule.api is Api.V1 and rule.needs_picture and not sample.is_bare:
                 self.fall_back_transform(Fallback("a v1 transform takes a single image"))
             elif sample.is_varargs and not sample.is_tuple:

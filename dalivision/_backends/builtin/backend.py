@@ -12,7 +12,7 @@ from ..._ir.columns import maximum, require
 from ..._ir.passes import fuse
 from ..._ir.picture import Picture
 from ..._ir.steps import Arithmetic, Blur, Convert, Form, Hue, Normalize, Resize, Step, Warp, with_forms
-from ..backend import Backend, Lowered, Schedule, describe_chunks
+from ..backend import Backend, Lowered, Out, Schedule, describe_chunks
 from . import tasks
 from .gpus import on_gpus
 from .graphs import MAX_PLANES
@@ -49,13 +49,14 @@ class Builtin(Backend):
 
         return _compute(pictures, settings, separate)
 
-    def run_stacked(self, pictures: Sequence[Picture], settings: Settings) -> torch.Tensor:
+    def run_stacked(self, pictures: Sequence[Picture], settings: Settings, out: Out = None) -> torch.Tensor:
         def stack(done: list[Task]) -> torch.Tensor:
             whole = _whole_batch(done)
             batch = torch.cat([task.frames for task in done]).contiguous() if whole is None else whole
             return batch.view(len(pictures), *pictures[0].shape)
 
-        return _compute(pictures, settings, stack)
+        stacked = _compute(pictures, settings, stack)
+        return stacked if out is None else out.copy_(stacked)
 
     def lower(self, picture: Picture) -> Lowered:
         return LoweredGraphs(picture)

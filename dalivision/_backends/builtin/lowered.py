@@ -20,7 +20,7 @@ from ..._ir.columns import Table, maximum, require
 from ..._ir.passes import decodes_alike, fuse, split_leading_crop
 from ..._ir.picture import Picture
 from ..._ir.steps import Equalize, form_after
-from ..backend import Lowered, Sources, split_sources
+from ..backend import Lowered, Out, Sources, split_sources
 from ..cpu.lowered import LoweredPrograms
 from ..dali import pool
 from ..dali.decoder import decoder_inputs
@@ -76,13 +76,16 @@ class LoweredGraphs(Lowered):
 
         return self._compute(sources, table, settings, separate)
 
-    def run_stacked(self, sources: Sources, table: Table, settings: Settings) -> torch.Tensor:
+    def run_stacked(
+        self, sources: Sources, table: Table, settings: Settings, out: Out = None
+    ) -> torch.Tensor:
         def stack(parts: list[tuple[Places, Frames]]) -> torch.Tensor:
             first = parts[0][1]
             batch = first.flat if len(parts) == 1 else torch.cat(_in_order(parts))
             return batch.view(table.count, *self._picture.lead, *first.shapes[0][1:])
 
-        return self._compute(sources, table, settings, stack)
+        stacked = self._compute(sources, table, settings, stack)
+        return stacked if out is None else out.copy_(stacked)
 
     def _compute(
         self,

@@ -12,7 +12,7 @@ from ..._ir.columns import require
 from ..._ir.passes import fuse, is_divisible, split_decoded_window
 from ..._ir.picture import Picture
 from ..._ir.steps import Crop, Form, Step, Switch, Warp, with_forms
-from ..backend import Backend, Lowered, Schedule, describe_chunks
+from ..backend import Backend, Lowered, Out, Schedule, describe_chunks
 from . import jobs
 from .jobs import Jobs, Part
 from .lowered import LoweredPrograms
@@ -56,8 +56,9 @@ class Kernels(Backend):
         _write(pictures, [result.data_ptr() for result in results], results, settings)
         return results
 
-    def run_stacked(self, pictures: Sequence[Picture], settings: Settings) -> torch.Tensor:
-        batch = torch.empty((len(pictures), *pictures[0].shape), dtype=pictures[0].form.dtype, device=CPU)
+    def run_stacked(self, pictures: Sequence[Picture], settings: Settings, out: Out = None) -> torch.Tensor:
+        shape, dtype = (len(pictures), *pictures[0].shape), pictures[0].form.dtype
+        batch = torch.empty(shape, dtype=dtype, device=CPU) if out is None else out
         start = batch.data_ptr()
         _write(pictures, range(start, start + batch.nbytes, batch.nbytes // len(pictures)), batch, settings)
         return batch

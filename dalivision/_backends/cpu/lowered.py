@@ -12,7 +12,7 @@ from ..._io.frames import CPU, Pixels, locate_all
 from ..._ir.columns import Table
 from ..._ir.passes import decodes_alike, fuse, split_leading_crop
 from ..._ir.picture import Picture
-from ..backend import Lowered, Sources, split_sources
+from ..backend import Lowered, Out, Sources, split_sources
 from . import jobs
 from .jobs import Jobs
 from .native.interpreter import JOB, READY, interpreter
@@ -35,8 +35,11 @@ class LoweredPrograms(Lowered):
         self.write(sources, table, np.array([result.data_ptr() for result in results]), results, settings)
         return results
 
-    def run_stacked(self, sources: Sources, table: Table, settings: Settings) -> torch.Tensor:
-        batch = self._allocate((table.count,), table.matrix(self._picture.form[1:3], int)[0].tolist())
+    def run_stacked(
+        self, sources: Sources, table: Table, settings: Settings, out: Out = None
+    ) -> torch.Tensor:
+        size = table.matrix(self._picture.form[1:3], int)[0].tolist()
+        batch = self._allocate((table.count,), size) if out is None else out
         outputs = batch.data_ptr() + np.arange(0, batch.nbytes, batch.nbytes // table.count)
         self.write(sources, table, outputs, batch, settings)
         return batch

@@ -1,5 +1,6 @@
 """DALI's image decoder, as the head of a graph in either lowering."""
 
+import ctypes
 from collections.abc import Sequence
 
 import numpy as np
@@ -37,6 +38,13 @@ def is_refused(file: Encoded) -> bool:
     except DALI_ERRORS:
         return True
     return False
+
+
+def release_memory() -> None:
+    """Idle pipelines keep their last decoded pixels, and glibc keeps what their threads have freed."""
+    pool.release(lambda graph, pipeline: graph.gpu is None and "encoded" in pipeline.input_names)
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def decoder_inputs(files: Sequence[Encoded], windows: ArrayLike) -> dict[str, pool.Input]:

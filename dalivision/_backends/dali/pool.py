@@ -22,6 +22,8 @@ from ..._base.forks import no_fork
 
 # Each pipeline costs three threads or more. A recipe needs one on the CPU and up to twenty on a GPU.
 MAX_IDLE_PIPELINES = 32
+# DALI would keep each freed host block above 32 MB in a pool, which cannot be emptied.
+os.environ.setdefault("DALI_MALLOC_POOL_THRESHOLD", "1000000M")
 
 Result = TypeVar("Result")
 Array: TypeAlias = np.ndarray | torch.Tensor | TensorGPU
@@ -84,7 +86,7 @@ def run(
     with no_fork():
         pipeline = _take(graph) or construct(graph)
         try:
-            pipeline.borrowed = (inputs, borrowed)
+            pipeline.borrowed, pipeline.input_names = (inputs, borrowed), tuple(inputs)
             if graph.gpu is None:
                 (output,) = _run_on_cpu(pipeline, inputs, meanwhile)
             else:
@@ -149,14 +151,20 @@ def _put_back(graph: Graph, pipeline: Pipeline) -> None:
         evicted._shutdown()
 
 
+def release(is_chosen: Callable[[Graph, Pipeline], bool]) -> None:
+    """Ends some of the idle pipelines."""
+    with no_fork():
+        with _idle_lock:
+            released = [entry[1] for entry in _idle if is_chosen(*entry)]
+            _idle[:] = [entry for entry in _idle if entry[1] not in released]
+        for pipeline in released:
+            pipeline._shutdown()
+
+
 def release_gpu_memory() -> None:
     """Gives back to CUDA what idle pipelines hold, and what DALI's pool and torch's keep for later."""
     with no_fork():
-        with _idle_lock:
-            released = [pipeline for graph, pipeline in _idle if graph.gpu is not None]
-            _idle[:] = [entry for entry in _idle if entry[0].gpu is None]
-        for pipeline in released:
-            pipeline._shutdown()
+        release(lambda graph, _: graph.gpu is not None)
         backend.ReleaseUnusedMemory()
     cuda.empty_cache()
 

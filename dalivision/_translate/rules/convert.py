@@ -11,7 +11,7 @@ from torchvision.transforms import v2
 from ..._base import availability
 from ..._base.errors import Declined
 from ..._base.versions import optional_class
-from ..._io.decode import Decode, find_encoded
+from ..._io.decode import Decode
 from ..._io.frames import CPU
 from ..._ir.columns import (
     require,
@@ -221,18 +221,9 @@ def _to_pure_tensor(t: v2.ToPureTensor, s: Tracer) -> None:
     s.sample.retarget()
 
 
-@translates(Decode, needs_picture=False)
+@translates(Decode, needs_picture=False, opens_sample=False)
 def _decode(t: Decode, s: Tracer) -> None:
     if availability.UNAVAILABLE_REASON is not None:
         s.fall_back_transform(Fallback(availability.UNAVAILABLE_REASON))
-        return
-    for index, leaf in enumerate(s.sample.leaves):
-        if type(leaf) is Picture and leaf.unsupported_reason:  # such as a tensor of a file's bytes
-            s.sample.replace(index, leaf.original)
-    index = find_encoded(s.sample.leaves)
-    picture = s.open_file(index, t.apply_exif_orientation)
-    if picture.kind is PIL_IMAGE:
-        s.record_fallback(Fallback("PIL decodes this kind of file", by_design=True))
-    picture.become(tv_tensors.Image)
-    s.sample.replace(index, picture)
-    s.sample.retarget()
+    else:
+        s.open_file(t)

@@ -10,7 +10,7 @@ from .jit import compiled, helper
 from .memory import SIGNATURE, Array, record, view
 
 # A height of 0 says that the file is something else.
-HEADER = record("height", "width", "is_progressive")
+HEADER = record("height", "width", "is_progressive", "length")
 _START, _END, _FIRST_RESTART, _LAST_RESTART = 0xD8, 0xD9, 0xD0, 0xD7
 _BASELINE, _PROGRESSIVE, _HUFFMAN_TABLE, _SCAN = 0xC0, 0xC2, 0xC4, 0xDA
 _QUANTIZATION_TABLE, _RESTART_INTERVAL, _COMMENT, _FIRST_METADATA, _LAST_METADATA = (
@@ -36,32 +36,37 @@ def _is_skipped(marker: int) -> bool:
 
 
 @helper
-def _has_no_stray_marker(data: Array, at: int, is_progressive: bool) -> bool:
-    """At a stray marker in the scans, DALI paints the rest grey where PIL raises."""
-    start, last = np.int64(data.ctypes.data), len(data) - 2  # the end marker is there
-    while at <= last:
-        at = _memchr(start + at, 0xFF, last + 1 - at) - start
-        if at == last:
-            return True
-        marker = data[at + 1]
+def _length(data: Array, at: int, is_progressive: bool) -> int:
+    """Where the end marker ends, or 0 if the scans are cut short or hold a stray marker.
+
+    Decoding a window would not notice the first. At the second, DALI paints the rest grey where PIL raises.
+    """
+    start = np.int64(data.ctypes.data)
+    while at < len(data) - 1:
+        found = _memchr(start + at, 0xFF, len(data) - 1 - at)
+        if not found:
+            return 0
+        at = found - start + 1
+        marker = data[at]
+        if marker == _END:
+            return at + 1
         is_within_a_scan = marker == 0 or _FIRST_RESTART <= marker <= _LAST_RESTART
         if not (is_within_a_scan or (is_progressive and marker in (_HUFFMAN_TABLE, _SCAN))):
-            return False
-        at += 1
-    return False
+            return 0
+    return 0
 
 
 @helper
 def _read_header(data: Array, header: Array) -> bool:
     """Accepts an 8-bit grey or three-channel JPEG with nothing amiss."""
-    # Decoding a window would not notice that the file is cut short below it.
-    if len(data) < 4 or _number(data, 0) != 0xFF00 | _START or _number(data, len(data) - 2) != 0xFF00 | _END:
+    if len(data) < 4 or _number(data, 0) != 0xFF00 | _START:
         return False
     at = 2
     while at + 10 <= len(data) and data[at] == 0xFF:
         marker, following = data[at + 1], at + 2 + _number(data, at + 2)
         if marker == _SCAN:
-            return _has_no_stray_marker(data, following, header.is_progressive != 0)
+            header.length = _length(data, following, header.is_progressive != 0)
+            return header.length > 0
         if _BASELINE <= marker <= _PROGRESSIVE:
             if header.height or data[at + 4] != 8 or data[at + 9] not in (1, 3):
                 return False

@@ -8,7 +8,7 @@ from numba import types
 from .jit import compiled, helper
 from .memory import SIGNATURE, Array, compare_and_swap, copy_values, free, malloc, record, view
 
-# `path` is the address of a C string. `data` is malloc's, and stays 0 if the file could not be read.
+# `path` is a C string. `data` is malloc's, and stays 0 if the file is too large, or could not be read.
 FILE = record("is_taken", "path", "data", "size")
 _FILE_BYTES = FILE.itemsize
 _READ_ONLY_CLOSE_ON_EXEC, _FROM_THE_END = 0o2000000, 2
@@ -20,9 +20,9 @@ _read_at = types.ExternalFunction("pread", types.int64(types.int32, types.int64,
 
 
 @helper
-def _read(descriptor: int, file: Array) -> None:
+def _read(descriptor: int, file: Array, largest: int) -> None:
     size = _seek(descriptor, 0, _FROM_THE_END)
-    data = malloc(size) if size > 0 else 0
+    data = malloc(size) if 0 < size <= largest else 0
     if data and _read_at(descriptor, data, size, 0) == size:
         file.data, file.size = data, size
     else:
@@ -31,14 +31,14 @@ def _read(descriptor: int, file: Array) -> None:
 
 @compiled(SIGNATURE)
 def file_reader() -> Callable[..., int]:
-    def read(files_at: int, count: int, unused: int, also_unused: int) -> int:
+    def read(files_at: int, count: int, largest: int, unused: int) -> int:
         """Reads the files that no other thread has taken."""
         files = view(files_at, count, FILE)
         for index in range(count):
             if compare_and_swap(files_at + index * _FILE_BYTES, 0, 1) == 0:
                 descriptor = _open(files[index].path, _READ_ONLY_CLOSE_ON_EXEC)
                 if descriptor >= 0:
-                    _read(descriptor, files[index])
+                    _read(descriptor, files[index], largest)
                     _close(descriptor)
         return count
 

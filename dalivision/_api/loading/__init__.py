@@ -1,0 +1,1 @@
+"""The DataLoader: fetching samples, transforming them a batch ahead, and resuming."""

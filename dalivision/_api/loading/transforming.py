@@ -1,0 +1,152 @@
+"""What the loader does to one batch of fetched samples: it draws, computes and collates."""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import torch
+from torch.utils import data
+
+from ..._base import cuda
+from ..._base.options import Transform, resolve
+from ..._io.encoded import FILE_ERRORS, Deferred, Encoded
+from ..._ir.picture import Picture
+from ..._translate.draws import Draws
+from ..._translate.registry import is_v1, walk
+from ..batch import FIRST_OF_MANY, DrawnBatch, draw
+from ..compose import Compose
+from . import mistakes
+from .skipping import Skips, Unfetched
+
+_HOST_LEAVES = (
+    int,
+    float,
+    str,
+    bytes,
+    type(None),
+    np.ndarray,
+    np.generic,
+    PIL.Image.Image,
+    Encoded,
+    Deferred,
+)
+_PLACED_LEAVES = (Picture, torch.Tensor)
+_thread = threading.local()
+
+
+@dataclasses.dataclass
+class Work:
+    """A batch whose draws have been made. `places` are those of its samples among the `count` fetched."""
+
+    drawn: DrawnBatch
+    collates: bool
+    streams: list[cuda.Stream]
+    faults: dict[int, Any] | None  # None if a bad file is to raise
+    places: list[int]
+    count: int
+
+    def compute(self) -> Any:
+        """Any thread may call it. If no sample is left, the result is None."""
+        with contextlib.ExitStack() as stack:
+            for stream in self.streams:
+                stack.enter_context(cuda.using(stream))
+            try:
+                return self._pixels()
+            except FILE_ERRORS:
+                if self.faults is None or not (found := self.drawn.drop_bad_files()):
+                    raise
+                self.faults.update({self.places[place]: fault for place, fault in found.items()})
+            return self._pixels()
+
+    @property
+    def is_empty(self) -> bool:
+        return bool(self.faults) and not len(self.drawn)
+
+    def _pixels(self) -> Any:
+        return None if self.is_empty else self.drawn.collated() if self.collates else self.drawn.each()
+
+
+@dataclasses.dataclass(eq=False)
+class BatchTransform:
+    """A loader's transform and its `collate_fn`, as one `collate_fn`.
+
+    A framework that builds a loader of its own from ours takes that along, and so the transform too.
+    """
+
+    transform: Transform
+    collate_fn: Callable[[Any], Any]
+    key: Hashable
+    is_batched: bool
+    skips: Skips | None
+
+    def __call__(self, fetched: Any) -> Any:
+        if getattr(_thread, "is_collating", False):  # another collate_fn wraps this one
+            return self.collate_fn(fetched)
+        work = self.draw(fetched, self, outlives_fetch=False)
+        batch = self.finish(work, work.compute(), None)
+        if work.is_empty:
+            raise OSError(
+                "no file of this batch could be read, and a loader that another library has rebuilt cannot "
+                f"leave a batch out. The first: {next(iter((work.faults or {}).values()))}"
+            )
+        return batch
+
+    def draw(self, fetched: Any, owner: object, outlives_fetch: bool) -> Work:
+        """`owner` is what warnings are given once for."""
+        compose = self.transform if type(self.transform) is Compose else Compose([self.transform])
+        members = list(walk(compose.transforms))
+        if self.is_batched:
+            mistakes.check_not_collated(fetched)
+        elif all(getattr(each, "key", None) is None for each in members):
+            mistakes.warn_of_a_batch(owner, fetched)
+        values = list(fetched) if self.is_batched else [fetched]
+        count, places, unfetched, faults = len(values), list(range(len(values))), {}, None
+        if self.skips is not None:
+            unfetched, faults = {n: x for n, x in enumerate(values) if type(x) is Unfetched}, dict[int, Any]()
+            places = [place for place in places if place not in unfetched]
+            values = [values[place] for place in places]
+        key = FIRST_OF_MANY if self.key is None and any(is_v1(type(each)) for each in members) else self.key
+        drawn = draw(
+            compose.transforms, values, resolve(compose), Draws(), for_loader=True, key=key, faults=faults
+        )
+        collates = self.is_batched and self.collate_fn is data.default_collate
+        if outlives_fetch and not collates:
+            drawn.unshare_results()  # a view might be of a buffer that the next fetch refills
+        mistakes.warn_of_changed_labels(owner, values, drawn)
+        if faults is not None:
+            faults = unfetched | {places[place]: fault for place, fault in faults.items()}
+        return Work(drawn, collates, _streams(drawn), faults, places, count)
+
+    def finish(self, work: Work, batch: Any, indices: Any) -> Any:
+        """On the consumer's thread, since the user's `collate_fn` may draw."""
+        if self.skips is not None:
+            self.skips.note(work.faults or {}, work.count, indices if self.is_batched else [indices])
+        for stream in work.streams:
+            cuda.deliver(batch, stream)
+        if work.collates or work.is_empty:
+            return batch
+        _thread.is_collating = True
+        try:
+            return self.collate_fn(batch if self.is_batched else batch[0])
+        finally:
+            _thread.is_collating = False
+
+
+def _streams(drawn: DrawnBatch) -> list[cuda.Stream]:
+    """The helper's stream on each GPU that the samples use.
+
+    It is the caller's if they may hold the caller's work. Otherwise it is the side stream, so that
+    the model waits for a batch only when it takes it.
+    """
+    leaves = drawn.leaves()
+    kinds = set(map(type, leaves))
+    placed = [leaf for leaf in leaves if isinstance(leaf, _PLACED_LEAVES)]
+    devices = {leaf.device for leaf in placed}
+    is_known = all(issubclass(kind, _HOST_LEAVES + _PLACED_LEAVES) for kind in kinds)
+    is_on_host = is_known and all(isinstance(leaf, Picture) or leaf.is_cpu for leaf in placed)
+    choose = cuda.side_stream if is_on_host else cuda.current_stream
+    return [choose(device) for device in devices if device.type == "cuda"]

@@ -1,0 +1,192 @@
+"""PIL's reading of image files, which is the reference; and which files DALI is trusted with."""
+
+import contextlib
+import functools
+import io
+import os
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import PIL.Image
+import PIL.ImageOps
+import torch
+from PIL.PngImagePlugin import PngImageFile
+
+from .._base.errors import warn_once
+from . import cache
+from .encoded import (
+    Deferred,
+    Encoded,
+    File,
+    FileBytes,
+    FileItem,
+    Name,
+    UnknownImageError,
+    failure,
+    is_too_large,
+    name_of,
+    read,
+    too_large,
+)
+from .frames import Pixels, as_tensor, can_lend
+
+CHANNELS = {"RGB": 3, "L": 1}
+_ORIENTATION, _QUARTER_TURNS = 0x0112, (5, 6, 7, 8)
+_END_OF_PNG = b"IEND\xaeB`\x82"
+# Loading does not change the size or the mode that PIL finds in the headers of these.
+_TRUE_HEADERS = frozenset({"JPEG", "MPO", "PNG", "WEBP", "BMP", "GIF", "PPM", "AVIF", "JPEG2000", "TIFF"})
+_BYTE_MODES = frozenset({"L", "P", "LA", "RGB", "RGBA", "CMYK"})
+
+Source = FileBytes | str  # a file's contents, or its path
+
+
+class Reading(NamedTuple):
+    """The options of a `Decode`, which is the `owner`."""
+
+    mode: str = "RGB"
+    min_size: int | None = None
+    apply_exif_orientation: bool = False
+    cache: str | None = None
+    owner: object = None
+
+    @property
+    def suits_dali(self) -> bool:
+        return self.mode == "RGB" and self.min_size is None and self.cache is None
+
+
+class JpegHeader(NamedTuple):
+    """Vouches that the file is a plain, sound JPEG. Phones put more behind its `length` bytes."""
+
+    height: int
+    width: int
+    is_progressive: bool
+    length: int
+
+
+def inspect(source: Source, name: Name, header: JpegHeader | None, reading: Reading) -> File | Pixels:
+    """What is known of the file without decoding it. If that is too little, it is decoded now."""
+    later = functools.partial(decode, source, name, reading)
+    if header and not reading.apply_exif_orientation and not is_too_large(header.height, header.width):
+        if reading.suits_dali:
+            return _encoded(source, name, header)
+        if reading.mode in CHANNELS and reading.min_size is None:
+            return Deferred(later, name, (CHANNELS[reading.mode], header.height, header.width), "PIL")
+    with _opened(source, name, reading) as image:
+        _warn_of_lost_depth(image, reading)
+        turn = _orientation(image) if reading.apply_exif_orientation or image.format == "TIFF" else 1
+        if reading.suits_dali and turn == 1 and not isinstance(source, str):
+            if header:
+                return _encoded(source, name, header)
+            if _is_plain_png(image, source):
+                return Encoded(source, name, image.height, image.width, False)
+        is_foreseen = image.format in _TRUE_HEADERS and (turn == 1 or image.format != "TIFF")
+        if is_foreseen and (reading.mode in CHANNELS or image.mode in _BYTE_MODES):
+            size = image.size if turn in _QUARTER_TURNS else image.size[::-1]
+            return Deferred(later, name, (CHANNELS.get(reading.mode, len(image.getbands())), *size), "PIL")
+    return later()
+
+
+def decode(source: Source, name: Name, reading: Reading) -> Pixels:
+    """A CHW tensor, or a PIL image whose memory the kernels can read."""
+    if reading.cache is None:
+        return _decode(source, name, reading)
+    data = read(source) if isinstance(source, str) else source
+    options = (reading.mode, reading.min_size, bool(reading.apply_exif_orientation))
+    return cache.fetch(reading.cache, data, options, lambda: as_tensor(_decode(data, name, reading)))
+
+
+def converted(image: PIL.Image.Image, reading: Reading) -> torch.Tensor:
+    """For an image that the caller has loaded."""
+    _warn_of_lost_depth(image, reading)
+    return as_tensor(_pixels(image.copy() if "transparency" in image.info else image, reading))
+
+
+def unread_contents(image: PIL.Image.Image) -> bytes | None:
+    """The file of an image that `PIL.Image.open` has returned, if nothing has been done with it since."""
+    is_untouched = (
+        getattr(image, "tile", None) and image.tell() == 0 and not getattr(image, "decoderconfig", ())
+    )
+    file = getattr(image, "fp", None)
+    return read(file) if is_untouched and file and image.format in ("JPEG", "MPO", "PNG") else None
+
+
+def open_frames(items: Sequence[FileItem], place: int | None, reading: Reading) -> Deferred | torch.Tensor:
+    """A file for each frame of a clip."""
+    names = [name_of(item, place) for item in items]
+    sources: list[Source] = [os.fsdecode(x) if isinstance(x, str | os.PathLike) else read(x) for x in items]
+
+    def stacked() -> torch.Tensor:
+        frames = [as_tensor(decode(each, name, reading)) for each, name in zip(sources, names, strict=True)]
+        for frame, name in zip(frames, names, strict=True):
+            if (frame.shape, frame.dtype) != (frames[0].shape, frames[0].dtype):
+                raise failure(
+                    name, f"it is {tuple(frame.shape)}, and the first frame {tuple(frames[0].shape)}"
+                )
+        return torch.stack(frames)
+
+    first = inspect(sources[0], names[0], None, reading)
+    return (
+        Deferred(stacked, names[0], (len(items), *first.shape), "PIL")
+        if isinstance(first, File)
+        else stacked()
+    )
+
+
+def _encoded(data: Source, name: Name, header: JpegHeader) -> Encoded:
+    assert not isinstance(data, str)
+    return Encoded(data if len(data) == header.length else data[: header.length], name, *header[:3])
+
+
+def _is_plain_png(image: PIL.Image.Image, data: FileBytes) -> bool:
+    if not isinstance(image, PngImageFile) or image.is_animated or data[-len(_END_OF_PNG) :] != _END_OF_PNG:
+        return False
+    return bool(image.tile) and image.tile[0][3] in ("RGB", "L") and "transparency" not in image.info
+
+
+def _orientation(image: PIL.Image.Image) -> int:
+    return image.getexif().get(_ORIENTATION, 1)
+
+
+def _warn_of_lost_depth(image: PIL.Image.Image, reading: Reading) -> None:
+    if reading.mode in CHANNELS and image.mode[0] in "IF":
+        warn_once(
+            reading.owner,
+            "an image has more than 8 bits, and Decode cuts its values off at 255, as PIL does. "
+            'Decode(mode="unchanged") keeps them.',
+        )
+
+
+def _decode(source: Source, name: Name, reading: Reading) -> Pixels:
+    with _opened(source, name, reading) as image:
+        return _pixels(image, reading)
+
+
+def _pixels(image: PIL.Image.Image, reading: Reading) -> Pixels:
+    if reading.apply_exif_orientation and _orientation(image) != 1:
+        image = PIL.ImageOps.exif_transpose(image)
+    image.load()
+    image.info.pop("transparency", None)  # it changes no value, and PIL would warn of that
+    mode = reading.mode if reading.mode in CHANNELS else None
+    return image if image.mode == mode and can_lend(image) else as_tensor(image, mode)
+
+
+@contextlib.contextmanager
+def _opened(source: Source, name: Name, reading: Reading) -> Iterator[PIL.Image.Image]:
+    """Opens the header, and puts the file's name on whatever goes wrong with it."""
+    with open(source, "rb") if isinstance(source, str) else io.BytesIO(source) as file:
+        try:
+            image = PIL.Image.open(file)
+            if is_too_large(*image.size):
+                raise PIL.Image.DecompressionBombError
+            if reading.min_size is not None:
+                image.draft(reading.mode if reading.mode in CHANNELS else None, (reading.min_size,) * 2)
+            yield image
+        except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
+            raise too_large(name) from None
+        except PIL.UnidentifiedImageError:
+            problem = "it is not an image that PIL knows. If the image is another item, name it with key="
+            raise failure(name, problem if source else "it is empty", UnknownImageError) from None
+        except (MemoryError, UserWarning):
+            raise
+        except Exception as error:  # PIL's plugins raise all sorts
+            raise failure(name, error) from error
