@@ -7,5 +7,15 @@ from ._api.pipeline import PipelineCHW
 from ._api.views import Views
 from ._base.errors import UnsupportedTransform
 from ._io.decode import Decode
+from ._io.video.decode import DecodeVideo
 
-__all__ = ["Compose", "DataLoader", "Decode", "PipelineCHW", "UnsupportedTransform", "Views", "transforms"]
+__all__ = [
+    "Compose",
+    "DataLoader",
+    "Decode",
+    "DecodeVideo",
+    "PipelineCHW",
+    "UnsupportedTransform",
+    "Views",
+    "transforms",
+]

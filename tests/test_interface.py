@@ -35,7 +35,16 @@ PUBLIC = [
 
 
 def test_the_public_surface():
-    names = ["Compose", "DataLoader", "Decode", "PipelineCHW", "UnsupportedTransform", "Views", "transforms"]
+    names = [
+        "Compose",
+        "DataLoader",
+        "Decode",
+        "DecodeVideo",
+        "PipelineCHW",
+        "UnsupportedTransform",
+        "Views",
+        "transforms",
+    ]
     assert (
         sorted(name for name in vars(dalivision) if not name.startswith("_")) == dalivision.__all__ == names
     )

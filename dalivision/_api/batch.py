@@ -16,6 +16,7 @@ from .._base.options import Settings, Transform
 from .._base.threads import map_on_threads
 from .._io.encoded import FILE_ERRORS, is_file
 from .._io.items import item_of, with_item
+from .._io.video.decode import DecodeVideo, index_ahead
 from .._ir.picture import Picture
 from .._translate.batch import Batch
 from .._translate.draws import Draws
@@ -77,6 +78,9 @@ def draw(
         with contextlib.suppress(NotStaged):
             plan, fields = plans.plan_for(transforms, samples, settings, _key_for(samples[0], key))
             return StagedBatch(plans.draw(plan, fields, transforms, draws, settings), settings)
+    first = next(iter(transforms), None)
+    if isinstance(samples, list | tuple) and type(first) is DecodeVideo:
+        index_ahead(first, samples, settings.threads)
     batch, places, count = Batch(settings, draws), [], 0
     for place, value in enumerate(_rows(samples, settings) if isinstance(samples, torch.Tensor) else samples):
         try:

@@ -19,6 +19,7 @@ from .._base.options import Settings, Transform
 from .._base.randomness import states_kept
 from .._io.decode import Decode
 from .._io.frames import copied
+from .._io.video.decode import DecodeVideo
 from .._ir.picture import Picture
 from .._translate.batch import Batch
 from .._translate.draws import Draws
@@ -65,7 +66,7 @@ def preview(
             tracer = Eager(sample, Batch(settings, Draws()), observer=seen)
             tracer.trace(shown)
             tiles.append((f"draw {number}", _tile(tracer.finish(), seen)))
-        for decoder in (transform for transform in seen if type(transform) is Decode):
+        for decoder in (transform for transform in seen if type(transform) in (Decode, DecodeVideo)):
             value = decoder(value)
     return _sheet([("input", _tile(value, [])), *tiles])
 

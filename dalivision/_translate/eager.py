@@ -14,6 +14,7 @@ from .._base.options import Settings, Transform
 from .._io.decode import Decode, as_result, with_decoded
 from .._io.encoded import Encoded, File
 from .._io.frames import Pixels
+from .._io.video.decode import DecodeVideo, with_clip
 from .._ir.picture import PIL_IMAGE, Picture
 from . import samplers
 from .batch import Batch
@@ -78,8 +79,11 @@ class Eager(Tracer):
         if is_wrong:
             self.draw_with(refuse)
 
-    def open_file(self, t: Decode) -> None:
-        self.sample.open_as(with_decoded(t, self.unopened(), self._place, open_file, self.as_picture))
+    def open_file(self, t: Decode | DecodeVideo) -> None:
+        if isinstance(t, DecodeVideo):
+            self.sample.open_as(with_clip(t, self.unopened(), self._place, self.below, self.as_picture))
+        else:
+            self.sample.open_as(with_decoded(t, self.unopened(), self._place, open_file, self.as_picture))
 
     def unopened(self) -> Any:
         """The sample with the caller's own objects, and with PIL images, in place of their pictures."""
@@ -92,8 +96,9 @@ class Eager(Tracer):
         return self.sample.value(list(map(unwrap, self.sample.leaves)))
 
     def as_picture(self, found: File | Pixels, kind: type) -> Picture | torch.Tensor:
-        if not isinstance(found, Encoded) and getattr(found, "library", "PIL") == "PIL":
-            self.record_fallback(Fallback("PIL decodes this file", by_design=True, place="PIL"))
+        library = "DALI" if isinstance(found, Encoded) else getattr(found, "library", "PIL")
+        if "DALI" not in library:
+            self.record_fallback(Fallback(f"{library} decodes this file", by_design=True, place=library))
         if kind is tv_tensors.Mask or not isinstance(found, File):
             return as_result(found, kind)
         picture = self.sample.picture(found)

@@ -14,6 +14,7 @@ from .._io.decode import Decode
 from .._io.encoded import Encoded
 from .._io.images import CHANNELS
 from .._io.items import replace_file
+from .._io.video.decode import DecodeVideo
 from .._ir.columns import Column, Scope, is_known, negated, require
 from .._ir.picture import PIL_IMAGE, Many, Picture
 from .._ir.steps import Crop, Resize, Step, Switch
@@ -136,7 +137,9 @@ class Staged(Tracer):
             raise NotStaged("its fill goes by the class of each PIL image")
         super().apply_to(index, op, arguments)
 
-    def open_file(self, t: Decode) -> None:
+    def open_file(self, t: Decode | DecodeVideo) -> None:
+        if isinstance(t, DecodeVideo):
+            raise NotStaged("each file's length decides its draw")
         if t.mode not in CHANNELS:
             raise NotStaged("each file decides its own channels and dtype")
         example = self.sample.picture(Encoded(b"", None, 1, 1, False))

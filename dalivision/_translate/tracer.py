@@ -16,6 +16,7 @@ from .._base.options import Settings, Transform
 from .._base.versions import fill_for_type, must_return_subclass
 from .._io.decode import Decode
 from .._io.frames import from_array
+from .._io.video.decode import DecodeVideo
 from .._ir.picture import PIL_IMAGE, Picture
 from .._ir.steps import Convert, Copy, Erase, Step, Switch
 from . import samplers
@@ -75,7 +76,7 @@ class Tracer(abc.ABC):
         """`refuse` raises what torchvision would."""
 
     @abc.abstractmethod
-    def open_file(self, t: Decode) -> None:
+    def open_file(self, t: Decode | DecodeVideo) -> None:
         """Puts a picture in the place of the sample's file."""
 
     def open_array(self, index: int) -> Picture:

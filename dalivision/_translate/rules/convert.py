@@ -8,10 +8,8 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from ..._base import availability
 from ..._base.errors import Declined
 from ..._base.versions import optional_class
-from ..._io.decode import Decode
 from ..._io.frames import CPU
 from ..._ir.columns import (
     require,
@@ -219,11 +217,3 @@ def _to_pure_tensor(t: v2.ToPureTensor, s: Tracer) -> None:
             else:
                 s.sample.replace(index, t.transform(leaf.original, {}))
     s.sample.retarget()
-
-
-@translates(Decode, needs_picture=False, opens_sample=False)
-def _decode(t: Decode, s: Tracer) -> None:
-    if availability.UNAVAILABLE_REASON is not None:
-        s.fall_back_transform(Fallback(availability.UNAVAILABLE_REASON))
-    else:
-        s.open_file(t)

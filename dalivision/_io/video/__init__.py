@@ -1,0 +1,1 @@
+"""Clips from video files. Only `decode` may be imported without the video extra."""

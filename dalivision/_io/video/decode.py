@@ -1,0 +1,165 @@
+"""The DecodeVideo transform."""
+
+import contextlib
+import functools
+import importlib.util
+import io
+import math
+import numbers
+import os
+import re
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torchvision import tv_tensors
+
+from ..._base import machine
+from ..._base.forks import no_fork
+from ..._base.options import parse_count
+from ..._base.threads import map_on_threads
+from ..decode import as_result
+from ..encoded import Deferred, Name, failure, is_file, name_of, read
+from ..items import check_key, replace_file
+
+HAS_EXTRA = all(importlib.util.find_spec(name) for name in ("av", "cachetools"))
+_SAMPLINGS = ("random", "center", "uniform")
+_DEFAULTS = {"stride": None, "fps": None, "sampling": "random", "key": None}
+
+
+class DecodeVideo(torch.nn.Module):
+    """Turns a video's path, bytes or open file into a clip: a uint8 `tv_tensors.Video` (T, C, H, W).
+
+    The frames are those of a plain decoding to RGB from start to end, turned upright. Past the end of
+    the video, its last frame repeats. It needs the extra `video`.
+
+    Args:
+        frames: how many frames the clip has.
+        stride: the step from one to the next, in frames. The default is 1.
+        fps: step by time instead, and take the frame that is shown at each moment.
+        sampling: the clip starts at "random", or lies at the "center"; "uniform" spreads it over the video.
+        key: the dict key or tuple index of the file. The default is the sample's first file.
+
+    Example:
+        >>> t = dalivision.Compose([dalivision.DecodeVideo(16, stride=4), v2.RandomResizedCrop(112)])
+        >>> t.transforms[0]
+        DecodeVideo(16, stride=4)
+    """
+
+    __module__ = "dalivision"
+
+    def __init__(
+        self,
+        frames: int,
+        *,
+        stride: int | None = None,
+        fps: float | None = None,
+        sampling: str = "random",
+        key: Hashable = None,
+    ) -> None:
+        super().__init__()
+        check_key(key)
+        if (count := parse_count("frames", frames)) is None:
+            raise TypeError("frames must be a whole number, not None")
+        if fps is not None and (isinstance(fps, bool) or not isinstance(fps, numbers.Real)):
+            raise TypeError(f"fps must be a number or None, not {fps!r}")
+        if fps is not None and not 0 < fps < math.inf:
+            raise ValueError(f"fps must be positive and finite, not {fps}")
+        if sampling not in _SAMPLINGS:
+            raise ValueError(f"sampling must be one of {', '.join(map(repr, _SAMPLINGS))}, not {sampling!r}")
+        if (stride is not None) + (fps is not None) + (sampling == "uniform") > 1:
+            raise ValueError('stride, fps and sampling="uniform" each set the step; give only one of them')
+        self.frames, self.stride = count, parse_count("stride", stride)
+        self.sampling, self.key = sampling, key
+        self.fps = None if fps is None else float(fps)
+        _require_extra()
+
+    def forward(self, *inputs: Any) -> Any:
+        sample = inputs if len(inputs) > 1 else inputs[0]
+        return with_clip(self, sample, None, lambda bound: int(torch.randint(bound, ())), as_result)
+
+    def extra_repr(self) -> str:
+        changed = [name for name, default in _DEFAULTS.items() if getattr(self, name) != default]
+        return ", ".join([str(self.frames), *(f"{name}={getattr(self, name)!r}" for name in changed)])
+
+
+def _require_extra() -> None:
+    if not HAS_EXTRA:
+        raise ImportError('DecodeVideo needs the extra "video". In the clone, run: pip install ".[video]"')
+
+
+def with_clip(
+    t: DecodeVideo,
+    sample: Any,
+    place: int | None,
+    draw_below: Callable[[int], int],
+    finish: Callable[[Deferred, type], object],
+) -> Any:
+    """The sample with its clip chosen, and given to `finish` to decode."""
+    _require_extra()
+    from . import clips, index
+
+    def choose(item: Any) -> object:
+        name = name_of(item, place)
+        source = _source_of(item, name)
+        with no_fork():
+            known = index.index_of(source, name)
+        shape = (t.frames, 3, *known.size)
+        if math.prod(shape) > machine.memory():
+            raise RuntimeError(f"a clip of {shape} needs more memory than this process may use")
+        chosen = _chosen_frames(t, known.times, draw_below)
+        decode = functools.partial(clips.read_clip, source, name, known, chosen)
+        with no_fork():
+            return finish(Deferred(decode, name, shape, "PyAV"), tv_tensors.Video)
+
+    return replace_file(sample, t.key, choose)
+
+
+def index_ahead(t: DecodeVideo, samples: Sequence[Any], threads: int) -> None:
+    """Indexes the samples' files side by side. Their draws, which need the indexes, are made in turn."""
+    _require_extra()
+    from . import index
+
+    def build(item: object) -> None:
+        if isinstance(item, str | os.PathLike | bytes):
+            index.index_of(_source_of(item, None), None)
+
+    def look_at(sample: object) -> None:
+        with contextlib.suppress(Exception):  # it is raised again at this sample's turn
+            replace_file(sample, t.key, build)
+
+    map_on_threads(look_at, samples, threads)
+
+
+def _source_of(item: Any, name: Name) -> str | bytes:
+    if not is_file(item):
+        raise TypeError(f"DecodeVideo takes one video file, not a {type(item).__name__}")
+    if isinstance(item, str | os.PathLike):
+        path = os.fsdecode(item)
+        if re.match(r"[a-zA-Z][\w+.-]+:/", path) and not os.path.exists(path):
+            raise failure(name, "it is a URL, and only files are read. Download it, and pass its bytes")
+        return path
+    # An open file is read again by its path where it has one, since a clip needs little of it.
+    is_plain = isinstance(item, io.BufferedReader | io.FileIO) and isinstance(name, str)
+    if is_plain and os.path.isfile(path := str(name)) and os.path.samefile(item.fileno(), path):
+        return path
+    return read(item)
+
+
+def _chosen_frames(t: DecodeVideo, times: np.ndarray, draw_below: Callable[[int], int]) -> list[int]:
+    count = len(times)
+    if t.sampling == "uniform":
+        return torch.linspace(0, count - 1, t.frames, device="cpu").long().tolist()
+
+    def start(choices: int) -> int:
+        return draw_below(max(choices, 1)) if t.sampling == "random" else max(choices - 1, 0) // 2
+
+    if t.fps is None:
+        stride = t.stride or 1
+        first = start(count - (t.frames - 1) * stride)
+        return [min(first + step * stride, count - 1) for step in range(t.frames)]
+    # Many files round times to a millisecond, and a frame must not be missed for that.
+    offsets, slack = np.arange(t.frames) / t.fps, 1e-3
+    first = start(int(np.searchsorted(times, times[-1] - offsets[-1] + slack)))
+    return (np.searchsorted(times, times[first] + offsets + slack) - 1).tolist()

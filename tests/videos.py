@@ -1,0 +1,90 @@
+"""Video files to test with. Frame i shows the number i, as black and white bars above a moving photo."""
+
+import functools
+import io
+from fractions import Fraction
+
+import av
+import numpy as np
+import torch
+from av.video.reformatter import VideoReformatter
+
+from .inputs import photo
+
+BITS = 8
+# Open groups of eight, with three B-frames, where the codec has them.
+ENCODERS = {
+    "h264": ("libx264", {"x264-params": "keyint=8:min-keyint=8:bframes=3:b-adapt=0:open-gop=1:scenecut=0"}),
+    "hevc": ("libx265", {"x265-params": "keyint=8:bframes=3:b-adapt=0:open-gop=1:log-level=none:pools=none"}),
+    "vp9": ("libvpx-vp9", {"g": "8", "cpu-used": "8"}),
+    "av1": ("libsvtav1", {"g": "8", "preset": "12"}),
+    "mpeg4": ("mpeg4", {"g": "8", "bf": "2", "b": "1M"}),
+}
+
+
+def numbered(number, height=64, width=96):
+    pixels = np.roll(photo(height, width).permute(1, 2, 0).numpy(), 2 * number, axis=1)
+    pixels[: height // 4] = 255 * (number >> np.arange(width) * BITS // width & 1)[:, None]
+    return pixels
+
+
+def numbers_shown(clip):
+    bars = clip[:, 0, 4, (torch.arange(BITS) * 2 + 1) * clip.shape[-1] // (2 * BITS)] > 127
+    return (bars * 2 ** torch.arange(BITS)).sum(1).tolist()
+
+
+def write(
+    frames, codec="h264", container="mp4", times=None, audio=False, muxing=None, prepare=None, **settings
+):
+    """`frames` are arrays or PyAV's frames, `times` are in milliseconds, and `settings` are the stream's."""
+    file, (encoder, options) = io.BytesIO(), ENCODERS[codec]
+    frames = [av.VideoFrame.from_ndarray(x) if isinstance(x, np.ndarray) else x for x in frames]
+    with av.open(file, "w", container, options=muxing or {}) as output:
+        stream = output.add_stream(encoder, 25, settings.pop("options", options))
+        if times is not None:
+            settings["time_base"] = Fraction(1, 1000)
+        for name, value in {"height": frames[0].height, "width": frames[0].width, **settings}.items():
+            setattr(stream.codec_context, name, value)
+        if prepare:
+            prepare(stream)
+        if audio:
+            add_silence(output, "libopus" if container == "webm" else "aac")
+        for number, frame in enumerate(frames):
+            frame = VideoReformatter().reformat(frame, format=stream.codec_context.pix_fmt, threads=1)
+            frame.pts, frame.time_base = (
+                (times[number], Fraction(1, 1000)) if times else (number, Fraction(1, 25))
+            )
+            output.mux(stream.encode(frame))
+        output.mux(stream.encode())
+    return file.getvalue()
+
+
+def add_silence(output, codec):
+    stream = output.add_stream(codec, 48000)
+    sound = av.AudioFrame.from_ndarray(np.zeros((1, 96000), np.float32), "flt", "mono")
+    sound.sample_rate, sound.pts = 48000, 0
+    output.mux([*stream.encode(sound), *stream.encode()])
+
+
+@functools.cache
+def counting(count=40, size=(64, 96), **options):
+    return write([numbered(number, *size) for number in range(count)], **options)
+
+
+def remuxed(data, container, change=lambda packets: packets):
+    file = io.BytesIO()
+    with av.open(io.BytesIO(data)) as source, av.open(file, "w", container) as output:
+        stream = output.add_stream_from_template(source.streams.video[0])
+        for packet in change([packet for packet in source.demux(video=0) if packet.size]):
+            packet.stream = stream
+            output.mux(packet)
+    return file.getvalue()
+
+
+def plainly_decoded(data):
+    """The oracle: every frame, from start to end."""
+    with av.open(io.BytesIO(data)) as container:
+        frames = [
+            VideoReformatter().reformat(x, format="rgb24", threads=1) for x in container.decode(video=0)
+        ]
+        return torch.from_numpy(np.stack([frame.to_ndarray() for frame in frames])).permute(0, 3, 1, 2)
