@@ -13,7 +13,7 @@ import dalivision
 from dalivision._cli.check import compare
 
 from . import peers
-from .timing import machine, print_row, race, restart_keeping_memory
+from .timing import machine, print_row, race, restart_keeping_memory, seed_all
 from .workloads import WORKLOADS
 
 
@@ -43,9 +43,9 @@ def our_call(workload, **options):
 
 
 def verify(name, ours, oracle, value, device):
-    torch.manual_seed(0)
+    seed_all(0)
     mine, state = ours(value), torch.get_rng_state()
-    torch.manual_seed(0)
+    seed_all(0)
     verdict = compare(mine, oracle(value).to(device), is_builtin=device != "cpu")
     if not (verdict.passes and torch.equal(state, torch.get_rng_state())):
         raise SystemExit(f"{name}: the result is not torchvision's ({verdict}), so it is not timed")

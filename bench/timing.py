@@ -3,10 +3,12 @@
 import argparse
 import os
 import platform
+import random
 import statistics
 import sys
 import time
 
+import numpy as np
 import torch
 
 # glibc would otherwise return each freed batch to the system, and the page faults would be timed.
@@ -25,13 +27,19 @@ def rounds_option(description, default):
     return parser.parse_args().rounds
 
 
+def seed_all(seed):
+    torch.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+
+
 def race(contenders, rounds, repeats=1):
     """The median seconds that a call of each contender takes. Round n runs them all on seed n."""
     times = {name: [] for name in contenders}
     for seed in range(rounds):
         for name, contender in contenders.items():
             contender()  # so that none starts from the caches that another left
-            torch.manual_seed(seed)
+            seed_all(seed)
             _synchronize()
             start = time.perf_counter()
             for _ in range(repeats):

@@ -20,7 +20,8 @@ class Case(NamedTuple):
 
     @property
     def name(self):
-        api = "v2" if ".v2." in type(self.transform).__module__ else "v1"
+        module = type(self.transform).__module__
+        api = module.split(".")[0] if not module.startswith("torch") else "v2" if ".v2." in module else "v1"
         return f"{api}.{type(self.transform).__name__}"
 
 
@@ -77,6 +78,9 @@ def _warps():
         )
         yield from _each(kind, "RandomAffine", 10, interpolation=mode, fill=None, center=(3, 50))
         yield from _each(kind, "RandomPerspective", 0.6, p=0.9, interpolation=mode, fill=1)
+    yield from _each("blend", "RandomAffine", 30, shear=9, interpolation=Mode.BICUBIC, fill=1)
+    yield from _each("blend", "ElasticTransform", 80.0, 3.0, fill=1)
+    yield from _each("blend", "ElasticTransform", (9.0, 40.0), (1.0, 2.5))
     for angle in (0, 90, 180, -90):
         yield from _each("nearest warp", "RandomRotation", (angle, angle), expand=True)
 

@@ -41,10 +41,12 @@ class Outcome(NamedTuple):
 def seed_all(seed):
     torch.manual_seed(seed)
     random.seed(seed)
+    np.random.seed(seed)
 
 
 def random_state():
-    return torch.get_rng_state().numpy().tobytes(), random.getstate()
+    _, words, *rest = np.random.get_state()
+    return torch.get_rng_state().numpy().tobytes(), random.getstate(), words.tobytes(), rest
 
 
 def attempt(function, inputs, seed):

@@ -286,10 +286,10 @@ def digest():
     return hashlib.sha256(b"".join(v2.functional.to_image(x).numpy().tobytes() for x in results)).hexdigest()
 
 
-def without_avx2():
+def with_scalar_versions():
     from dalivision._backends.cpu.native import vector
 
-    assert vector.transpose is vector.portable_transpose
+    assert vector.transpose is vector.scalar_transpose
     for case in CASES:
         if case.name.startswith("v2") and (case.kind in ("exact", "blend") or "resize" in case.kind):
             for value in (

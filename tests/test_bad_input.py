@@ -196,9 +196,9 @@ def test_strips_and_hundredfold_resizes(old, new, lowering):
 )
 def test_an_absurd_size_is_an_error(transform, lowering):
     compose = dalivision.Compose([transform, v2.CenterCrop(4)], **LOWERINGS[lowering])
-    with pytest.raises(RuntimeError, match="more than this machine has"):
+    with pytest.raises(RuntimeError, match="more than this process may use"):
         compose(photo())
-    with pytest.raises(MemoryError, match="more than this machine has"):
+    with pytest.raises(MemoryError, match="more than this process may use"):
         compose(as_pil(photo()))
 
 

@@ -10,6 +10,7 @@ import numba
 import numpy as np
 import PIL.Image
 import pytest
+import timm.data
 import torch
 from nvidia.dali import Pipeline, fn
 from nvidia.dali.plugin.numba import NumbaFunction
@@ -103,6 +104,10 @@ CONTRACTS = {
     "_index_sampler": lambda: list(torch.utils.data.DataLoader(range(3), 2)._index_sampler) == [[0, 1], [2]],
     "_iterator": lambda: (
         "self._iterator._reset(self)" in inspect.getsource(torch.utils.data.DataLoader.__iter__)
+    ),
+    "_calc_blended_weights": lambda: (
+        timm.data.auto_augment.AugMixAugment([])._calc_blended_weights(np.ones(2), 0.25)
+        == pytest.approx([1 / 3, 1 / 4])
     ),
     "_pipe": native_run,
     "_shutdown": shutdown,

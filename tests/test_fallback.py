@@ -74,9 +74,25 @@ def test_a_fallback_gives_torchvisions_result_and_is_reported(reason):
 @pytest.mark.parametrize("lowering", EACH_LOWERING)
 def test_steps_around_a_fallback_stay_native(lowering, always_pipeline, runs):
     assert_parity(
-        [v2.Pad(1), v2.RandomVerticalFlip(1), torch.clone, v2.RandomInvert(1)], photo(), lowering=lowering
+        [v2.Pad(1), v2.RandomAutocontrast(1), torch.clone, v2.ColorJitter(0.5)], photo(), lowering=lowering
     )
     assert len(runs) == 2
+
+
+@pytest.mark.parametrize(
+    ("recipe", "size", "places"),
+    [
+        ([torch.clone, v2.RandomHorizontalFlip(1), v2.RandomApply([v2.Pad(1)], 1), torch.clone], 400, "tttt"),
+        ([v2.Pad(1), torch.clone, v2.Pad(1), v2.Resize(9)], 400, "ttkk"),
+        ([v2.Pad(1), torch.clone, v2.Pad(1), v2.Resize(9)], 32, "tttt"),
+        ([torch.clone, v2.Resize(9), v2.ToDtype(torch.float32)], 32, "tkk"),
+        ([v2.Pad(1), v2.Resize(9)], 32, "kk"),
+    ],
+)
+def test_a_run_beside_a_fallback_is_made_only_if_it_pays(recipe, size, places, always_pipeline, runs):
+    assert_parity(recipe, photo(size, size))
+    assert len(runs) == ("k" in places)
+    assert "".join(row.runs_in[0] for row in dalivision.Compose(recipe).explain(photo(size, size)).rows) == places
 
 
 @pytest.mark.parametrize(
@@ -85,8 +101,8 @@ def test_steps_around_a_fallback_stay_native(lowering, always_pipeline, runs):
         (v2.MixUp(num_classes=5), (photos(3) / 255, torch.arange(3))),
         (v2.CutMix(num_classes=5), (photos(3), torch.arange(3))),
         (v2.GaussianNoise(), (photo() / 255,)),
-        (v2.ElasticTransform(), (photo(),)),
-        (v1.ElasticTransform(), (photo(),)),
+        (v2.ElasticTransform(interpolation=Mode.BICUBIC), (photo(),)),
+        (v1.ElasticTransform(), (photo().short(),)),
         (v2.LinearTransformation(torch.eye(48), torch.ones(48)), (photo(4, 4) / 255,)),
         (v1.LinearTransformation(torch.eye(48), torch.ones(48)), (photo(4, 4) / 255,)),
         (_presets.OpticalFlow(), (tv_tensors.Image(photo()), tv_tensors.Image(photo(index=1)))),
@@ -155,8 +171,8 @@ def test_explain_shows_every_choice_and_does_not_mind_strict():
     choice = v2.RandomChoice([v2.Pad(1), torch.clone, v2.RandomInvert()])
     plan = dalivision.Compose([choice], strict=True).explain(photo())
     assert sorted(row.runs_in for row in plan.rows) == ["(container)", "kernels", "kernels", "torchvision"]
-    (row,) = dalivision.Compose([v2.RandAugment(1)]).explain(as_pil(photo())).rows
-    assert "PIL warps" in row.note
+    (row,) = dalivision.Compose([v2.RandAugment(1)], operators="builtin").explain(as_pil(photo())).rows
+    assert "PIL's warps" in row.note
 
 
 @pytest.mark.parametrize("method", ["explain", "preview"])
@@ -169,6 +185,11 @@ def test_looking_leaves_the_input_and_the_generators_alone(method):
     getattr(dalivision.Compose([noisy, v2.RandomResizedCrop(8)]), method)(image)
     assert (random_state(), np.random.get_state()[2]) == before[:2]
     assert torch.equal(image, before[2])
+
+
+def test_explain_advises_moving_only_what_is_in_the_middle():
+    rows = dalivision.Compose([abs, v2.GaussianBlur(3), abs, v2.GaussianBlur(3), abs]).explain(photo()).rows
+    assert ["either end" in row.note for row in rows] == [False, False, True, False, False]
 
 
 def test_explain_escapes_names_in_html():

@@ -222,6 +222,19 @@ def test_subclasses_and_lambdas_run(lowering):
     assert [(type(image), image.size) for image in seen] == [(PIL.Image.Image, (8, 8))]
 
 
+def test_only_the_kept_window_of_a_large_pil_image_is_copied(lowering, monkeypatch):
+    image, copied, asarray = as_pil(noise(3, 2100, 2100)), [], np.asarray
+    recipe = [v1.RandomCrop(64), v1.RandomHorizontalFlip(), v1.ToTensor()]
+    compose = dalivision.Compose(recipe, **LOWERINGS[lowering])
+    seed_all(0)
+    expected = torch.stack([v1.Compose(recipe)(image) for _ in range(5)])
+    monkeypatch.setattr(np, "asarray", lambda x, *args: copied.append(getattr(x, "width", 0)) or asarray(x, *args))
+    seed_all(0)
+    ours = torch.cat([compose(image)[None], compose.batch([image] * 4)])
+    assert max(copied, default=0) <= 64
+    torch.testing.assert_close(ours.cpu(), expected)
+
+
 def test_numpy_integers_do_not_wrap_around(lowering):
     size, ones = (np.uint16(33), np.uint16(21)), torch.ones(1, 16, 100)
     padded = run(

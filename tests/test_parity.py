@@ -11,22 +11,22 @@ import dalivision
 from dalivision._base.versions import add_note
 from dalivision._translate.fallback import ANNOTATION_UTILITIES, LEFT_TO_TORCHVISION
 
-from . import contract
+from . import contract, other_libraries
 from .catalogue import CASES
 from .inputs import INPUTS
 from .oracle import EACH_LOWERING
 
 # The only reasons for which a transform of the catalogue may run in torchvision.
 FALLBACKS = {
-    "kernels": ("PIL warps by rules of its own", "PIL always antialiases"),
-    "builtin": ("PIL warps", "PIL always antialiases", "DALI has no"),
+    "kernels": ("PIL always antialiases",),
+    "builtin": ("PIL always antialiases", "DALI has no"),
 }
 # Held to the contract in test_samples.py and test_fallback.py, since they need boxes or a function.
 TESTED_APART = {v2.RandomIoUCrop, v1.Lambda, v2.Lambda}
 
 
 @pytest.mark.parametrize("lowering", EACH_LOWERING)
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [*CASES, *other_libraries.CASES], ids=lambda case: case.name)
 def test_transform_meets_the_contract(case, lowering):
     accepted = 0
     for number, (name, make) in enumerate(INPUTS.items()):

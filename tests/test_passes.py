@@ -47,6 +47,10 @@ def resize(window=None, flip=None):
         ([MIRROR, Invert(), Flip(True, True)], [UPSIDE_DOWN, Invert()]),
         ([Pad(-4, -4, 48, 68, "edge", (0,)), WINDOW], [Pad(-3, -2, 10, 20, "edge", (0,))]),
         ([resize(), Invert(), MIRROR, WINDOW], [resize(Crop(1, 8, 10, 20), MIRROR), Invert()]),
+        (
+            [resize(), Pad(-4, 5, 10, 40, "constant", (0,)), MIRROR],
+            [resize(Crop(0, 5, 6, 25), MIRROR), Pad(-4, -15, 10, 40, "constant", (0,))],
+        ),
         ([Convert(torch.float32, 2), MIRROR, NORMALIZE], [MIRROR, Convert(torch.float32, 2, 1, NORMALIZE)]),
         (
             [Convert(torch.float32), NORMALIZE, NORMALIZE],

@@ -161,18 +161,11 @@ def clip_preprocessing(compose):
     return compose([*resize, lambda image: image.convert("RGB"), v1.ToTensor(), v1.Normalize(MEAN, STD)])
 
 
-def from_timm(**options):
-    return lambda compose: compose(timm.data.create_transform(224, **options).transforms)
-
-
 @pytest.mark.parametrize(
     "build",
     [
         multi_crop,
         clip_preprocessing,
-        from_timm(),
-        from_timm(is_training=True),
-        from_timm(is_training=True, auto_augment="rand-m9-mstd0.5-inc1", re_prob=0.5, re_mode="pixel"),
         lambda compose: compose([models.ResNet50_Weights.DEFAULT.transforms()]),
         lambda compose: compose([models.ViT_B_16_Weights.IMAGENET1K_SWAG_E2E_V1.transforms()]),
         lambda compose: compose([models.segmentation.FCN_ResNet50_Weights.DEFAULT.transforms()]),
@@ -184,10 +177,7 @@ def test_pil_recipes_of_other_projects_are_identical(build):
         image = as_pil(photo(250, 333, seed)).convert(
             "RGBA" if build is clip_preprocessing and seed % 2 else "RGB"
         )
-        outcomes = []
-        for compose in (dalivision.Compose, v1.Compose):
-            np.random.seed(seed)
-            outcomes.append(attempt(build(compose), [image], seed))
+        outcomes = [attempt(build(compose), [image], seed) for compose in (dalivision.Compose, v1.Compose)]
         assert outcomes[0].state == outcomes[1].state != ()
         assert_same(outcomes[0].value, outcomes[1].value)
 

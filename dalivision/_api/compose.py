@@ -13,7 +13,7 @@ from .._translate.registry import translates
 from .._translate.tracer import Tracer
 from .batch import draw
 from .explain import Explanation, explain
-from .pipeline import check_transforms, run_sample
+from .pipeline import list_of, run_sample
 from .preview import preview
 
 
@@ -22,7 +22,8 @@ class Compose(torch.nn.Module, Options):
 
     Args:
         transforms: torchvision transforms, containers, `weights.transforms()` presets or any
-            callables. The list is kept as `.transforms` and read afresh at each call.
+            callables. The list is kept as `.transforms` and read afresh at each call. An existing
+            Compose, such as timm's, stands for its list.
         device: where to run, and where the results live. None follows the input.
         num_threads: CPU threads. None follows `torch.get_num_threads()`.
         batch_size: the most samples in one DALI run. It never limits the input.
@@ -39,7 +40,7 @@ class Compose(torch.nn.Module, Options):
 
     def __init__(
         self,
-        transforms: Sequence[Transform],
+        transforms: Sequence[Transform] | Transform,
         *,
         device: str | torch.device | None = None,
         num_threads: int | None = None,
@@ -48,8 +49,7 @@ class Compose(torch.nn.Module, Options):
         strict: bool = False,
     ) -> None:
         super().__init__()
-        check_transforms(transforms)
-        self.transforms = transforms
+        self.transforms = list_of(transforms)
         set_options(self, device, num_threads, batch_size, operators, strict)
 
     @torch.compiler.disable

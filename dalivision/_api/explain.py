@@ -39,6 +39,13 @@ class _Row:
     transform: str
     runs_in: str = ""
     note: str = ""
+    masks: str = ""  # where they run
+    is_native: bool = False
+    is_foreign: bool = False
+
+    @property
+    def notes(self) -> str:
+        return f"{self.note} {self.masks}".strip()
 
 
 @dataclasses.dataclass
@@ -55,7 +62,7 @@ class Explanation:
         lines = [f"Plan for {self.subject}, with every random branch taken:"]
         for number, row in enumerate(self.rows, 1):
             lines.append(f"{number:>3}  {row.runs_in:<12} {textwrap.shorten(row.transform, width - 19)}")
-            lines += textwrap.wrap(row.note, width, initial_indent=" " * 18, subsequent_indent=" " * 18)
+            lines += textwrap.wrap(row.notes, width, initial_indent=" " * 18, subsequent_indent=" " * 18)
         for line in self._summary():
             lines += textwrap.wrap(line, width, subsequent_indent="    ")
         return "\n".join(lines)
@@ -68,7 +75,7 @@ class Explanation:
 
         rows = [table_row("th", "", "Runs in", "Transform", "Note")]
         rows += [
-            table_row("td", n, row.runs_in, row.transform, row.note) for n, row in enumerate(self.rows, 1)
+            table_row("td", n, row.runs_in, row.transform, row.notes) for n, row in enumerate(self.rows, 1)
         ]
         heading = f"<p>Plan for {html.escape(self.subject)}, with every random branch taken:</p>"
         summary = "<br>".join(html.escape(line) for line in self._summary())
@@ -97,12 +104,17 @@ class _Notes:
         else:
             tensors = (x for x in tree_leaves(sample.value()) if isinstance(x, Picture | torch.Tensor))
             device = settings.device or next((x.device for x in tensors if x.device.type == "cuda"), CPU)
-            self.rows.append(_Row(describe(transform), backend_for(device, settings).name))
+            self.rows.append(_Row(describe(transform), backend_for(device, settings).name, is_native=True))
 
     def fell_back(self, fallback: Fallback) -> None:
         reason, row = fallback.reason, self.rows[-1]
-        row.runs_in = fallback.place
+        row.runs_in, row.is_native, row.is_foreign = fallback.place, False, fallback.is_foreign
         row.note = f"{reason[:1].upper()}{reason[1:]}." + " That is by design." * fallback.by_design
+
+    def placed_masks(self, refusal: str | None) -> None:
+        row = self.rows[-1]
+        if "torchvision" not in row.masks:
+            row.masks = f"Masks run in torchvision: {refusal}." if refusal else "Masks run in the kernels."
 
     def computed(self, pictures: Sequence[Picture]) -> None:
         self.last_computed = len(self.rows)
@@ -123,8 +135,18 @@ def explain(
         random.seed(0)
         notes.tracer.trace(transforms)
     notes.note_runs(notes.tracer.sample.pictures())
+    _advise_moving(notes.rows)
     batching = _describe_batching(transforms, copied(value), settings, notes.last_computed)
     return Explanation(_describe_value(value), notes.rows, notes.runs, batching)
+
+
+def _advise_moving(rows: Sequence[_Row]) -> None:
+    """Foreign code cuts a run in two only if it stands between native transforms."""
+    native = [place for place, row in enumerate(rows) if row.is_native]
+    for row in rows[native[0] : native[-1]] if native else ():
+        row.note += (
+            " Or move it to either end of the list, so that the steps around it fuse." * row.is_foreign
+        )
 
 
 def _describe_batching(
@@ -151,7 +173,7 @@ def _describe_run(segment: Picture, schedule: Schedule) -> str:
         names = ["decode+crop", *names[1:]] if len(rest) < len(names) else ["decode", *names]
     elif isinstance(source, Deferred):
         names = [f"decode by {source.library}", *names]
-    return f"{schedule.place}: {' > '.join(names) or 'copy'}"
+    return f"{'masks, in ' * segment.is_mask}{schedule.place}: {' > '.join(names) or 'copy'}"
 
 
 def _describe_step(step: Step) -> str:

@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+import PIL.Image
 import torch
+from torchvision import transforms as v1
+from torchvision.transforms import v2
 
 from .._base import availability
 from .._base.options import Options, Transform, resolve, set_options
@@ -11,8 +14,19 @@ from .._io.decode import Decode
 from .._translate.batch import Batch
 from .._translate.draws import Draws
 from .._translate.eager import Eager
-from .._translate.registry import RULES
+from .._translate.registry import RULES, is_altered
 from .._translate.sample import Sample
+from .._translate.worth import gains_nothing
+
+_IMAGES = (PIL.Image.Image, torch.Tensor)
+
+
+def list_of(given: Any) -> Sequence[Transform]:
+    """The checked list. A Compose stands for its own, unless it may do more than run that."""
+    if isinstance(given, v1.Compose | v2.Compose | Options) and callable(given):
+        given = given.transforms if type(given) in RULES and not is_altered(given) else [given]
+    check_transforms(given)
+    return given
 
 
 def check_transforms(transforms: object) -> None:
@@ -32,6 +46,11 @@ def check_transforms(transforms: object) -> None:
 def run_sample(
     options: Options, value: object, is_varargs: bool = False, generator: torch.Generator | None = None
 ) -> Any:
+    is_plain = generator is None and options.device is None and options.operators == "auto" and not options.strict
+    if is_plain and isinstance(value, _IMAGES) and gains_nothing(options.transforms):
+        for transform in options.transforms:
+            value = transform(value)
+        return value
     settings = resolve(options)
     tracer = Eager(Sample(value, settings.device, is_varargs), Batch(settings, Draws(generator)))
     tracer.trace(options.transforms)  # draw, and translate into steps
@@ -54,7 +73,7 @@ class PipelineCHW(Options):
 
     def __init__(
         self,
-        transforms: Sequence[Transform],
+        transforms: Sequence[Transform] | Transform,
         *,
         device: str | torch.device | None = None,
         num_threads: int | None = None,
@@ -62,8 +81,7 @@ class PipelineCHW(Options):
         operators: str = "auto",
         strict: bool = False,
     ) -> None:
-        check_transforms(transforms)
-        self.transforms = transforms
+        self.transforms = list_of(transforms)
         set_options(self, device, num_threads, batch_size, operators, strict)
 
     @torch.compiler.disable

@@ -48,6 +48,9 @@ class _Seen(list[Transform]):
     def fell_back(self, fallback: Fallback) -> None:
         pass
 
+    def placed_masks(self, refusal: str | None) -> None:
+        pass
+
     def computed(self, pictures: Sequence[Picture]) -> None:
         pass
 

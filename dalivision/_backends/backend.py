@@ -38,7 +38,7 @@ class Lowered(Protocol):
 
 class Backend(Protocol):
     name: str  # as `explain` shows it
-    breaks_ties_exactly: bool  # whether a nearest warp picks torchvision's pixel, as a mask needs
+    takes_masks: bool  # for which a nearest resize or warp has to pick torchvision's very pixel
 
     def check(self, steps: Sequence[Step], form: Form) -> None:
         """Declines steps, on frames of `form`, that it cannot compute within the parity contract."""

@@ -82,7 +82,8 @@ def _without_computing(picture: Picture) -> object:
         top, left = sum(crop.top for crop in crops), sum(crop.left for crop in crops)
         bottom, right = top + picture.form.height, left + picture.form.width
         if isinstance(source, torch.Tensor):
-            result = as_kind(picture, source[..., top:bottom, left:right])
+            window = source[..., top:bottom, left:right]
+            result = as_kind(picture, window.squeeze(-3) if picture.is_mask else window)
         elif isinstance(source, PIL_IMAGE) and picture.kind is PIL_IMAGE:
             result = source.crop((left, top, right, bottom))
     if not isinstance(result, torch.Tensor) or result.device == picture.device:

@@ -33,4 +33,4 @@ def warn_once() -> None:
         )
     else:
         return
-    warnings.warn(problem, RuntimeWarning, stacklevel=4)
+    warnings.warn(problem, RuntimeWarning, stacklevel=5)

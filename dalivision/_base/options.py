@@ -34,6 +34,11 @@ class Settings(NamedTuple):
     strict: bool
 
     @property
+    def may_skip_runs(self) -> bool:
+        """Whether torchvision may be given native transforms that it is faster at."""
+        return self.device is None and not (self.builtin or self.strict)
+
+    @property
     def threads_per_run(self) -> int:
         return min(self.threads, self.batch_size or self.threads)
 

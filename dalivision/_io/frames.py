@@ -4,7 +4,7 @@ import copy
 import ctypes
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeGuard, cast
 
 import numpy as np
 import PIL.Image
@@ -68,6 +68,16 @@ def locate(source: Pixels, selection: Sequence[int] | None = None) -> Memory:
     return Memory(frames, (strides[-3] * size, strides[-2] * size, strides[-1] * size), source)
 
 
+def is_copied_to_be_read(source: object) -> TypeGuard[PIL.Image.Image]:
+    return isinstance(source, PIL.Image.Image) and not can_lend(source)
+
+
+def locate_window(image: PIL.Image.Image, top: int, left: int, height: int, width: int) -> Memory:
+    """Copies only this window. The frame's address is such that the window is in its place; read no more."""
+    (address,), strides, owner = locate(image.crop((left, top, left + width, top + height)))
+    return Memory([address - top * strides[1] - left * strides[2]], strides, owner)
+
+
 class Memories(NamedTuple):
     """A `Memory` for each of many sources: a row of frame addresses, and a row of strides."""
 
@@ -76,8 +86,10 @@ class Memories(NamedTuple):
     owner: object
 
 
-def locate_all(sources: Sequence[Pixels] | torch.Tensor, selection: Sequence[int] | None) -> Memories:
-    """`locate` for sources of one type and dtype, with the same leading dims."""
+def locate_all(
+    sources: Sequence[Pixels] | torch.Tensor, selection: Sequence[int] | None, windows: np.ndarray
+) -> Memories:
+    """`locate` for sources of one type and dtype, with the same leading dims. Only their windows are read."""
     first = sources[0]
     if isinstance(sources, torch.Tensor):
         sources = sources.cpu()
@@ -89,7 +101,10 @@ def locate_all(sources: Sequence[Pixels] | torch.Tensor, selection: Sequence[int
         tensors = cast(Sequence[torch.Tensor], sources)
         frames = np.fromiter(map(torch.Tensor.data_ptr, tensors), np.int64, len(tensors))[:, None]
         return Memories(frames, as_rows(map(torch.Tensor.stride, tensors), 3) * tensors[0].itemsize, tensors)
-    memories = [locate(source, selection) for source in sources]
+    memories = [
+        locate_window(source, *window) if is_copied_to_be_read(source) else locate(source, selection)
+        for source, window in zip(sources, windows.tolist(), strict=True)
+    ]
     frames = as_rows((memory.frames for memory in memories), len(memories[0].frames))
     return Memories(frames, as_rows((memory.strides for memory in memories), 3), memories)
 

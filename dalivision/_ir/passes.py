@@ -2,21 +2,9 @@
 
 from collections.abc import Sequence
 
-from .columns import both, where
-from .steps import (
-    Convert,
-    Copy,
-    Crop,
-    Flip,
-    Form,
-    Normalize,
-    Pad,
-    Resize,
-    Step,
-    Switch,
-    form_after,
-    is_pointwise,
-)
+from .columns import both, is_known, where
+from .forms import form_after, is_pointwise
+from .steps import Convert, Copy, Crop, Flip, Form, Normalize, Pad, Resize, Step, Switch
 
 _NARROWEST_WINDOW = 8
 
@@ -38,7 +26,7 @@ def fuse(steps: Sequence[Step], start: Form, *, into_resize: bool) -> list[Step]
             _fold_normalize(fused, step)
         elif type(step) is not Copy:
             fused.append(step)
-    return fused
+    return _with_cropped_resizes(fused, start) if into_resize and Pad in map(type, fused) else fused
 
 
 def split_leading_crop(fused: Sequence[Step], start: Form) -> tuple[Crop, Sequence[Step]]:
@@ -114,6 +102,31 @@ def _hoist_crop(steps: list[Step], crop: Crop, start: Form, into_resize: bool) -
     steps.insert(at, crop)
 
 
+def _with_cropped_resizes(fused: Sequence[Step], start: Form) -> list[Step]:
+    """A padded window may leave out much of a resized frame, which then need not be computed."""
+    steps: list[Step] = []
+    for step in fused:
+        if type(step) is Pad and step.mode == "constant" and Resize in map(type, steps):
+            _, height, width, _ = form_after(start, steps)
+            if all(map(is_known, (height, width, step.top, step.left, step.height, step.width))):
+                top, left = max(step.top, 0), max(step.left, 0)
+                inside = Crop(
+                    top,
+                    left,
+                    min(step.top + step.height, height) - top,
+                    min(step.left + step.width, width) - left,
+                )
+                if min(inside.height, inside.width) > 0:
+                    _hoist_crop(steps, inside, start, into_resize=True)
+                    step = Pad(
+                        step.top - top, step.left - left, step.height, step.width, step.mode, step.fill
+                    )
+                    if (inside.height, inside.width) == (step.height, step.width):
+                        continue
+        steps.append(step)
+    return steps
+
+
 def _hoist_flip(steps: list[Step], flip: Flip, into_resize: bool) -> None:
     at = len(steps)
     while at and is_pointwise(steps[at - 1]):
@@ -123,6 +136,11 @@ def _hoist_flip(steps: list[Step], flip: Flip, into_resize: bool) -> None:
         steps[at - 1] = _combined(before, flip)
     elif type(before) is Resize and into_resize:
         steps[at - 1] = _with(before, before.window, _combined(before.flip, flip))
+    elif type(before) is Pad and into_resize and at > 1 and type(resize := steps[at - 2]) is Resize:
+        window = Crop(before.top, before.left, before.height, before.width)
+        window = _mirrored(window, flip, resize.window.height, resize.window.width)
+        steps[at - 2] = _with(resize, resize.window, _combined(resize.flip, flip))
+        steps[at - 1] = Pad(window.top, window.left, window.height, window.width, before.mode, before.fill)
     else:
         steps.insert(at, flip)
 

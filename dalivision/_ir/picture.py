@@ -1,4 +1,4 @@
-"""An image, a batch or a clip whose pixels are yet to be computed."""
+"""An image, a batch, a clip or a mask whose pixels are yet to be computed."""
 
 import math
 from collections.abc import Sequence
@@ -12,11 +12,13 @@ from .._base import availability, machine
 from .._io.encoded import File
 from .._io.frames import CPU, Pixels, copied
 from .columns import is_known, require
-from .steps import Copy, Crop, Form, Mix, Step, form_after
+from .forms import form_after
+from .steps import Copy, Crop, Form, Mix, Step
 
 PIL_IMAGE = PIL.Image.Image
 PIXEL_DTYPES = (torch.uint8, torch.float32)
-_TENSOR_KINDS = (torch.Tensor, tv_tensors.Image, tv_tensors.Video)
+_MASK_DTYPES = (torch.bool, torch.int64, *PIXEL_DTYPES)
+_TENSOR_KINDS = (torch.Tensor, tv_tensors.Image, tv_tensors.Video, tv_tensors.Mask)
 _PIL_CHANNELS = {"RGB": 3, "L": 1}
 _NO_FORM = Form(0, 0, 0, torch.uint8)
 
@@ -74,6 +76,8 @@ class Picture:
             tensor = self.source = tensor.as_subclass(torch.Tensor)
         if reason := _unreadable_reason(tensor):
             return reason
+        if self.is_mask and tensor.ndim > 1:
+            tensor = self.source = tensor.unsqueeze(-3)
         shape = tensor.shape
         if len(shape) < 3:
             return f"the input's shape is {tuple(shape)}, not (..., C, H, W); give it a channel dim"
@@ -82,7 +86,9 @@ class Picture:
         self.start = Form(shape[-3], shape[-2], shape[-1], tensor.dtype)
         if len(shape) > 3:
             self.lead = tuple(shape[:-3])
-        if tensor.dtype not in PIXEL_DTYPES:
+        if self.is_mask and tensor.dtype not in _MASK_DTYPES:
+            return f"their dtype is {tensor.dtype}, not bool, uint8, int64 or float32; convert them"
+        if tensor.dtype not in PIXEL_DTYPES and not self.is_mask:
             return (
                 f"the input's dtype is {tensor.dtype}, not uint8 or float32; convert it to one of those first"
             )
@@ -100,7 +106,12 @@ class Picture:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self.lead, *self.form[:3])
+        return (*self.lead, *(self.form[1:3] if self.is_mask else self.form[:3]))
+
+    @property
+    def is_mask(self) -> bool:
+        """A mask's layers are frames of one channel, which is no dim of the result."""
+        return self.kind is tv_tensors.Mask
 
     @property
     def frame_count(self) -> int:

@@ -4,15 +4,11 @@ A step acts on each frame on its own. When a batch is traced once, a step's numb
 No step is ever changed. They are not frozen only because that triples the time to make one.
 """
 
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
 import torch
-
-from .._base.errors import NotStaged
-from .columns import both, is_known, where
 
 
 class Arithmetic(Enum):
@@ -98,6 +94,28 @@ class Warp:
     matrix: tuple[float, ...]
     bilinear: bool
     fill: tuple[float, ...] | None
+    arithmetic: Arithmetic
+
+
+@dataclass(slots=True, unsafe_hash=True)
+class PilWarp:
+    """A warp by Pillow's rules. Its six or eight coefficients both count from the frames' corners."""
+
+    height: int
+    width: int
+    matrix: tuple[float, ...]
+    filter: str
+    fill: tuple[float, ...]
+
+
+@dataclass(slots=True, eq=False)
+class Displace:
+    """Samples the frame at `grid`, which is (2, height, width): an x and a y from -1 to 1 for each pixel."""
+
+    grid: torch.Tensor
+    bilinear: bool
+    fill: tuple[float, ...] | None
+    arithmetic: Arithmetic
 
 
 @dataclass(slots=True, eq=False)
@@ -173,6 +191,13 @@ class Solarize:
 
 
 @dataclass(slots=True, unsafe_hash=True)
+class Lift:
+    """Adds `amount` to the levels below 128."""
+
+    amount: int
+
+
+@dataclass(slots=True, unsafe_hash=True)
 class Invert:
     pass
 
@@ -202,8 +227,23 @@ class Blur:
 
 
 @dataclass(slots=True, unsafe_hash=True)
+class BoxBlur:
+    """Pillow's likeness of a Gaussian blur."""
+
+    sigma: float
+
+
+@dataclass(slots=True, unsafe_hash=True)
 class Jpeg:
     quality: int
+
+
+class Mixing(Enum):
+    """A fade goes a weight's share of the way from one image to another, and truncates to a level."""
+
+    SUM = 0
+    FADES = 1  # from the frame to each branch in turn
+    SUM_THEN_FADE = 2  # from the frame, by its weight, to the branches' sum
 
 
 @dataclass(slots=True, eq=False)
@@ -215,6 +255,7 @@ class Mix:
 
     branches: "tuple[tuple[Step, ...], ...]"
     weights: torch.Tensor
+    mixing: Mixing = Mixing.SUM
 
 
 @dataclass(slots=True, eq=False)
@@ -227,77 +268,5 @@ class Switch:
 Step = (
     Copy | Crop | Pad | Flip | Resize | Warp | Erase | Convert | Normalize | Channels | Gray
     | Brightness | Contrast | Saturation | Hue | Sharpness | Solarize | Invert | Posterize
-    | Autocontrast | Equalize | Blur | Jpeg | Mix | Switch
+    | Autocontrast | Equalize | Blur | Jpeg | Mix | Switch | PilWarp | Displace | Lift | BoxBlur
 )  # fmt: skip
-
-_POINTWISE = frozenset(
-    {Convert, Normalize, Channels, Gray, Brightness, Saturation, Hue, Solarize, Invert, Posterize}
-)
-_RESHAPING = frozenset({Crop, Pad, Warp, Resize, Convert, Channels, Gray, Switch})
-
-
-def is_pointwise(step: Step) -> bool:
-    """Whether each output pixel depends on the input pixel at its place, and on nothing else."""
-    if type(step) is Switch:
-        return all(is_pointwise(each) for _, branch in step.branches for each in branch)
-    return type(step) in _POINTWISE
-
-
-def when(flag: bool, *steps: Step) -> tuple[Step, ...]:
-    """These steps, for the samples whose flag is true."""
-    if is_known(flag):
-        return steps if flag else ()
-    return (Switch(((flag, steps),)),)
-
-
-def takes_any(steps: Iterable[Step], ignored: tuple[type, ...] = ()) -> bool:
-    """Which samples go through any of these steps, other than those of the ignored kinds."""
-    flag = False
-    for step in steps:
-        if type(step) is Switch:
-            for own, branch in step.branches:
-                flag = flag | both(own, takes_any(branch, ignored))
-        elif type(step) not in ignored:
-            return True
-    return flag
-
-
-def form_after(form: Form, steps: Iterable[Step]) -> Form:
-    for step in steps:
-        if type(step) not in _RESHAPING:
-            continue
-        channels, height, width, dtype = form
-        if type(step) is Resize:
-            height, width = step.window.height, step.window.width
-        elif type(step) is Crop or type(step) is Pad or type(step) is Warp:
-            height, width = step.height, step.width
-        elif type(step) is Convert:
-            dtype = step.dtype
-        elif type(step) is Switch:
-            height, width = _size_after_switch(form, step)
-        else:
-            channels = len(step.order) if type(step) is Channels else 1
-        form = tuple.__new__(Form, (channels, height, width, dtype))  # twice as fast as Form(...)
-    return form
-
-
-def with_forms(steps: Iterable[Step], form: Form) -> Iterator[tuple[Step, Form]]:
-    """Each step, those in branches too, and the form that it takes."""
-    for step in steps:
-        if type(step) is Switch:
-            for _, branch in step.branches:
-                yield from with_forms(branch, form)
-        else:
-            yield step, form
-        form = form_after(form, (step,))
-
-
-def _size_after_switch(form: Form, switch: Switch) -> tuple[int, int]:
-    height, width = form.height, form.width
-    for flag, branch in switch.branches:
-        after = form_after(form, branch)
-        if (after.channels, after.dtype) != (form.channels, form.dtype):
-            raise NotStaged("it changes the channels or the dtype of some samples only")
-        height = height if after.height is form.height else where(flag, after.height, height)
-        width = width if after.width is form.width else where(flag, after.width, width)
-    return height, width

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torchvision import tv_tensors
 
-from .._backends.render import render
+from .._backends.render import backend_for, render
 from .._base import availability, cuda
 from .._base.errors import Declined, UnsupportedTransform
 from .._base.options import Settings, Transform
 from .._io.decode import Decode, as_result, with_decoded
 from .._io.encoded import Encoded, File
-from .._io.frames import Pixels
+from .._io.frames import CPU, Pixels
 from .._io.video.decode import DecodeVideo, with_clip
 from .._ir.picture import PIL_IMAGE, Picture
 from . import samplers
@@ -99,7 +99,10 @@ class Eager(Tracer):
         library = "DALI" if isinstance(found, Encoded) else getattr(found, "library", "PIL")
         if "DALI" not in library:
             self.record_fallback(Fallback(f"{library} decodes this file", by_design=True, place=library))
-        if kind is tv_tensors.Mask or not isinstance(found, File):
+        takes_it = (
+            kind is not tv_tensors.Mask or backend_for(self.settings.device or CPU, self.settings).takes_masks
+        )
+        if not (takes_it and isinstance(found, File)):
             return as_result(found, kind)
         picture = self.sample.picture(found)
         picture.become(kind)
@@ -111,7 +114,7 @@ class Eager(Tracer):
             pairs = zip(image.forks(len(views)), views, strict=True)
             leaves[index] = [self.trace_apart(fork, view).value() for fork, view in pairs]
         else:  # a view may need the pixels, and may even change them for the next
-            whole = self.compute([image])[0] if type(image) is Picture else image
+            whole = self.whole(image)
             leaves[index] = [self._finished(self.trace_apart(whole, view)) for view in views]
         self.sample.open_as(self.sample.value(leaves))
 
@@ -149,8 +152,7 @@ class Eager(Tracer):
             self.record_fallback(fallback)  # afterwards, so that torchvision's own refusal comes first
 
     def fall_back_leaf(self, index: int, function: Callable[[Any], object], fallback: Fallback) -> None:
-        leaf = self.sample.leaves[index]
-        self.sample.replace(index, function(self.compute([leaf])[0] if type(leaf) is Picture else leaf))
+        self.sample.replace(index, function(self.whole(self.sample.leaves[index])))
         self.record_fallback(fallback)
         self.sample.retarget()
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import types
 from typing import NamedTuple
 
 import PIL.Image
@@ -12,7 +13,8 @@ from torchvision.transforms import v2
 
 from .._base.options import Transform
 from .._base.versions import OpticalFlow, add_note, optional_class
-from .registry import RULES, is_altered
+from . import releases
+from .registry import RULES, identity_of, is_altered, is_of_unchecked_release, rule_of
 
 
 class Fallback(NamedTuple):
@@ -24,13 +26,13 @@ class Fallback(NamedTuple):
     place: str = "torchvision"
 
 
+UNPROFITABLE = Fallback("beside a fallback, a native run would cost more than it saves", by_design=True)
+_OPAQUE = Fallback("it is code that dalivision cannot see into; use a torchvision transform for it", is_foreign=True)
 _NOISE = "its time goes into drawing noise, which has to come from torch's generator"
 _NO_PIXELS = "it touches no pixels"
 _ONE_OPERATION = "it is one or two tensor operations already"
 # These have little to gain. They stay in torchvision by design, and `strict` accepts them.
 LEFT_TO_TORCHVISION: dict[type, str] = {
-    v1.ElasticTransform: _NOISE,
-    v2.ElasticTransform: _NOISE,
     v2.GaussianNoise: _NOISE,
     v1.LinearTransformation: _ONE_OPERATION,
     v2.LinearTransformation: _ONE_OPERATION,
@@ -55,17 +57,19 @@ ANNOTATION_UTILITIES: dict[type, str] = dict.fromkeys(
 def untranslated(transform: Transform) -> Fallback:
     """For a transform that has no rule, or that was altered."""
     kind = type(transform)
+    if kind is types.FunctionType and transform.__module__ not in releases.CHECKED:  # the short way for a lambda
+        return _OPAQUE
     if kind in LEFT_TO_TORCHVISION and not is_altered(transform):
         return Fallback(LEFT_TO_TORCHVISION[kind], by_design=True)
-    if kind in RULES or kind in LEFT_TO_TORCHVISION:
+    if is_of_unchecked_release(transform):
+        library = identity_of(transform).__module__.split(".")[0]
+        reason = f"dalivision has not checked the code of this {library}; use a release that its manual lists"
+    elif rule_of(transform) or kind in LEFT_TO_TORCHVISION:
         reason = "it has a hook or a replaced method; remove that"
     elif base := next((cls for cls in kind.__mro__ if cls in RULES and cls is not torch.nn.Sequential), None):
         reason = f"it is a subclass of {base.__name__}, and may override anything; use that class itself"
     else:
-        reason = (
-            "it is code that dalivision cannot see into; "
-            "use a torchvision transform for it, or move it to either end of the list"
-        )
+        return _OPAQUE
     return Fallback(reason, is_foreign=True)
 
 

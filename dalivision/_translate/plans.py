@@ -24,12 +24,12 @@ from .._io.encoded import FILE_ERRORS, is_file
 from .._io.frames import as_rows
 from .._io.items import find_file
 from .._ir.columns import Table, both, negated
+from .._ir.forms import takes_any
 from .._ir.picture import Picture
-from .._ir.steps import takes_any
 from . import bulk
 from .draws import Draws, has_usual_defaults
 from .fallback import describe, untranslated
-from .registry import RULES, is_altered, members, walk
+from .registry import identity_of, is_altered, members, rule_of, walk
 from .sample import Sample
 from .staged import Staged
 from .survey import Fields, fields_of, images_of
@@ -198,12 +198,12 @@ def _values_of(transforms: Iterable[Transform]) -> Hashable:
     """All that the transforms' translation depends on, so that an edit to one takes effect."""
     recipe: list[object] = []
     for transform in transforms:
-        if type(transform) not in RULES or is_altered(transform):
+        if not rule_of(transform) or is_altered(transform):
             reason = untranslated(transform).reason.split(";")[0]
             raise NotStaged(f"of {describe(transform)}: it runs in torchvision ({reason})")
         own = [(name, _value_of(x)) for name, x in vars(transform).items() if name not in _MODULE_ATTRIBUTES]
         operations = tuple(getattr(type(transform), "_AUGMENTATION_SPACE", {}).items())
-        recipe += (type(transform), tuple(own), operations, _values_of(members(transform)))
+        recipe += (identity_of(transform), tuple(own), operations, _values_of(members(transform)))
     return tuple(recipe)
 
 

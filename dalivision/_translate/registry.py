@@ -1,5 +1,7 @@
 """Which function translates which class."""
 
+import sys
+import types
 from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
 from typing import Any, NamedTuple, TypeVar
@@ -7,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from .._base.options import Transform
+from . import releases
 
 # It gets the transform and a `Tracer`.
 Translator = TypeVar("Translator", bound=Callable[[Any, Any], None])
@@ -27,6 +30,7 @@ class Rule(NamedTuple):
 
 
 RULES: dict[type, Rule] = {}
+_NAMED_RULES: dict[tuple[str, str], Rule] = {}  # by the module and the name of a class or a function
 
 
 def translates(
@@ -40,6 +44,42 @@ def translates(
         return translate
 
     return register
+
+
+def translates_named(*names: str, needs_picture: bool = True) -> Callable[[Translator], Translator]:
+    """The same for the classes and functions of another library, which are like v1's and not imported."""
+
+    def register(translate: Translator) -> Translator:
+        for module, _, name in (each.rpartition(".") for each in names):
+            _NAMED_RULES[module, name] = Rule(translate, Api.V1, needs_picture, opens_sample=True)
+        return translate
+
+    return register
+
+
+def identity_of(transform: Transform) -> Any:
+    """Its class, or itself if it is a function."""
+    return transform if type(transform) is types.FunctionType else type(transform)
+
+
+def rule_of(transform: Transform) -> Rule | None:
+    if rule := RULES.get(type(transform)):
+        return rule
+    known = identity_of(transform)
+    module, name = known.__module__, known.__qualname__
+    rule = _NAMED_RULES.get((module, name))
+    return (
+        rule
+        if rule and releases.is_checked(module) and getattr(sys.modules[module], name, None) is known
+        else None
+    )
+
+
+def is_of_unchecked_release(transform: Transform) -> bool:
+    known = identity_of(transform)
+    return (known.__module__, known.__qualname__) in _NAMED_RULES and not releases.is_checked(
+        known.__module__
+    )
 
 
 def members(transform: Transform) -> Iterable[Transform]:
@@ -64,9 +104,12 @@ def is_transparent(transforms: Iterable[Transform]) -> bool:
 
 
 def is_v1(cls: type) -> bool:
-    """Whether the class is one of torchvision's from before v2, or derives from one."""
+    """Whether the class takes a lone image: it is v1's, timm's or open_clip's, or derives from one."""
     modules = (base.__module__ for base in cls.__mro__)
-    return any(module.startswith("torchvision.transforms.") and ".v2." not in module for module in modules)
+    return any(
+        module in releases.CHECKED or (module.startswith("torchvision.transforms.") and ".v2." not in module)
+        for module in modules
+    )
 
 
 def is_altered(transform: Transform) -> bool:

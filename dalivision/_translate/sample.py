@@ -36,7 +36,7 @@ class Sample:
         is_varargs: the value is the several arguments of a call, not one argument.
         leaves: all that the open sample holds, in order.
         targets: the indices of the leaves that a v2 transform acts on.
-        only: the sole target, if that is a picture that can take steps.
+        only: the sole target, if that is an image or a clip that can take steps.
     """
 
     __slots__ = ("_device", "_structure", "_value", "is_varargs", "leaves", "only", "targets")
@@ -75,7 +75,7 @@ class Sample:
         if type(value) in _LONE_IMAGES or isinstance(value, PIL_IMAGE):  # the short way for the usual case
             picture = self.picture(value)
             self.leaves, self._structure, self.targets = [picture], _Structure.BARE, [0]
-            self.only = None if picture.unsupported_reason else picture
+            self.only = None if picture.unsupported_reason or picture.is_mask else picture
             return
         if type(value) in _PLAIN_LEAVES:
             self.leaves, self._structure = [value], _Structure.BARE
@@ -126,7 +126,8 @@ class Sample:
             targets = sorted([plain, *targets]) if targets else [plain]
         self.targets = targets
         first = leaves[targets[0]] if len(targets) == 1 else None
-        self.only = first if type(first) is Picture and first.unsupported_reason is None else None
+        is_image = type(first) is Picture and first.unsupported_reason is None and not first.is_mask
+        self.only = first if is_image else None
 
     def picture(self, value: Any) -> Picture:
         return value if type(value) is Picture else Picture(value, self._device)

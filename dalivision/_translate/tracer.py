@@ -19,11 +19,12 @@ from .._io.frames import from_array
 from .._io.video.decode import DecodeVideo
 from .._ir.picture import PIL_IMAGE, Picture
 from .._ir.steps import Convert, Copy, Erase, Step, Switch
-from . import samplers
-from .fallback import Fallback, untranslated
-from .registry import RULES, Api, Rule, is_altered
-from .sample import Sample, exact_type
+from . import masks, samplers
+from .fallback import UNPROFITABLE, Fallback, untranslated
+from .registry import Api, Rule, is_altered, rule_of
+from .sample import Sample, as_meta, exact_type
 from .samplers import Sampler
+from .worth import unprofitable_end
 
 # It takes a picture, the API, and the arguments of the torchvision functional of its name.
 Op = Callable[..., Sequence[Step]]
@@ -39,6 +40,9 @@ class Observer(Protocol):
     def fell_back(self, fallback: Fallback) -> None: ...
 
     def computed(self, pictures: Sequence[Picture]) -> None: ...
+
+    def placed_masks(self, refusal: str | None) -> None:
+        """They run in the kernels, unless there is a reason why not."""
 
 
 class Tracer(abc.ABC):
@@ -114,13 +118,19 @@ class Tracer(abc.ABC):
 
     def trace(self, transforms: Iterable[Transform]) -> None:
         """Makes each transform's draws in turn, and gathers its steps in the sample's pictures."""
-        for transform in transforms:
-            rule, sample = RULES.get(type(transform)), self.sample
+        listed, left_until = list(transforms), 0
+        for place, transform in enumerate(listed):
+            rule, sample = rule_of(transform), self.sample
             self.transform = transform
             if self.observer is not None:
                 self.observer.entered(transform, sample)
             if rule is None or is_altered(transform):
                 self.fall_back_transform(untranslated(transform))
+                continue
+            if place >= left_until and not sample.is_open and self.settings.may_skip_runs:
+                left_until = unprofitable_end(listed, place, sample.value())
+            if place < left_until:
+                self.fall_back_transform(UNPROFITABLE)
                 continue
             self.api = rule.api
             if rule.opens_sample:
@@ -167,7 +177,7 @@ class Tracer(abc.ABC):
 
     def shares_input(self) -> bool:
         """Whether a write to the sample may reach the caller's own tensor."""
-        return any(picture.is_view for picture in self.sample.pictures())
+        return any(picture.is_view and not picture.is_mask for picture in self.sample.pictures())
 
     def apply(self, op: Op, **arguments: object) -> None:
         """Applies a functional to every target. In v2, `fill` is looked up by the target's type."""
@@ -178,6 +188,9 @@ class Tracer(abc.ABC):
         leaf = self.sample.leaves[index]
         if "fill" in arguments:
             arguments = self.with_own_fill(leaf, arguments)
+        if masks.is_mask(leaf):
+            self._apply_to_mask(index, op, arguments)
+            return
         if type(leaf) is not Picture:
             self.sample.replace(index, self._call_functional(op, leaf, arguments))
             return
@@ -191,6 +204,28 @@ class Tracer(abc.ABC):
         self.fall_back_leaf(
             index, functools.partial(self._call_functional, op, arguments=arguments), fallback
         )
+
+    def _apply_to_mask(self, index: int, op: Op, arguments: Mapping[str, object]) -> None:
+        leaf, reason = self.sample.leaves[index], None
+        if op.__name__ not in masks.GEOMETRY:
+            self._call_functional(op, as_meta(leaf), arguments)  # which may warn
+            return
+        try:
+            mask = self.sample.picture(leaf)
+            if mask.unsupported_reason or not backend_for(mask.device, self.settings).takes_masks:
+                raise Declined(mask.unsupported_reason or "DALI's operators would break ties in another way")
+            self.check(mask, steps := masks.steps_of(op, mask, arguments))
+        except Declined as refusal:
+            reason, mask = str(refusal), self._call_functional(op, self.whole(leaf), arguments)  # type: ignore[assignment]
+        else:
+            mask.extend(steps)
+        self.sample.replace(index, mask)
+        if self.observer is not None:
+            self.observer.placed_masks(reason)
+
+    def whole(self, leaf: object) -> Any:
+        """The leaf as torchvision has it."""
+        return self.compute([leaf])[0] if type(leaf) is Picture else leaf
 
     def steps_of(self, op: Op, picture: Picture, arguments: Mapping[str, object]) -> Sequence[Step]:
         """The op's steps, unless it or the picture's backend declines."""
@@ -223,7 +258,8 @@ class Tracer(abc.ABC):
 
 def _lack_of_picture(sample: Sample) -> Fallback | None:
     """Why no target can take steps."""
-    pictures = [leaf for index in sample.targets if type(leaf := sample.leaves[index]) is Picture]
+    leaves = (sample.leaves[index] for index in sample.targets)
+    pictures = [leaf for leaf in leaves if type(leaf) is Picture and not leaf.is_mask]
     if not pictures:
         return Fallback("the sample holds no image", by_design=bool(sample.targets))
     reasons = [picture.unsupported_reason for picture in pictures if picture.unsupported_reason]

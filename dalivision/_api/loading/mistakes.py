@@ -35,7 +35,8 @@ def warn_of_a_batch(owner: object, sample: object) -> None:
     items = list(sample.values()) if isinstance(sample, Mapping) else sample
     if not isinstance(items, tuple | list):
         return
-    lengths = [len(x) for x in items if isinstance(x, Sized) and not is_file(x) and getattr(x, "ndim", 1)]
+    sized = [x for x in items if isinstance(x, Sized) and not is_file(x)]
+    lengths = [len(x) for x in sized if getattr(x, "ndim", None) != 0]
     if any(_holds_images(item) and lengths.count(len(item)) > 1 for item in items):
         warn_once(
             owner,

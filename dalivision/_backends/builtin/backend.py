@@ -9,9 +9,26 @@ from ..._base.errors import Declined
 from ..._base.options import Settings
 from ..._io.frames import CPU
 from ..._ir.columns import maximum, require
+from ..._ir.forms import with_forms
 from ..._ir.passes import fuse
 from ..._ir.picture import Picture
-from ..._ir.steps import Arithmetic, Blur, Convert, Form, Hue, Normalize, Resize, Step, Warp, with_forms
+from ..._ir.steps import (
+    Arithmetic,
+    Blur,
+    BoxBlur,
+    Convert,
+    Displace,
+    Form,
+    Hue,
+    Lift,
+    Mix,
+    Mixing,
+    Normalize,
+    PilWarp,
+    Resize,
+    Step,
+    Warp,
+)
 from ..backend import Backend, Lowered, Out, Schedule, describe_chunks
 from . import tasks
 from .gpus import on_gpus
@@ -21,12 +38,18 @@ from .tasks import Task
 
 _MAX_WARPED_SIDE = 2**15 - 3  # OpenCV, inside DALI's operator, indexes with 16 bits
 _MAX_BLUR_WINDOW = 509
+_WITHOUT_OPERATOR = {
+    PilWarp: "PIL's warps; use torchvision's transforms, and put v2.ToImage() first",
+    BoxBlur: "PIL's blur; use v2.GaussianBlur",
+    Lift: "timm's SolarizeAdd; use a policy of torchvision's",
+    Displace: "an elastic warp",
+}
 Result = TypeVar("Result")
 
 
 class Builtin(Backend):
     name = "DALI ops"
-    breaks_ties_exactly = False
+    takes_masks = False
 
     def check(self, steps: Sequence[Step], form: Form) -> None:
         for step, before in with_forms(steps, form):
@@ -68,6 +91,10 @@ BUILTIN = Builtin()
 def _check_step(step: Step, form: Form) -> None:
     if form.channels > MAX_PLANES:
         raise Declined("the image has more channels than a GPU can launch for; transform it in parts")
+    if type(step) in _WITHOUT_OPERATOR:
+        raise Declined(f"DALI has no match for {_WITHOUT_OPERATOR[type(step)]}")
+    if type(step) is Mix and step.mixing is not Mixing.SUM:
+        raise Declined("DALI has no match for timm's AugMix; use torchvision's")
     if type(step) is Warp:
         side = maximum(maximum(form.height, form.width), maximum(step.height, step.width))
         require(side <= _MAX_WARPED_SIDE, "the image is too large")

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from ..._base.errors import NotStaged
 from ..._ir.columns import both, negated, where
-from ..._ir.steps import Convert, Crop, Equalize, Flip, Form, Mix, Normalize, Step, Switch, takes_any
+from ..._ir.forms import takes_any
+from ..._ir.steps import Convert, Crop, Equalize, Flip, Form, Mix, Normalize, Step, Switch
 from .graphs import nodes_of
 from .ops.operator import Operator
 from .stages import Chain, operators_of

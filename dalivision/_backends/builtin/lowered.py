@@ -17,9 +17,10 @@ from ..._base.options import Settings
 from ..._io.encoded import Encoded
 from ..._io.frames import CPU
 from ..._ir.columns import Table, maximum, require
+from ..._ir.forms import form_after
 from ..._ir.passes import decodes_alike, fuse, split_leading_crop
 from ..._ir.picture import Picture
-from ..._ir.steps import Equalize, form_after
+from ..._ir.steps import Equalize
 from ..backend import Lowered, Out, Sources, split_sources
 from ..cpu.lowered import LoweredPrograms
 from ..dali import pool

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ..._ir import steps
-from ..._ir.steps import Convert, Crop, Equalize, Flip, Form, Mix, Step, Switch, form_after
+from ..._ir.forms import form_after
+from ..._ir.steps import Convert, Crop, Equalize, Flip, Form, Mix, Step, Switch
 from .ops import color, convert, geometry
 from .ops.operator import Operator
 

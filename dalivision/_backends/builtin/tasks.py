@@ -12,9 +12,9 @@ import torch
 from ..._base import cuda
 from ..._base.options import Settings
 from ..._io.encoded import Encoded
-from ..._io.frames import CPU, Pixels, as_tensor, split_evenly
+from ..._io.frames import CPU, as_tensor, split_evenly
 from ..._ir.passes import fuse, split_decoded_window, split_leading_crop
-from ..._ir.picture import Picture
+from ..._ir.picture import PIL_IMAGE, Picture
 from ..._ir.steps import Equalize, Form, Mix
 from ..dali import pool
 from ..dali.decoder import decoder_inputs
@@ -69,12 +69,15 @@ def _start(picture: Picture) -> Task:
         stages = stages_of(rest, form._replace(height=crop.height, width=crop.width))
         file = _File(source, (crop.top, crop.left, crop.height, crop.width))
         return Task(file, picture.device, stages if stages and is_chained(stages[0]) else [(), *stages])
-    tensor = as_tensor(cast(Pixels, source))
-    if tensor.device == picture.device and tensor.is_contiguous():
-        return Task(as_frames(tensor, picture.selection), picture.device, stages_of(steps, form))
+    if isinstance(source, torch.Tensor) and source.device == picture.device and source.is_contiguous():
+        return Task(as_frames(source, picture.selection), picture.device, stages_of(steps, form))
     # It has to be copied or uploaded, so take only what is needed.
     crop, rest = split_leading_crop(steps, form)
-    tensor = tensor[..., crop.top : crop.top + crop.height, crop.left : crop.left + crop.width]
+    bottom, right = crop.top + crop.height, crop.left + crop.width
+    if isinstance(source, PIL_IMAGE):
+        tensor = as_tensor(source.crop((crop.left, crop.top, right, bottom)))
+    else:
+        tensor = cast(torch.Tensor, source)[..., crop.top : bottom, crop.left : right]
     stages = stages_of(rest, form._replace(height=crop.height, width=crop.width))
     return Task(as_frames(tensor, picture.selection), picture.device, stages)
 

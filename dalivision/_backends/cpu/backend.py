@@ -7,18 +7,19 @@ import torch
 
 from ..._base.options import Settings
 from ..._io.encoded import Encoded
-from ..._io.frames import CPU, Memory, Pixels, locate, split_evenly
+from ..._io.frames import CPU, Memory, Pixels, is_copied_to_be_read, locate, locate_window, split_evenly
 from ..._ir.columns import require
-from ..._ir.passes import fuse, is_divisible, split_decoded_window
+from ..._ir.forms import with_forms
+from ..._ir.passes import fuse, is_divisible, split_decoded_window, split_leading_crop
 from ..._ir.picture import Picture
-from ..._ir.steps import Crop, Form, Step, Switch, Warp, with_forms
+from ..._ir.steps import Crop, Displace, Form, PilWarp, Step, Switch, Warp
 from ..backend import Backend, Lowered, Out, Schedule, describe_chunks
 from . import jobs
 from .jobs import Jobs, Part
 from .lowered import LoweredPrograms
 
 _MAX_WARPED_PIXELS = 2**30  # the kernel indexes with 32 bits
-_MAY_WARP = frozenset({Warp, Switch})
+_MAY_WARP = frozenset({Warp, PilWarp, Displace, Switch})
 Placed = tuple[Picture, int]  # a picture, and the address of its result
 
 
@@ -32,12 +33,12 @@ class _Division(NamedTuple):
 
 class Kernels(Backend):
     name = "kernels"
-    breaks_ties_exactly = True
+    takes_masks = True
 
     def check(self, steps: Sequence[Step], form: Form) -> None:
         if not _MAY_WARP.isdisjoint(map(type, steps)):
             for step, (_, height, width, _) in with_forms(steps, form):
-                is_indexed = type(step) is not Warp or (height + 4) * (width + 4) < _MAX_WARPED_PIXELS
+                is_indexed = type(step) not in _MAY_WARP or (height + 4) * (width + 4) < _MAX_WARPED_PIXELS
                 require(is_indexed, "the image is too large")
 
     def schedule(self, picture: Picture, settings: Settings) -> Schedule:
@@ -104,7 +105,7 @@ def _divide(pictures: Sequence[Picture], settings: Settings) -> _Division:
 def _run_in_memory(placed: list[Placed], owner: object, settings: Settings) -> None:
     division, parts = _divide([picture for picture, _ in placed], settings), []
     for (picture, output), bands in zip(placed, division.bands, strict=True):
-        memory, result = locate(cast(Pixels, picture.source), picture.selection), picture.form
+        memory, result = _memory_of(picture), picture.form
         for top, bottom in split_evenly(result.height, bands):
             steps = (
                 picture.steps if bands == 1 else (*picture.steps, Crop(top, 0, bottom - top, result.width))
@@ -112,6 +113,13 @@ def _run_in_memory(placed: list[Placed], owner: object, settings: Settings) -> N
             address = output + top * result.width * result.dtype.itemsize
             parts.append(Part(steps, picture.start, memory, address, result, bottom - top))
     Jobs.of(parts, owner).run(division.threads, division.is_small)
+
+
+def _memory_of(picture: Picture) -> Memory:
+    if not is_copied_to_be_read(picture.source):
+        return locate(cast(Pixels, picture.source), picture.selection)
+    window, _ = split_leading_crop(fuse(picture.steps, picture.start, into_resize=True), picture.start)
+    return locate_window(picture.source, window.top, window.left, window.height, window.width)
 
 
 def _run_encoded(placed: list[Placed], owner: object, settings: Settings) -> None:

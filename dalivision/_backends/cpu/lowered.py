@@ -77,7 +77,9 @@ class LoweredPrograms(Lowered):
         owner: object,
         settings: Settings,
     ) -> None:
-        frames, strides, memory = locate_all(cast(Sequence[Pixels], sources), self._picture.selection)
+        frames, strides, memory = locate_all(
+            cast(Sequence[Pixels], sources), self._picture.selection, windows
+        )
         _point_to(rows, frames.T, strides, windows[:, :2])
         threads, count = settings.threads_per_run, settings.batch_size or len(sources)
         for first in range(0, len(sources), count):

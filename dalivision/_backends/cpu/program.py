@@ -9,16 +9,18 @@ import numpy as np
 
 from ..._ir import steps
 from ..._ir.columns import Table, both, is_known, where
+from ..._ir.forms import form_after
 from ..._ir.passes import fuse
-from ..._ir.steps import Form, Step, form_after
+from ..._ir.steps import Form, Step
 from .native.instructions import CROP, PIXELS, Instruction
-from .native.kernels import blends, blur, convert, hue, layout, mix, resize, tones, warp
+from .native.kernels import blends, blur, box_blur, convert, hue, layout, mix, pil_warp, resize, tones, warp
+
+_WITH_TENSORS = frozenset({steps.Erase, steps.Mix, steps.Displace})
 
 
 def program_for(gathered: tuple[Step, ...], form: Form) -> bytes:
     """The program for steps on frames of `form`. It refers to the steps' tensors by address."""
-    kinds = tuple(map(type, gathered))
-    if steps.Erase in kinds or steps.Mix in kinds:  # their tensors are not worth keeping
+    if not _WITH_TENSORS.isdisjoint(map(type, gathered)):  # those are not worth keeping
         return _program(gathered, form)
     return _recent_program(gathered, form)
 
@@ -102,20 +104,24 @@ def _encode_switch(step: steps.Switch, form: Form) -> Iterator[Instruction]:
 _ENCODERS: dict[type, Callable[[Any, Form], Iterator[Instruction]]] = {
     steps.Autocontrast: tones.encode_autocontrast,
     steps.Blur: blur.encode_blur,
+    steps.BoxBlur: box_blur.encode_box_blur,
     steps.Brightness: blends.encode_brightness,
     steps.Channels: layout.encode_channels,
     steps.Contrast: blends.encode_contrast,
     steps.Convert: convert.encode_convert,
     steps.Crop: layout.encode_crop,
+    steps.Displace: warp.encode_displace,
     steps.Equalize: tones.encode_equalize,
     steps.Erase: layout.encode_erase,
     steps.Flip: layout.encode_flip,
     steps.Gray: blends.encode_gray,
     steps.Hue: hue.encode_hue,
     steps.Invert: tones.encode_invert,
+    steps.Lift: tones.encode_lift,
     steps.Mix: _encode_mix,
     steps.Normalize: convert.encode_normalize,
     steps.Pad: layout.encode_pad,
+    steps.PilWarp: pil_warp.encode_pil_warp,
     steps.Posterize: tones.encode_posterize,
     steps.Resize: resize.encode_resize,
     steps.Saturation: blends.encode_saturation,

@@ -30,7 +30,7 @@ def opened(source: Source, name: Name) -> Iterator[VideoStream]:
         # With skip_frame, FFmpeg learns of the streams from their headers, and decodes no frame for that.
         options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none", "skip_frame": "all"}
         try:
-            container = av.open(_Nameless(file), "r", options=options, metadata_errors="replace")  # type: ignore[call-overload]
+            container = av.open(_Nameless(file), "r", options=options, metadata_errors="replace")
         except av.FFmpegError:
             raise failure(name, "it is not a video file, or its header is damaged") from None
         with container:

@@ -5,4 +5,18 @@ for one of torchvision's functionals, whose name and arguments it has. It is pur
 declines, and then the real functional runs on the same draws.
 """
 
-from . import color, containers, convert, crops, effects, files, policies, presets, resizes, warps  # noqa: F401
+from . import (  # noqa: F401
+    color,
+    containers,
+    convert,
+    crops,
+    effects,
+    elastic,
+    files,
+    policies,
+    presets,
+    resizes,
+    timm_policies,
+    warps,
+    wrappers,
+)

@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 
 def arithmetic_of(picture: Picture, api: Api) -> Arithmetic:
     """Whose arithmetic applies, for a picture whose dtype the kernels compute in."""
-    if picture.form.dtype not in PIXEL_DTYPES:
+    if picture.form.dtype not in PIXEL_DTYPES and not picture.is_mask:
         raise Declined(f"the dtype is {picture.form.dtype} by then, not uint8 or float32; convert it later")
     return Arithmetic.PIL if picture.kind is PIL_IMAGE else Arithmetic.V1 if api is Api.V1 else Arithmetic.V2
 

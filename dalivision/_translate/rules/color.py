@@ -17,8 +17,9 @@ from ..._ir.columns import (
     negated,
     require,
 )
+from ..._ir.forms import when
 from ..._ir.picture import PIL_IMAGE, Picture
-from ..._ir.steps import Arithmetic, Channels, Copy, Step, when
+from ..._ir.steps import Arithmetic, Channels, Copy, Step
 from .. import samplers
 from ..registry import Api, translates
 from ..tracer import Op, Tracer

@@ -9,7 +9,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from ..._ir.picture import Picture
-from .. import samplers
+from .. import masks, samplers
 from ..fallback import ANNOTATION_UTILITIES, Fallback
 from ..registry import Api, members, translates
 from ..sample import as_meta
@@ -92,8 +92,19 @@ def _annotation_utility(t: v2.Transform, s: Tracer) -> None:
         s.fall_back_transform(fallback)
         return
     s.record_fallback(fallback)
-    value = sample.value([as_meta(leaf) for leaf in sample.leaves])
+    given = [masks.numbered(x) if type(x) is Picture and x.is_mask else as_meta(x) for x in sample.leaves]
+    value = sample.value(given)
     leaves, structure = tree_flatten(t(*value) if sample.is_varargs else t(value))
-    sample.open_as(
-        tree_unflatten([pictures.get(index, leaf) for index, leaf in enumerate(leaves)], structure)
-    )
+    for index, picture in pictures.items():
+        is_filtered = picture.is_mask and leaves[index] is not given[index]
+        leaves[index] = _filtered(picture, leaves[index], s) if is_filtered else picture
+    sample.open_as(tree_unflatten(leaves, structure))
+
+
+def _filtered(mask: Picture, numbers: torch.Tensor, s: Tracer) -> object:
+    """The mask with just the layers of these numbers. Those that are dropped are never computed."""
+    kept = numbers.flatten().tolist()
+    if len(mask.lead) == 1 and kept and type(numbers) is mask.kind:
+        mask.keep_frames(kept)
+        return mask
+    return s.whole(mask)[kept].as_subclass(type(numbers))

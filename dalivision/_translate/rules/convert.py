@@ -16,6 +16,7 @@ from ..._ir.columns import (
 )
 from ..._ir.picture import PIL_IMAGE, PIXEL_DTYPES, Picture
 from ..._ir.steps import Channels, Convert, Copy, Normalize, Step
+from .. import masks
 from ..fallback import Fallback
 from ..registry import Api, translates
 from ..sample import exact_type
@@ -106,6 +107,8 @@ def _to_dtype(t: v2.ToDtype, s: Tracer) -> None:
         leaf, dtype = s.sample.leaves[index], t.dtype
         if type(leaf) is not Picture:
             s.sample.replace(index, t.transform(leaf, {}))
+        elif leaf.is_mask:
+            _convert_mask(t, s, index)
         elif leaf.kind is not PIL_IMAGE:
             if isinstance(dtype, dict):
                 dtype = dtype.get(exact_type(leaf), dtype.get("others"))
@@ -114,6 +117,16 @@ def _to_dtype(t: v2.ToDtype, s: Tracer) -> None:
                 s.fall_back_leaf(index, lambda value: t.transform(value, {}), fallback)
             else:
                 s.apply_to(index, to_dtype, {"dtype": dtype, "scale": scale})
+
+
+def _convert_mask(t: v2.ToDtype, s: Tracer, index: int) -> None:
+    """Only a dict of dtypes reaches a mask, and one without an entry for it is an error."""
+    mask, dtypes = s.sample.leaves[index], t.dtype if isinstance(t.dtype, dict) else {"others": None}
+    key = next((key for key in (tv_tensors.Mask, "others") if key in dtypes), None)
+    if key is not None and (steps := masks.conversion(mask, dtypes[key])) is not None:
+        mask.extend(steps)
+    else:
+        s.sample.replace(index, t.transform(s.whole(mask), {}))
 
 
 def _change_kinds(
@@ -146,7 +159,7 @@ def _change_kinds(
 
 def _kind_of(leaf: object) -> type | None:
     """Which of the types that conversions tell apart the leaf is of."""
-    if type(leaf) is not Picture:
+    if type(leaf) is not Picture or leaf.is_mask:
         return np.ndarray if isinstance(leaf, np.ndarray) else None
     kinds = (PIL_IMAGE, tv_tensors.Image, tv_tensors.Video, torch.Tensor)
     return leaf.kind if leaf.kind in kinds else next(kind for kind in kinds if issubclass(leaf.kind, kind))
@@ -209,8 +222,8 @@ def _to_pil_image(t: v1.ToPILImage | v2.ToPILImage, s: Tracer) -> None:
 def _to_pure_tensor(t: v2.ToPureTensor, s: Tracer) -> None:
     for index in s.sample.targets:
         leaf = s.sample.leaves[index]
-        if type(leaf) is not Picture:
-            s.sample.replace(index, t.transform(leaf, {}))
+        if type(leaf) is not Picture or leaf.is_mask:
+            s.sample.replace(index, t.transform(s.whole(leaf), {}))
         elif issubclass(leaf.kind, tv_tensors.TVTensor):
             if leaf.unsupported_reason is None:
                 leaf.become(torch.Tensor)

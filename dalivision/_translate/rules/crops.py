@@ -208,9 +208,9 @@ def _five_or_ten_crops(t: v1.FiveCrop | v2.FiveCrop | v1.TenCrop | v2.TenCrop, s
 
 
 def _holds_crops(picture: object, size: object) -> bool:
-    if type(picture) is not Picture or picture.unsupported_reason or picture.form.dtype not in PIXEL_DTYPES:
+    if type(picture) is not Picture or picture.unsupported_reason or picture.is_mask:
         return False
-    if not (isinstance(size, list | tuple) and len(size) == 2):
+    if picture.form.dtype not in PIXEL_DTYPES or not (isinstance(size, list | tuple) and len(size) == 2):
         return False
     return all(type(n) is int and 0 < n <= side for n, side in zip(size, picture.form[1:3], strict=True))
 
@@ -235,7 +235,7 @@ def _five_crops(picture: Picture, size: Sequence[int], s: Tracer) -> list[Pictur
 def _temporal_subsample(t: v2.UniformTemporalSubsample, s: Tracer) -> None:
     for index in s.sample.targets:
         clip = s.sample.leaves[index]
-        if type(clip) is not Picture or issubclass(clip.kind, (PIL_IMAGE, tv_tensors.Image)):
+        if type(clip) is not Picture or issubclass(clip.kind, (PIL_IMAGE, tv_tensors.Image, tv_tensors.Mask)):
             continue
         if clip.unsupported_reason or not clip.lead or type(t.num_samples) is not int or t.num_samples < 1:
             fallback = Fallback(clip.unsupported_reason or "there are no frames")

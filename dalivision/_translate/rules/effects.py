@@ -11,8 +11,9 @@ from ..._ir.columns import (
     negated,
     require,
 )
+from ..._ir.forms import when
 from ..._ir.picture import PIL_IMAGE, Picture
-from ..._ir.steps import Blur, Channels, Copy, Crop, Erase, Jpeg, Step, when
+from ..._ir.steps import Blur, Channels, Copy, Crop, Erase, Jpeg, Step
 from .. import samplers
 from ..fallback import Fallback
 from ..registry import Api, translates

@@ -3,16 +3,12 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torchvision import transforms as v1
-from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode, v2
 
-from ..._backends.render import backend_for
 from ..._base import versions
-from ..._base.errors import Declined
 from ..._ir.columns import (
     both,
     mapped,
@@ -21,10 +17,11 @@ from ..._ir.columns import (
     rounded,
     where,
 )
-from ..._ir.picture import Picture
+from ..._ir.picture import PIL_IMAGE, Picture
 from ..._ir.steps import Arithmetic, Flip, Step, Switch, Warp
 from ..registry import Api, translates
-from ..tracer import Op, Tracer
+from ..tracer import Tracer
+from . import pil_warps
 from .checks import (
     are_numbers,
     arithmetic_of,
@@ -62,6 +59,8 @@ def rotate(
     expand: bool = False,
     center: Sequence[float] | None = None,
 ) -> Sequence[Step]:
+    if picture.kind is PIL_IMAGE:
+        return pil_warps.rotate(picture, angle, interpolation_name(interpolation, api), fill, expand, center)
     _, height, width, _ = picture.form
     is_half_turn = is_quarter_turn = False
     if arithmetic_of(picture, api) is Arithmetic.V2:
@@ -134,10 +133,12 @@ def _inverse_matrix(
     ) -> Sequence[float]:
         return _finite(by_torchvision(invert, [x, y], angle, [float(right), float(down)], scale, shear))
 
-    pivot = (0.0, 0.0)
-    if center is not None:
-        require(are_numbers(center, 2), "the center is not a list or a tuple of two numbers")
-        pivot = (center[0] - picture.form.width * 0.5, center[1] - picture.form.height * 0.5)
+    require(center is None or are_numbers(center, 2), "the center is not a list or a tuple of two numbers")
+    middle = (picture.form.width * 0.5, picture.form.height * 0.5)
+    if picture.kind is PIL_IMAGE:
+        pivot = middle if center is None else center if api is Api.V1 else list(map(float, center))
+    else:
+        pivot = (0.0, 0.0) if center is None else (center[0] - middle[0], center[1] - middle[1])
     return mapped(compute, (float,) * 6, *pivot, angle, *translate, scale, *shear)
 
 
@@ -148,9 +149,10 @@ def _warp(
     size: Sequence[int],
     interpolation: object,
     fill: object,
-) -> Warp:
+) -> Step:
     arithmetic = arithmetic_of(picture, api)
-    require(arithmetic is not Arithmetic.PIL, "PIL warps by rules of its own; put v2.ToImage() first")
+    if arithmetic is Arithmetic.PIL:
+        return pil_warps.warp(picture, matrix, size, interpolation_name(interpolation, api), fill)[0]
     require_one_leading_dim(picture, arithmetic)
     require_full_precision(picture)
     require(
@@ -161,39 +163,13 @@ def _warp(
     require(name in ("nearest", "bilinear"), f"tensors cannot be warped with {name} interpolation")
     require_size(*size)
     levels = None if fill is None else fill_levels(fill, picture)
-    return Warp(size[0], size[1], tuple(matrix), name == "bilinear", levels)
-
-
-def _apply(s: Tracer, op: Op, **arguments: object) -> None:
-    for index in s.sample.targets:
-        mask = _warped_mask(s.sample.leaves[index], s, op, arguments)
-        if mask is None:
-            s.apply_to(index, op, arguments)
-        else:
-            s.sample.replace(index, mask)
-
-
-def _warped_mask(leaf: Any, s: Tracer, op: Op, arguments: dict[str, object]) -> tv_tensors.Mask | None:
-    """torchvision would take ten times as long over a mask as the kernels do over its image."""
-    if type(leaf) is not tv_tensors.Mask:
-        return None
-    picture = s.sample.picture(leaf.as_subclass(torch.Tensor)[None])
-    if picture.unsupported_reason or not backend_for(picture.device, s.settings).breaks_ties_exactly:
-        return None
-    fill = versions.fill_for_type(s.transform._fill, tv_tensors.Mask)
-    try:
-        steps = op(picture, Api.V2, **{**arguments, "interpolation": InterpolationMode.NEAREST, "fill": fill})
-        s.check(picture, steps)
-    except Declined:
-        return None
-    picture.extend(steps)
-    return s.compute([picture])[0][0].as_subclass(tv_tensors.Mask)
+    return Warp(size[0], size[1], tuple(matrix), name == "bilinear", levels, arithmetic)
 
 
 @translates(v1.RandomRotation, v2.RandomRotation)
 def _random_rotation(t: v1.RandomRotation | v2.RandomRotation, s: Tracer) -> None:
     options = {"interpolation": t.interpolation, "expand": t.expand, "center": t.center}
-    _apply(s, rotate, fill=t.fill, angle=s.uniform(t.degrees), **options)
+    s.apply(rotate, fill=t.fill, angle=s.uniform(t.degrees), **options)
 
 
 @translates(v1.RandomAffine, v2.RandomAffine)
@@ -207,7 +183,7 @@ def _random_affine(t: v1.RandomAffine | v2.RandomAffine, s: Tracer) -> None:
     if t.shear is not None:
         shear = [s.uniform(t.shear), s.uniform(t.shear[2:]) if len(t.shear) == 4 else 0.0]
     drawn = {"angle": angle, "translate": translate, "scale": scale, "shear": shear}
-    _apply(s, affine, fill=t.fill, **drawn, interpolation=t.interpolation, center=t.center)
+    s.apply(affine, fill=t.fill, **drawn, interpolation=t.interpolation, center=t.center)
 
 
 @translates(v1.RandomPerspective, v2.RandomPerspective)
@@ -219,6 +195,6 @@ def _random_perspective(t: v1.RandomPerspective | v2.RandomPerspective, s: Trace
             drawn = {"startpoints": start, "endpoints": end}
         else:
             drawn = {"startpoints": None, "endpoints": None, **s.make_params()}
-        _apply(s, perspective, fill=t.fill, **drawn, interpolation=t.interpolation)
+        s.apply(perspective, fill=t.fill, **drawn, interpolation=t.interpolation)
 
     s.by_chance(t.p, distort)

@@ -74,11 +74,6 @@ def _label(value: Any) -> str:
     return getattr(value, "__name__", None) or getattr(value, "name", str(value))
 
 
-def has_avx2() -> bool:
-    features = cpu_target.target_context.codegen().magic_tuple()[2]
-    return "+avx2" in features.split(",")
-
-
 def _compile(name: str, function: Callable[..., Any], signature: Any) -> int:
     _log.info("compiling the kernel %s", name)
     callback = numba.cfunc(signature, **_OPTIONS)(function)

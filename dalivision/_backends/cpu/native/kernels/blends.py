@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ....._ir import steps
+from ....._ir.forms import form_after
 from ....._ir.steps import Arithmetic, Form
 from ..casts import f32, i32
 from ..instructions import PIXELS, Body, Instruction, NoArguments, kernel
@@ -59,7 +60,7 @@ def gray(pixel: Pixel, arithmetic: Arithmetic) -> Body:
 
 
 def encode_gray(step: steps.Gray, form: Form) -> Iterator[Instruction]:
-    yield Instruction(gray(PIXELS[form.dtype], step.arithmetic), (), steps.form_after(form, (step,)))
+    yield Instruction(gray(PIXELS[form.dtype], step.arithmetic), (), form_after(form, (step,)))
 
 
 class Blend(NamedTuple):

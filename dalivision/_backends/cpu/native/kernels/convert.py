@@ -8,7 +8,7 @@ import torch
 
 from ....._ir import steps
 from ....._ir.steps import Form
-from ..casts import f32, i32, u8, u16, u32
+from ..casts import f32, i32, i64, u8, u16, u32
 from ..instructions import Body, Instruction, NoArguments, kernel
 from ..jit import helper
 from ..memory import Frame, Work, flat
@@ -23,6 +23,11 @@ def _same(value: float) -> float:
 def _to_byte(value: float) -> int:
     """Truncates, and wraps around as torch's cast does."""
     return u8(i32(value if abs(value) < f32(2**31) else f32(0)))
+
+
+@helper
+def _to_whole(value: float) -> int:
+    return i64(value)
 
 
 @helper
@@ -58,8 +63,11 @@ def _from_float16(bits: int) -> float:
 
 
 # For each dtype: how it is stored, what it is computed in, and the ways between the two.
+# Only masks are bool or int64.
 _DTYPES: dict[torch.dtype, tuple[Any, Any, Any, Any]] = {
     torch.uint8: (np.uint8, f32, _same, _to_byte),
+    torch.bool: (np.uint8, f32, _same, _same),
+    torch.int64: (np.int64, f32, _same, _to_whole),
     torch.float32: (f32, f32, _same, _same),
     torch.float64: (np.float64, np.float64, _same, _same),
     torch.float16: (np.uint16, f32, _from_float16, _to_float16),

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ....._ir import steps
+from ....._ir.forms import form_after
 from ....._ir.steps import Form
 from ..casts import u64
 from ..instructions import ANYTHING, CROP, LINES, PIXELS, Body, Instruction, NoArguments, kernel
@@ -67,7 +68,7 @@ class Corner(NamedTuple):
 
 
 def encode_crop(step: steps.Crop, form: Form) -> Iterator[Instruction]:
-    yield Instruction(CROP, Corner(step.top, step.left), steps.form_after(form, (step,)))
+    yield Instruction(CROP, Corner(step.top, step.left), form_after(form, (step,)))
 
 
 class Axes(NamedTuple):
@@ -156,7 +157,7 @@ def pad(pixel: Pixel) -> Body:
 
 def encode_pad(step: steps.Pad, form: Form) -> Iterator[Instruction]:
     args = Padding(step.top, step.left, PADDING_MODES.index(step.mode), step.fill)
-    yield Instruction(pad(PIXELS[form.dtype]), args, steps.form_after(form, (step,)), LINES)
+    yield Instruction(pad(PIXELS[form.dtype]), args, form_after(form, (step,)), LINES)
 
 
 class Picks(NamedTuple):
@@ -173,7 +174,7 @@ def pick_channels(pixel: Pixel) -> Body:
 
 
 def encode_channels(step: steps.Channels, form: Form) -> Iterator[Instruction]:
-    yield Instruction(pick_channels(PIXELS[form.dtype]), Picks(step.order), steps.form_after(form, (step,)))
+    yield Instruction(pick_channels(PIXELS[form.dtype]), Picks(step.order), form_after(form, (step,)))
 
 
 class Patch(NamedTuple):

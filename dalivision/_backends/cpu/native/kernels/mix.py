@@ -8,6 +8,7 @@ from ....._ir import steps
 from ....._ir.steps import Form
 from ..casts import f32
 from ..instructions import PIXELS, Body, Instruction, kernel
+from ..jit import helper
 from ..memory import (
     MIX_ORIGINAL,
     MIX_SUM,
@@ -19,6 +20,9 @@ from ..memory import (
     scratch,
     view,
 )
+from .levels import clamp
+
+_FADES, _SUM_THEN_FADE = steps.Mixing.FADES.value, steps.Mixing.SUM_THEN_FADE.value
 
 
 class Term(NamedTuple):
@@ -26,6 +30,12 @@ class Term(NamedTuple):
     terms: int
     weights_at: int  # a row for each frame
     frames: int
+    mixing: int
+
+
+@helper
+def _fade(start: float, end: float, share: float) -> float:
+    return np.floor(clamp(start + share * (end - start), f32(255)))
 
 
 @kernel(Term)
@@ -34,8 +44,9 @@ def mix(pixel: Pixel) -> Body:
     whole = np.int32 if pixel is np.uint8 else np.float32
 
     def run(source: Frame, target: Frame, args: Term, work: Work) -> None:
-        term, terms, weights_at, frames = args
-        weight = view(weights_at, (frames, terms), np.float32)[work.frame_index, term]
+        term, terms, weights_at, frames, mixing = args
+        weights = view(weights_at, (frames, terms), np.float32)[work.frame_index]
+        weight = weights[term] if term or not mixing else f32(mixing == _FADES)
         shape = (source.channels, source.height * source.width)
         originals = view(scratch(work, MIX_ORIGINAL, shape[0] * shape[1] * source.itemsize), shape, pixel)
         sums = view(scratch(work, MIX_SUM, shape[0] * shape[1] * 4), shape, np.float32)
@@ -43,10 +54,17 @@ def mix(pixel: Pixel) -> Body:
             values, out, total = flat(source, channel, pixel), flat(target, channel, pixel), sums[channel]
             if term == 0:
                 copy_values(values, originals[channel])
-            for i in range(len(total)):
-                total[i] = (total[i] if term else f32(0)) + weight * f32(values[i])
+            if term and mixing == _FADES:
+                for i in range(len(total)):
+                    total[i] = _fade(total[i], f32(values[i]), weight)
+            else:
+                for i in range(len(total)):
+                    total[i] = (total[i] if term else f32(0)) + weight * f32(values[i])
             if term < terms - 1:
                 copy_values(originals[channel], out)
+            elif mixing == _SUM_THEN_FADE:
+                for i in range(len(out)):
+                    out[i] = whole(_fade(f32(originals[channel, i]), np.floor(total[i]), weights[0]))
             else:
                 for i in range(len(out)):
                     out[i] = whole(total[i])
@@ -56,4 +74,5 @@ def mix(pixel: Pixel) -> Body:
 
 def encode_term(step: steps.Mix, form: Form, term: int) -> Instruction:
     frames, terms = step.weights.shape
-    return Instruction(mix(PIXELS[form.dtype]), Term(term, terms, step.weights.data_ptr(), frames), form)
+    args = Term(term, terms, step.weights.data_ptr(), frames, step.mixing.value)
+    return Instruction(mix(PIXELS[form.dtype]), args, form)

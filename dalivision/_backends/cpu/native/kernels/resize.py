@@ -13,6 +13,7 @@ import torch
 from ....._base.versions import pillow_resizes_height_first
 from ....._ir import steps
 from ....._ir.columns import where
+from ....._ir.forms import form_after
 from ....._ir.steps import Form
 from ..casts import f32, u64
 from ..instructions import ANYTHING, PIXELS, ROWS, Body, Instruction, kernel
@@ -228,6 +229,8 @@ def _nearest_offsets(axis: Axis, is_small: bool, stride: int, offsets: Array) ->
 
 @kernel(Resizing)
 def nearest(pixel: Pixel) -> Body:
+    carrier = f32 if pixel is np.int64 else pixel  # torchvision resizes int64 as float32
+
     def run(source: Frame, target: Frame, args: Resizing, work: Work) -> None:
         y_axis, x_axis = _axes(source, target, args)
         step = source.pixel_stride // source.itemsize
@@ -246,13 +249,13 @@ def nearest(pixel: Pixel) -> Body:
                     copy_values(outs[y - 1], out)
                 else:
                     for x in range(target.width):
-                        out[x] = row[u64(xs[x])]
+                        out[x] = carrier(row[u64(xs[x])])
 
     return run
 
 
 def encode_resize(step: steps.Resize, form: Form) -> Iterator[Instruction]:
-    pixel, window, result = PIXELS[form.dtype], step.window, steps.form_after(form, (step,))
+    pixel, window, result = PIXELS[form.dtype], step.window, form_after(form, (step,))
     geometry = (step.height, step.width, window.top, window.left, step.flip.vertical, step.flip.horizontal)
     if step.filter not in FILTERS:
         rule = NEAREST_RULES.index("pil" if step.arithmetic is steps.Arithmetic.PIL else step.filter)

@@ -56,6 +56,26 @@ def encode_invert(step: steps.Invert, form: Form) -> Iterator[Instruction]:
     )
 
 
+class Amount(NamedTuple):
+    levels: int
+
+
+@kernel(Amount)
+def lift() -> Body:
+    def run(source: Frame, target: Frame, args: Amount, work: Work) -> None:
+        amount = u8(args.levels)
+        for channel in range(source.channels):
+            values, out = flat(source, channel, np.uint8), flat(target, channel, np.uint8)
+            for i in range(len(out)):
+                out[i] = u8(values[i] + amount) if values[i] < u8(128) else values[i]
+
+    return run
+
+
+def encode_lift(step: steps.Lift, form: Form) -> Iterator[Instruction]:
+    yield Instruction(lift(), Amount(step.amount), form)
+
+
 class Depth(NamedTuple):
     bits: int
 

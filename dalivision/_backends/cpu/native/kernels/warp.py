@@ -1,4 +1,4 @@
-"""Affine and perspective warps, by the arithmetic of torchvision's grid and of `grid_sample`.
+"""Affine, perspective and elastic warps, by the arithmetic of torchvision's grid and of `grid_sample`.
 
 The source is copied into a sheet of 32-bit words with a border of zeros: one float, or the bytes of
 one or three channels, to a word. Then no fetch needs a test, and one fetch serves all those channels.
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from ....._ir import steps
+from ....._ir.forms import form_after
 from ....._ir.steps import Form
 from ..casts import f32, i32, u32
 from ..instructions import PIXELS, Body, Instruction, kernel
@@ -39,6 +40,8 @@ class Mapping(NamedTuple):
     is_perspective: bool
     is_filled: bool
     is_fused: bool  # whether torchvision's grid comes from fused multiply-adds
+    is_v1: bool  # which blends in the fill in another way
+    grid_at: int  # the address of a `Displace`'s grid, which then takes the place of the coefficients
     fills: Sequence[float]
 
 
@@ -53,15 +56,19 @@ def _locate(
     g, h, is_perspective = f32(args.g), f32(args.h), args.is_perspective
     left = f32(0.5) if is_perspective else f32(0.5 - 0.5 * target.width)
     row = f32(y + 0.5) if is_perspective else f32(y + 0.5 - 0.5 * target.height)
-    is_fused = args.is_fused
-    for x in range(len(xs)):
+    is_fused, grid = args.is_fused, view(args.grid_at, (2, target.height, len(xs)), f32)
+    for x in range(len(xs) if args.grid_at else 0):
+        xs[x], ys[x] = grid[0, y, x], grid[1, y, x]
+    for x in range(0 if args.grid_at else len(xs)):
         column = left + columns[x]
         across, down = _dot(column, a, row, b, is_fused) + c, _dot(column, d, row, e, is_fused) + f
         if is_perspective:
             depth = _dot(column, g, row, h, is_fused) + one
             across, down = across / depth - one, down / depth - one
-        xs[x] = _confine(multiply_add(across + one, half_width, -0.5), f32(source.width))
-        ys[x] = _confine(multiply_add(down + one, half_height, -0.5), f32(source.height))
+        xs[x], ys[x] = across, down
+    for x in range(len(xs)):
+        xs[x] = _confine(multiply_add(xs[x] + one, half_width, -0.5), f32(source.width))
+        ys[x] = _confine(multiply_add(ys[x] + one, half_height, -0.5), f32(source.height))
 
 
 @helper
@@ -121,7 +128,7 @@ def warp(pixel: Pixel, bilinear: bool) -> Body:
             line(target, first + min(1, count - 1), y, pixel),
             line(target, first + count - 1, y, pixel),
         )
-        levels, is_filled = args.fills[first:], args.is_filled
+        levels, is_filled, is_v1 = args.fills[first:], args.is_filled, args.is_v1
         fills = f32(levels[0]), f32(levels[min(1, count - 1)]), f32(levels[count - 1])
         for x in range(target.width):
             nw, ne, sw, se = north[2 * x if bilinear else x], north[2 * x + 1], south[2 * x], south[2 * x + 1]
@@ -132,7 +139,12 @@ def warp(pixel: Pixel, bilinear: bool) -> Body:
                 if bilinear:
                     corners = (value, unpack(ne, shift), unpack(sw, shift), unpack(se, shift))
                     value = _bilinear(corners, across, down)
-                    value = (value - fill) * covered + fill if is_filled else value
+                    filled = (
+                        value * covered + (f32(1) - covered) * fill
+                        if is_v1
+                        else (value - fill) * covered + fill
+                    )
+                    value = filled if is_filled else value
                 else:
                     value = value if covered else fill
                 outs[channel][x] = finish(value)
@@ -186,10 +198,25 @@ def warp(pixel: Pixel, bilinear: bool) -> Body:
 
 
 def encode_warp(step: steps.Warp, form: Form) -> Iterator[Instruction]:
-    a, b, c, d, e, f, g, h = (*step.matrix, 0, 0)[:8]
-    flags = (len(step.matrix) == 8, step.fill is not None, _bmm_rounds_once())
-    args = Mapping(a, b, c, d, e, f, g, h, *flags, step.fill or (0,) * form.channels)
-    yield Instruction(warp(PIXELS[form.dtype], step.bilinear), args, steps.form_after(form, (step,)))
+    yield _instruction(step, form, step.matrix, 0)
+
+
+def encode_displace(step: steps.Displace, form: Form) -> Iterator[Instruction]:
+    yield _instruction(step, form, (0,) * 6, step.grid.data_ptr())
+
+
+def _instruction(
+    step: steps.Warp | steps.Displace, form: Form, matrix: Sequence[float], grid_at: int
+) -> Instruction:
+    a, b, c, d, e, f, g, h = (*matrix, 0, 0)[:8]
+    flags = (
+        len(matrix) == 8,
+        step.fill is not None,
+        _bmm_rounds_once(),
+        step.arithmetic is steps.Arithmetic.V1,
+    )
+    args = Mapping(a, b, c, d, e, f, g, h, *flags, grid_at, step.fill or (0,) * form.channels)
+    return Instruction(warp(PIXELS[form.dtype], step.bilinear), args, form_after(form, (step,)))
 
 
 @functools.cache

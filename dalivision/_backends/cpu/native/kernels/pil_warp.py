@@ -1,0 +1,184 @@
+"""Pillow's affine and perspective warps, whose arithmetic is in float64 and truncates.
+
+The source is copied into a sheet of 32-bit words that repeats its edges, so that no fetch needs a test.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ....._ir import steps
+from ....._ir.forms import form_after
+from ....._ir.steps import Form
+from ..casts import f64, i32, u32, u64
+from ..instructions import Body, Instruction, kernel
+from ..jit import helper
+from ..memory import TEMP_A, TEMP_B, Array, Frame, Work, line, plane, scratch, view
+from ..vector import load_pair
+
+TAPS = {"nearest": 1, "bilinear": 2, "bicubic": 4}  # along each axis
+_BORDER = 2
+_FIXED_ONE, _FIXED_LIMIT = 65536.0, 32768.0
+
+
+class CornerMapping(NamedTuple):
+    """The point (x, y) comes from (ax + by + c, dx + ey + f), over (gx + hy + 1) in perspective."""
+
+    a: float
+    b: float
+    c: float
+    d: float
+    e: float
+    f: float
+    g: float
+    h: float
+    is_perspective: bool
+    fills: Sequence[float]
+
+
+@helper
+def _locate(m: CornerMapping, columns: Array, y: int, xs: Array, ys: Array) -> None:
+    """Where in the source each pixel of output row `y` lies."""
+    across, down, depth = m.b * (y + 0.5), m.e * (y + 0.5), m.h * (y + 0.5)
+    for x in range(len(xs)):
+        xs[x], ys[x] = m.a * columns[x] + across + m.c, m.d * columns[x] + down + m.f
+    for x in range(len(xs) if m.is_perspective else 0):
+        distance = m.g * columns[x] + depth + 1
+        xs[x], ys[x] = xs[x] / distance, ys[x] / distance
+
+
+@helper
+def _fixed(value: float) -> float:
+    return np.floor(value * _FIXED_ONE + 0.5) / _FIXED_ONE
+
+
+@helper
+def _is_fixed_point(m: CornerMapping, height: int, width: int) -> bool:
+    """Whether Pillow steps through a nearest affine warp with 16 fraction bits, or else with floats."""
+    reach = 0.0
+    for corner in range(4):
+        x, y = width * (corner & 1), height * (corner >> 1)
+        reach = max(reach, abs(x * m.a + y * m.b + m.c), abs(x * m.d + y * m.e + m.f))
+    return (m.b != 0 or m.d != 0) and reach < _FIXED_LIMIT
+
+
+@helper
+def _step_along(x: float, y: float, right: float, down: float, xs: Array, ys: Array) -> None:
+    """The rounding of these running sums decides Pillow's ties."""
+    for column in range(len(xs)):
+        xs[column], ys[column] = x, y
+        x, y = x + right, y + down
+
+
+@helper
+def _fill_sheet(source: Frame, sheet: Array) -> None:
+    middle, last, width = source.channels // 2, source.channels - 1, source.width
+    a, b, c = plane(source, 0, np.uint8), plane(source, middle, np.uint8), plane(source, last, np.uint8)
+    for row in range(len(sheet)):
+        y, words = min(max(row - _BORDER, 0), source.height - 1), sheet[row][_BORDER:]
+        for x in range(width):
+            words[x] = u32(a[y, x]) | u32(b[y, x]) << 8 | u32(c[y, x]) << 16
+        for x in range(_BORDER):
+            sheet[row, x], words[width + x] = words[0], words[width - 1]
+
+
+@helper
+def _level(word: int, shift: int) -> int:
+    return i32(i32(word) >> i32(shift)) & i32(255)
+
+
+@helper
+def _cubic(a: float, b: float, c: float, d: float, at: float) -> float:
+    return b + at * ((c - a) + at * ((2 * (a - b) + c - d) + at * (b - a - c + d)))
+
+
+@helper
+def _linear_row(words: Array, x: int, shift: int, at: float) -> float:
+    west, east = f64(i32(_level(words[2 * x], shift))), f64(i32(_level(words[2 * x + 1], shift)))
+    return west + (east - west) * at
+
+
+@helper
+def _cubic_row(words: Array, x: int, shift: int, at: float) -> float:
+    a, b = f64(i32(_level(words[4 * x], shift))), f64(i32(_level(words[4 * x + 1], shift)))
+    c, d = f64(i32(_level(words[4 * x + 2], shift))), f64(i32(_level(words[4 * x + 3], shift)))
+    return _cubic(a, b, c, d, at)
+
+
+@helper
+def _nearest(rows: Array, x: int, shift: int, across: float, down: float) -> int:
+    return _level(rows[0, x], shift)
+
+
+@helper
+def _bilinear(rows: Array, x: int, shift: int, across: float, down: float) -> int:
+    north, south = _linear_row(rows[0], x, shift, across), _linear_row(rows[1], x, shift, across)
+    return i32(north + (south - north) * down)
+
+
+@helper
+def _bicubic(rows: Array, x: int, shift: int, across: float, down: float) -> int:
+    a, b = _cubic_row(rows[0], x, shift, across), _cubic_row(rows[1], x, shift, across)
+    c, d = _cubic_row(rows[2], x, shift, across), _cubic_row(rows[3], x, shift, across)
+    return min(max(i32(_cubic(a, b, c, d, down)), i32(0)), i32(255))
+
+
+@kernel(CornerMapping)
+def pil_warp(taps: int) -> Body:
+    interpolate: Any = {1: _nearest, 2: _bilinear, 4: _bicubic}[taps]
+    centre, lead = (0.5, taps // 2 - 1) if taps > 1 else (0.0, 0)
+
+    def run(source: Frame, target: Frame, args: CornerMapping, work: Work) -> None:
+        pitch, width = source.width + 2 * _BORDER, target.width
+        size, origin = (source.height + 2 * _BORDER) * pitch, i32((_BORDER - lead) * (pitch + 1))
+        sheet_at, lines_at = (
+            scratch(work, TEMP_A, 4 * size),
+            scratch(work, TEMP_B, (32 + 4 * taps**2) * width),
+        )
+        _fill_sheet(source, view(sheet_at, (size // pitch, pitch), u32))
+        words, reals = view(sheet_at, size, u32), view(lines_at, (3, width), f64)
+        marks, fetched_at = view(lines_at + 24 * width, (2, width), u32), lines_at + 32 * width
+        columns, xs, ys, places, is_inside = reals[0], reals[1], reals[2], marks[0], marks[1]
+        rows = view(fetched_at, (taps, taps * width), u32)
+        pairs = view(fetched_at, (taps, taps * width // 2), u64)
+        for x in range(width):
+            columns[x] = x + 0.5
+        a, b, c, d, e, f = args[:6]
+        start_x, start_y = c + b * 0.5 + a * 0.5, f + e * 0.5 + d * 0.5
+        if taps == 1 and _is_fixed_point(args, target.height, width):
+            start_x, start_y = _fixed(c + a * 0.5 + b * 0.5), _fixed(f + d * 0.5 + e * 0.5)
+            a, b, d, e = _fixed(a), _fixed(b), _fixed(d), _fixed(e)
+        right, bottom = f64(source.width), f64(source.height)
+        for y in range(target.height):
+            if taps == 1 and not args.is_perspective:
+                _step_along(start_x, start_y, a, d, xs, ys)
+                start_x, start_y = start_x + b, start_y + e
+            else:
+                _locate(args, columns, y, xs, ys)
+            for x in range(width):
+                is_in = (xs[x] >= 0) & (xs[x] < right) & (ys[x] >= 0) & (ys[x] < bottom)
+                across, down = xs[x] - centre if is_in else 0.0, ys[x] - centre if is_in else 0.0
+                column, row = np.floor(across), np.floor(down)
+                xs[x], ys[x], is_inside[x] = across - column, down - row, is_in
+                places[x] = i32(i32(i32(row) * i32(pitch)) + i32(column)) + origin
+            for x in range(width):
+                if taps == 1:
+                    rows[0, x] = words[places[x]]
+                for tap in range(taps * taps // 2):
+                    tap_row, pair = tap * 2 // taps, tap * 2 % taps // 2
+                    at = places[x] + tap_row * pitch + 2 * pair
+                    pairs[tap_row, u64(taps // 2 * x + pair)] = load_pair(words, at)
+            for channel in range(source.channels):
+                out, fill = line(target, channel, y, np.uint8), i32(args.fills[channel])
+                for x in range(width):
+                    level = i32(interpolate(rows, x, 8 * channel, xs[x], ys[x]))
+                    out[x] = level if is_inside[x] else fill
+
+    return run
+
+
+def encode_pil_warp(step: steps.PilWarp, form: Form) -> Iterator[Instruction]:
+    a, b, c, d, e, f, g, h = (*step.matrix, 0, 0)[:8]
+    args = CornerMapping(a, b, c, d, e, f, g, h, len(step.matrix) == 8, step.fill)
+    yield Instruction(pil_warp(TAPS[step.filter]), args, form_after(form, (step,)))

@@ -1,0 +1,29 @@
+"""The modules of other libraries whose transforms we translate, in each form that we have checked.
+
+We never import them. A translator copies what their code does, so it serves only while that is the same.
+"""
+
+import functools
+import hashlib
+import inspect
+import sys
+
+# The start of each source's SHA-256, for timm 1.0.9 to 1.0.32 and open_clip 2.32 to 4.3.
+CHECKED = {
+    "timm.data.transforms": "c2b65d35981b 206909520c34",
+    "timm.data.auto_augment": (
+        "ccf90e6f5f08 9a9759f5c71a 577613832dcf 9a734d99ab8d fd0a707c17e3 eb789a1f3b69 1352595992d5"
+    ),
+    "timm.data.random_erasing": "8d24c9abed73",
+    "timm.data.naflex_transforms": "4180d0f54f99 ceeabcaaba7f",
+    "open_clip.transform": "982f93e298a8 63c9c423071a 4defa60b9ce0 11c80cb26058",
+}
+
+
+@functools.cache
+def is_checked(module: str) -> bool:
+    try:
+        source = inspect.getsource(sys.modules[module])
+    except (KeyError, OSError):  # a frozen program has no sources
+        return False
+    return hashlib.sha256(source.encode()).hexdigest()[:12] in CHECKED[module].split()

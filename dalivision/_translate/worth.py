@@ -1,0 +1,70 @@
+"""Whether a native run beside a fallback would save more than it costs.
+
+Such a run has to be planned, and its pixels brought from PIL's layout and back. `bench.recipes` measures that.
+"""
+
+from collections.abc import Sequence
+
+import PIL.Image
+import torch
+from torchvision import transforms as v1
+from torchvision.transforms import v2
+
+from .._base.options import Transform
+from .registry import members, rule_of
+
+_NOTHING, _LITTLE, _ENOUGH = range(3)  # what a transform gains
+_MOST_VERDICTS = 256
+_FEWEST_VALUES = 75_000  # in an image on which one transform that gains little pays for its run
+
+
+def _classes(names: str) -> list[type]:
+    return [getattr(api, name) for name in names.split() for api in (v1, v2) if hasattr(api, name)]
+
+
+_COPIES = """CenterCrop RandomCrop FiveCrop TenCrop Pad RandomZoomOut RandomHorizontalFlip RandomVerticalFlip
+RandomErasing RandomInvert RandomPosterize RGB Identity ToImage PILToTensor ToPILImage ToPureTensor
+UniformTemporalSubsample"""
+_SINGLE_PASSES = """Resize RandomResizedCrop RandomResize RandomShortestSize ScaleJitter Grayscale RandomGrayscale
+RandomSolarize RandomChannelPermutation ToTensor ToDtype ConvertImageDtype Normalize"""
+_GAINS = dict.fromkeys(_classes(_COPIES), _NOTHING) | dict.fromkeys(_classes(_SINGLE_PASSES), _LITTLE)
+_CONTAINERS = frozenset({torch.nn.Sequential, *_classes("Compose RandomApply RandomChoice RandomOrder")})
+
+
+_verdicts: dict[tuple[type, ...], bool] = {}
+
+
+def gains_nothing(transforms: Sequence[Transform]) -> bool:
+    """Whether the list has a fallback, and no run that is ever worth making. Even tracing it is then a loss."""
+    kinds = tuple(map(type, transforms))
+    if (verdict := _verdicts.get(kinds)) is None:
+        gains = set(map(_gain, transforms))
+        verdict = None in gains and gains <= {None, _NOTHING} and _CONTAINERS.isdisjoint(kinds)
+        if len(_verdicts) < _MOST_VERDICTS:
+            _verdicts[kinds] = verdict
+    return verdict
+
+
+def unprofitable_end(transforms: Sequence[Transform], start: int, value: object) -> int:
+    """The end of the native transforms from `start` on, if they are better left to torchvision; or else 0."""
+    total, end = _NOTHING, start
+    while end < len(transforms) and (gain := _gain(transforms[end])) is not None:
+        total, end = total + gain, end + 1
+        if total >= _ENOUGH:
+            return 0
+    is_beside_fallback = end < len(transforms) or (start > 0 and _gain(transforms[start - 1]) is None)
+    return end if is_beside_fallback and (total == _NOTHING or _is_small(value)) else 0
+
+
+def _gain(transform: Transform) -> int | None:
+    """None if it is not native at all."""
+    kind = type(transform)
+    if kind in _CONTAINERS:
+        return sum(_gain(member) or _NOTHING for member in members(transform))
+    return _GAINS[kind] if kind in _GAINS else _ENOUGH if rule_of(transform) else None
+
+
+def _is_small(value: object) -> bool:
+    if isinstance(value, PIL.Image.Image):
+        return 3 * value.width * value.height < _FEWEST_VALUES
+    return isinstance(value, torch.Tensor) and value.numel() < _FEWEST_VALUES
