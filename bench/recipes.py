@@ -23,7 +23,12 @@ from .workloads import MEAN, NORM, STD, usual
 
 BILINEAR, V1_NORM = v1.InterpolationMode.BILINEAR, [v1.ToTensor(), v1.Normalize(MEAN, STD)]
 WITHOUT_AVX2 = {"NUMBA_CPU_NAME": "x86-64-v2", "NUMBA_CPU_FEATURES": ""}
-TIMM = {"auto_augment": "rand-m9-mstd0.5-inc1", "re_prob": 0.25, "re_mode": "pixel", "interpolation": "bicubic"}
+TIMM = {
+    "auto_augment": "rand-m9-mstd0.5-inc1",
+    "re_prob": 0.25,
+    "re_mode": "pixel",
+    "interpolation": "bicubic",
+}
 
 
 def pil_images(height=375, width=500):
@@ -48,13 +53,15 @@ RECIPES = {
     "timm": (timm.data.create_transform(224, is_training=True, **TIMM), pil_images),
     "pil-trivial": (
         v1.Compose([
-            v1.RandomResizedCrop(176), v1.RandomHorizontalFlip(), v1.TrivialAugmentWide(interpolation=BILINEAR),
-            *V1_NORM, v1.RandomErasing(),
+            v1.RandomResizedCrop(176), v1.RandomHorizontalFlip(),
+            v1.TrivialAugmentWide(interpolation=BILINEAR), *V1_NORM, v1.RandomErasing(),
         ]),
         pil_images,
     ),
     "pil-affine": (
-        v1.Compose([v1.Resize((224, 224)), v1.RandomAffine(20, (0.1, 0.1), (0.8, 1.2), 10, BILINEAR), *V1_NORM]),
+        v1.Compose([
+            v1.Resize((224, 224)), v1.RandomAffine(20, (0.1, 0.1), (0.8, 1.2), 10, BILINEAR), *V1_NORM,
+        ]),
         pil_images,
     ),
     "masks": (
@@ -112,8 +119,10 @@ def print_mixed(rounds):
     sizes = ((32, 32), (224, 224), (375, 500))
     print_row("List", *(f"{kind}, {w}x{h}" for kind in ("PIL", "tensor") for h, w in sizes), is_heading=True)
     for name in mixed_lists(v1):
-        cases = [(v1, pil_images(*size)) for size in sizes] + [(v2, list(photos(32, *size))) for size in sizes]
-        pairs = [times_of(api.Compose(mixed_lists(api)[name]), samples, rounds) for api, samples in cases]
+        cases = [(v1, pil_images(*size)) for size in sizes] + [
+            (v2, list(photos(32, *size))) for size in sizes
+        ]
+        pairs = [times_of(api.Compose(mixed_lists(api)[name]), samples, 4 * rounds) for api, samples in cases]
         print_row(name, *(f"{other / own:.2f}x" for other, own in pairs))
 
 

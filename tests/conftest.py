@@ -49,3 +49,13 @@ def runs(monkeypatch):
 
     monkeypatch.setattr(pool, "run", record)
     return seen
+
+
+@pytest.fixture(scope="session", autouse=True)
+def the_compile_command_knows_each_kernel_that_was_used():
+    yield
+    from dalivision._backends.cpu.native import jit
+    from dalivision._cli.compile import every_kernel
+
+    known = {jit.name_of(kernel, *variant) for kernel, variant in every_kernel()}
+    assert not {name for name, _ in jit._libraries} - known

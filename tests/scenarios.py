@@ -170,19 +170,6 @@ def exit_in_mid_epoch(lowering):
     threading.Event().wait(0.5)
 
 
-def first_use_in_workers():
-    """Prints a line for each kernel that a process compiles."""
-    import logging
-
-    logging.getLogger("dalivision").addHandler(logging.StreamHandler())
-    logging.getLogger("dalivision").setLevel(logging.INFO)
-    compose, images = dalivision.Compose([v2.RandomInvert(1)]), list(photos(4))
-    for image, result in zip(
-        images, data.DataLoader(images, None, collate_fn=compose, num_workers=2), strict=True
-    ):
-        assert torch.equal(result, 255 - image)
-
-
 def threads(lowering):
     compose, wrong = through_pipeline([v2.RandomHorizontalFlip(1), v2.RandomInvert(1)], lowering), []
 

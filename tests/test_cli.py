@@ -1,5 +1,6 @@
 """`dalivision check`."""
 
+import re
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ from dalivision._cli import check
 from dalivision._cli.main import main
 
 from .inputs import as_pil, photo
+from .videos import counting
 
 
 @pytest.fixture
@@ -17,9 +19,15 @@ def quick(monkeypatch):
     monkeypatch.setattr(check, "_ROUNDS", 2)
 
 
-def test_the_command_on_its_generated_picture():
+def test_the_command_on_its_generated_picture_where_the_package_is_not_installed():
+    program = """
+import importlib.metadata as metadata, runpy
+find = metadata.distribution
+metadata.distribution = lambda name: find("absent" if name == "dalivision" else name)
+runpy.run_module("dalivision", run_name="__main__")
+"""
     output = subprocess.run(
-        [sys.executable, "-m", "dalivision", "check"], capture_output=True, text=True, check=True
+        [sys.executable, "-c", program, "check"], capture_output=True, text=True, check=True
     )
     assert output.stdout.count("  ok\n") >= 7
     assert "Parity holds." in output.stdout
@@ -54,10 +62,15 @@ def test_bad_paths_are_named(name, tmp_path, capsys):
     assert name in capsys.readouterr().err
 
 
-def test_it_says_when_it_compiles(monkeypatch, capsys, quick):
-    from dalivision._backends.cpu.native import jit
+def test_a_name_cannot_write_to_the_terminal(tmp_path, capsys):
+    (tmp_path / "a\x1b[2J\nParity holds.jpg").write_text("no picture")
+    with pytest.raises(SystemExit):
+        main(["check", str(tmp_path)])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert r"a\x1b[2J\nParity holds.jpg" in line
 
-    run = check.run
-    monkeypatch.setattr(check, "run", lambda *args: jit._log.info("compiling the kernel x") or run(*args))
-    main(["check"])
-    assert capsys.readouterr().err.count("Compiling kernels") == 1
+
+def test_a_video(tmp_path, capsys, quick):
+    (tmp_path / "a.MP4").write_bytes(counting())
+    assert main(["check", str(tmp_path)]) == 0
+    assert re.search(r"1 video\(s\).*^clip .* ok$", capsys.readouterr().out, re.DOTALL | re.MULTILINE)

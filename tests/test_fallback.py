@@ -92,7 +92,10 @@ def test_steps_around_a_fallback_stay_native(lowering, always_pipeline, runs):
 def test_a_run_beside_a_fallback_is_made_only_if_it_pays(recipe, size, places, always_pipeline, runs):
     assert_parity(recipe, photo(size, size))
     assert len(runs) == ("k" in places)
-    assert "".join(row.runs_in[0] for row in dalivision.Compose(recipe).explain(photo(size, size)).rows) == places
+    assert (
+        "".join(row.runs_in[0] for row in dalivision.Compose(recipe).explain(photo(size, size)).rows)
+        == places
+    )
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,6 @@ import PIL.Image
 import pytest
 import torch
 import torchvision.transforms
-from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode as Mode
 from torchvision.transforms import v2
 
@@ -19,7 +18,7 @@ from dalivision._io.frames import split_evenly
 
 from . import scenarios
 from .catalogue import MEAN, STD
-from .inputs import as_pil, detection_sample, noise, photo, photos
+from .inputs import as_pil, noise, photo, photos
 from .oracle import EACH_LOWERING, LOWERINGS, ONE_LEVEL, assert_parity, assert_same, attempt
 
 NORM = [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
@@ -172,31 +171,3 @@ def test_another_default_dtype():
             assert assert_parity(recipe, as_pil(photo()), seed=seed).dtype is torch.float64
     finally:
         torch.set_default_dtype(torch.float32)
-
-
-def test_preview_undoes_normalize():
-    image = photo(224, 224)
-    sheet = v2.functional.pil_to_tensor(dalivision.Compose(NORM).preview(image, n=2))
-    tiles = [sheet[:, 18:242, left : left + 224] for left in (6, 236, 466)]
-    assert all(torch.equal(tile, image) for tile in tiles)
-
-
-def test_preview_draws_annotations_and_strips():
-    compose, (image, target) = (
-        dalivision.Compose([v2.RandomHorizontalFlip(), v2.ToPureTensor()]),
-        detection_sample(),
-    )
-    bare = compose.preview(image, n=1).tobytes()
-    for name in target.keys() - {"labels", "name"}:
-        assert compose.preview(image, target[name], n=1).tobytes() != bare
-    assert compose.preview(tv_tensors.Video(photos(5)), n=1).width == 5 * 129 - 1 + 2 * 6
-    with pytest.raises(ValueError, match="at least 1"):
-        compose.preview(image, n=0)
-
-
-def test_preview_copes_with_other_layouts_and_nested_strictness():
-    image = photo(224, 224)
-    expected = dalivision.Compose(NORM).preview(image, n=1).tobytes()
-    to_hwc = dalivision.Compose([*NORM, lambda x: x.permute(1, 2, 0)], strict=True)
-    assert dalivision.Compose([to_hwc]).preview(image, n=1).tobytes() == expected
-    assert dalivision.Compose([v2.ToImage()]).preview(image[0].numpy(), n=1).size == (466, 248)

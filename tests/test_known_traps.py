@@ -228,7 +228,9 @@ def test_only_the_kept_window_of_a_large_pil_image_is_copied(lowering, monkeypat
     compose = dalivision.Compose(recipe, **LOWERINGS[lowering])
     seed_all(0)
     expected = torch.stack([v1.Compose(recipe)(image) for _ in range(5)])
-    monkeypatch.setattr(np, "asarray", lambda x, *args: copied.append(getattr(x, "width", 0)) or asarray(x, *args))
+    monkeypatch.setattr(
+        np, "asarray", lambda x, *args: copied.append(getattr(x, "width", 0)) or asarray(x, *args)
+    )
     seed_all(0)
     ours = torch.cat([compose(image)[None], compose.batch([image] * 4)])
     assert max(copied, default=0) <= 64

@@ -2,11 +2,9 @@
 
 import pytest
 
-
 from . import scenarios
 from .oracle import EACH_LOWERING
 from .scenarios import run, run_forked
-
 
 
 def test_against_guard_pages():
@@ -34,5 +32,3 @@ def test_a_long_clip_needs_little_beyond_its_output():
 @pytest.mark.parametrize("lowering", EACH_LOWERING)
 def test_more_than_two_billion_values(lowering):
     run_forked(scenarios.huge_tensors, lowering)
-
-

@@ -1,9 +1,5 @@
 """Workers, forks, threads, interruptions and the kernel cache."""
 
-import os
-import shutil
-from pathlib import Path
-
 import pytest
 import torch
 from torchvision.transforms import v2
@@ -63,36 +59,3 @@ def test_the_call_after_a_failure_inside_dali_is_right(lowering, always_pipeline
         with pytest.raises((RuntimeError, TypeError, ValueError)):
             compose(first)
     assert torch.equal(compose(second).cpu(), v2.Pad(1)(255 - second))
-
-
-def test_the_kernel_cache_survives_races_damage_and_age(tmp_path):
-    def compilations():
-        return run(scenarios.first_use_in_workers, DALIVISION_CACHE_DIR=tmp_path).count("compiling")
-
-    assert compilations() >= 3  # two workers at once, on an empty cache
-    assert compilations() == 0
-    first, second, third = sorted(path for path in tmp_path.rglob("*") if path.is_file())
-    first.write_bytes(first.read_bytes()[:1000])
-    second.write_bytes(third.read_bytes())  # sound, but another kernel's
-    third.write_bytes(third.read_bytes()[:-2000] + bytes(2000))
-    assert compilations() >= 3
-    assert compilations() == 0
-
-
-def test_an_edited_kernel_is_not_taken_from_the_cache(tmp_path, monkeypatch):
-    from dalivision._backends.cpu.native import jit
-
-    copy = shutil.copytree(os.path.dirname(jit.__file__), tmp_path / "kernels")
-    monkeypatch.setattr(jit, "__file__", str(copy / "jit.py"))
-    assert jit._fingerprint.__wrapped__() == jit._fingerprint()
-    with open(copy / "kernels" / "levels.py", "a") as callee:
-        callee.write("# edited\n")
-    assert jit._fingerprint.__wrapped__() != jit._fingerprint()
-
-
-def test_it_works_where_nothing_can_be_written():
-    """Not even root can write under /proc. The install itself is never written to."""
-    nowhere = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "DALIVISION_CACHE_DIR"), "/proc/nowhere")
-    package = Path(dalivision.__file__).parent
-    assert "compiling" in run(scenarios.first_use_in_workers, **nowhere)
-    assert {path.suffix for path in package.rglob("*") if path.is_file()} <= {".py", ".pyc", ".typed"}

@@ -99,7 +99,10 @@ def test_the_resize_is_neon_on_aarch64(monkeypatch):
     code = re.sub(r'"target-(cpu|features)"="[^"]*"', "", jit.as_callback(entry, SIGNATURE).inspect_llvm())
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    machine, module = llvm.Target.from_triple("aarch64-linux-gnu").create_target_machine(), llvm.parse_assembly(code)
+    machine, module = (
+        llvm.Target.from_triple("aarch64-linux-gnu").create_target_machine(),
+        llvm.parse_assembly(code),
+    )
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     assembly = machine.emit_assembly(module)
     for instruction in (r"smlal2?\s+v\d+\.4s", r"zip[12]\s+v\d+\.16b"):  # the sums, and the transpositions
@@ -110,7 +113,9 @@ def with_torch_without_avx2():
     assert torch.backends.cpu.get_cpu_capability() in ("DEFAULT", "NO AVX")
     for size in ((40, 50), (150, 160)):
         for antialias in (True, False):
-            assert_parity([v2.Resize(size, antialias=antialias)], noise(3, 83, 71), bound=ONE_LEVEL, strict=True)
+            assert_parity(
+                [v2.Resize(size, antialias=antialias)], noise(3, 83, 71), bound=ONE_LEVEL, strict=True
+            )
             assert_parity([v2.Resize(size, 3, antialias=antialias)], noise(3, 83, 71), strict=True)
 
 

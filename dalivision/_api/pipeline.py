@@ -46,7 +46,9 @@ def check_transforms(transforms: object) -> None:
 def run_sample(
     options: Options, value: object, is_varargs: bool = False, generator: torch.Generator | None = None
 ) -> Any:
-    is_plain = generator is None and options.device is None and options.operators == "auto" and not options.strict
+    is_plain = (
+        generator is None and options.device is None and options.operators == "auto" and not options.strict
+    )
     if is_plain and isinstance(value, _IMAGES) and gains_nothing(options.transforms):
         for transform in options.transforms:
             value = transform(value)

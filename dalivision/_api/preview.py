@@ -10,7 +10,7 @@ import PIL.ImageDraw
 import torch
 from torch.utils._pytree import tree_leaves
 from torchvision import transforms as v1
-from torchvision import tv_tensors, utils
+from torchvision import tv_tensors
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional
 
@@ -26,10 +26,10 @@ from .._translate.draws import Draws
 from .._translate.eager import Eager
 from .._translate.fallback import Fallback
 from .._translate.sample import Sample
+from .annotations import annotated
 
 _TILE, _STRIP_TILE, _MAX_FRAMES = 224, 128, 8
 _SHEET_WIDTH, _GAP, _CAPTION = 1160, 6, 18
-_COLORS = [(255, 64, 64), (64, 224, 96), (64, 144, 255), (255, 208, 0), (224, 96, 255), (0, 224, 224)]
 _NORMALIZERS = (
     v1.Normalize,
     v2.Normalize,
@@ -42,8 +42,16 @@ _NORMALIZERS = (
 class _Seen(list[Transform]):
     """The transforms that a sample went through."""
 
+    objects: torch.Tensor | None = None  # the numbers of the boxes that are left, once some may be gone
+
     def entered(self, transform: Transform, sample: Sample) -> None:
         self.append(transform)
+        boxes = [x for x in tree_leaves(sample.value()) if isinstance(x, tv_tensors.BoundingBoxes)]
+        if isinstance(transform, v2.SanitizeBoundingBoxes) and boxes:
+            limits = {"min_size": transform.min_size, "min_area": transform.min_area}
+            _, is_kept = functional.sanitize_bounding_boxes(boxes[0], **limits)
+            is_known = self.objects is not None and len(self.objects) == len(is_kept)
+            self.objects = (self.objects if is_known else torch.arange(len(is_kept)))[is_kept.cpu()]  # type: ignore[index]
 
     def fell_back(self, fallback: Fallback) -> None:
         pass
@@ -68,21 +76,21 @@ def preview(
             seen, sample = _Seen(), Sample(copied(value), settings.device, is_varargs)
             tracer = Eager(sample, Batch(settings, Draws()), observer=seen)
             tracer.trace(shown)
-            tiles.append((f"draw {number}", _tile(tracer.finish(), seen)))
+            tiles.append(_tile(f"draw {number}", tracer.finish(), seen))
         for decoder in (transform for transform in seen if type(transform) in (Decode, DecodeVideo)):
             value = decoder(value)
-    return _sheet([("input", _tile(value, [])), *tiles])
+    return _sheet([_tile("input", value, _Seen()), *tiles])
 
 
-def _tile(value: object, seen: Sequence[Any]) -> PIL.Image.Image:
-    """The sample's frames side by side, with its annotations on them."""
+def _tile(name: str, value: object, seen: _Seen) -> tuple[str, PIL.Image.Image]:
+    """A caption, and the sample's frames side by side, with its annotations on them."""
     leaves = [leaf.detach().cpu() if type(leaf) is torch.Tensor else leaf for leaf in tree_leaves(value)]
     frames = [frame for image in _images(leaves) for frame in _as_rgb_frames(image, seen)]
     if not frames:
         raise TypeError("preview found no image in the sample")
     side = _TILE if len(frames) == 1 else _STRIP_TILE
     chosen = np.linspace(0, len(frames) - 1, min(len(frames), _MAX_FRAMES)).round().astype(int)
-    pictures = [_annotated(frames[index], leaves, side) for index in chosen]
+    pictures = [annotated(frames[index], value, seen.objects, side) for index in chosen]
     strip = PIL.Image.new(
         "RGB", (sum(p.width + 1 for p in pictures) - 1, max(p.height for p in pictures)), "white"
     )
@@ -90,7 +98,8 @@ def _tile(value: object, seen: Sequence[Any]) -> PIL.Image.Image:
     for picture in pictures:
         strip.paste(picture, (left, 0))
         left += picture.width + 1
-    return strip
+    count = f"{len(frames)} frames of " if len(frames) > 1 else ""
+    return f"{name}: {count}{frames[0].shape[2]}x{frames[0].shape[1]}", strip
 
 
 def _images(leaves: list[Any]) -> list[Any]:
@@ -123,48 +132,14 @@ def _as_rgb_frames(image: Any, seen: Sequence[Any]) -> Iterator[torch.Tensor]:
         yield frame[:3] if len(frame) >= 3 else frame[:1].expand(3, -1, -1)
 
 
-def _annotated(frame: torch.Tensor, leaves: list[Any], side: int) -> PIL.Image.Image:
-    size = tuple(frame.shape[-2:])
-    for mask in (leaf for leaf in leaves if isinstance(leaf, tv_tensors.Mask) and leaf.shape[-2:] == size):
-        layers = mask.cpu().reshape(-1, *size)
-        if len(layers) == 1:  # a map of labels; each keeps its colour from draw to draw
-            labels = [int(label) for label in layers.unique() if label]
-            layers = layers == torch.tensor(labels).reshape(-1, 1, 1)
-        else:
-            labels = list(range(1, len(layers) + 1))
-        if labels:
-            colors = [_COLORS[(label - 1) % len(_COLORS)] for label in labels]
-            frame = utils.draw_segmentation_masks(frame, layers.bool(), alpha=0.4, colors=colors)
-    scale = side / max(size)
-    shrunk = [max(round(length * scale), 1) for length in reversed(size)]
-    picture = functional.to_pil_image(frame).resize(shrunk, PIL.Image.Resampling.BICUBIC if scale < 2 else 0)
-    pen = PIL.ImageDraw.Draw(picture)
-    for leaf in leaves:
-        if isinstance(leaf, tv_tensors.BoundingBoxes):
-            for number, corners in enumerate(_corners(leaf)):
-                pen.polygon([c * scale for c in corners], outline=_COLORS[number % len(_COLORS)], width=2)
-        elif isinstance(leaf, versions.KeyPoints):
-            for x, y in (leaf.reshape(-1, 2) * scale).tolist():
-                pen.ellipse((x - 3, y - 3, x + 3, y + 3), fill="white", outline="black")
-    return picture
-
-
-def _corners(boxes: tv_tensors.BoundingBoxes) -> list[list[float]]:
-    plain = boxes.as_subclass(torch.Tensor).float()
-    if versions.is_rotated_format(boxes.format):
-        return functional.convert_bounding_box_format(plain, boxes.format, "XYXYXYXY").tolist()
-    return functional.convert_bounding_box_format(plain, boxes.format, "XYXY")[
-        :, [0, 1, 2, 1, 2, 3, 0, 3]
-    ].tolist()
-
-
 def _sheet(tiles: list[tuple[str, PIL.Image.Image]]) -> PIL.Image.Image:
-    width = max(max(tile.width for _, tile in tiles), 48) + _GAP
+    font = versions.default_font(12)
+    width = max(max(tile.width, round(font.getlength(caption))) for caption, tile in tiles) + _GAP
     height = max(tile.height for _, tile in tiles) + _CAPTION + _GAP
     rows = math.ceil(len(tiles) / max(_SHEET_WIDTH // width, 1))
     columns = math.ceil(len(tiles) / rows)
     sheet = PIL.Image.new("RGB", (columns * width + _GAP, rows * height), "white")
-    pen, font = PIL.ImageDraw.Draw(sheet), versions.default_font(12)
+    pen = PIL.ImageDraw.Draw(sheet)
     for number, (caption, tile) in enumerate(tiles):
         left, top = number % columns * width + _GAP, number // columns * height
         pen.text((left, top + 2), caption, fill="black", font=font)

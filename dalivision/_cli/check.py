@@ -1,21 +1,24 @@
 """Compares results and speed with torchvision's, on the user's own machine and pictures."""
 
+import contextlib
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import PIL.Image
 import torch
 from torch.utils.data import default_collate
 from torchvision import transforms as v1
+from torchvision.io import ImageReadMode, decode_jpeg
 from torchvision.transforms import v2
 
 from .._api.compose import Compose
 from .._base import cuda
 from .._io.decode import Decode
 from .._io.frames import as_tensor
+from .._io.video.decode import DecodeVideo
+from .inputs import Inputs
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 _BATCH, _FRAMES, _ROUNDS = 16, 13, 5
@@ -56,17 +59,9 @@ def compare(ours: torch.Tensor, theirs: torch.Tensor, is_builtin: bool) -> Verdi
     return Verdict(levels.max().item(), mean, share, passes)
 
 
-def generated_picture() -> PIL.Image.Image:
-    """Smooth colours, sharp edges and a little grain, as in a photo."""
-    generator = np.random.default_rng(0)
-    blobs = PIL.Image.fromarray(generator.integers(0, 256, (9, 12, 3), np.uint8))
-    smooth = np.array(blobs.resize((500, 375), PIL.Image.Resampling.BICUBIC), np.float64)
-    blocks = np.array(blobs.rotate(180).resize((500, 375), PIL.Image.Resampling.NEAREST), np.float64)
-    pixels = 0.7 * smooth + 0.3 * blocks + generator.normal(0, 4, smooth.shape)
-    return PIL.Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+def recipes(given: Inputs, device: str) -> Iterator[Recipe]:
+    pictures, files, videos = given
 
-
-def recipes(pictures: Sequence[PIL.Image.Image], files: Sequence[bytes], device: str) -> Iterator[Recipe]:
     def as_batch(items: Sequence[Any]) -> list[Any]:
         return [items[index % len(items)] for index in range(max(len(items), _BATCH))]
 
@@ -93,39 +88,63 @@ def recipes(pictures: Sequence[PIL.Image.Image], files: Sequence[bytes], device:
         True,
     )
     yield Recipe("decode", [Decode(), *crop, *norm], as_batch(files), True)
+    if videos:
+        yield Recipe("clip", [DecodeVideo(8, stride=2), *crop, *norm], videos, True)
 
 
 def run(recipe: Recipe, device: str) -> Result:
-    ours, theirs = Compose(recipe.transforms, device=device), v2.Compose(recipe.transforms)
+    """Times one thread against one, since torchvision gains next to nothing from more within a sample."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return _run(recipe, device, threads)
+    finally:
+        torch.set_num_threads(threads)
 
-    def run_ours() -> torch.Tensor:
+
+def _run(recipe: Recipe, device: str, threads: int) -> Result:
+    def ours(threads: int = 1) -> torch.Tensor:
+        compose = Compose(recipe.transforms, device=device, num_threads=threads)
         return (
-            ours.batch(recipe.inputs)
+            compose.batch(recipe.inputs)
             if recipe.is_batched
-            else default_collate([ours(x) for x in recipe.inputs])
+            else default_collate(list(map(compose, recipe.inputs)))
         )
 
-    def run_theirs() -> torch.Tensor:
-        return default_collate([theirs(x) for x in recipe.inputs]).to(device)
+    def theirs(transforms: list[Any] = recipe.transforms) -> torch.Tensor:
+        return default_collate(list(map(v2.Compose(transforms), recipe.inputs))).to(device)
 
+    decodes = type(recipe.transforms[0]) is Decode
     verdicts, ratios = [], []
     for seed in range(_ROUNDS):
-        (mine, my_time, my_state), (other, other_time, other_state) = (
-            _timed(run_ours, seed),
-            _timed(run_theirs, seed),
+        # The first run has the user's threads. It also compiles and builds what the timed one needs.
+        (mine, _, my_state), (other, other_time, other_state) = (
+            _timed(lambda: ours(threads), seed),
+            _timed(theirs, seed),
         )
         verdict = compare(mine, other, is_builtin=device != "cpu")
         verdicts.append(verdict._replace(passes=verdict.passes and torch.equal(my_state, other_state)))
-        ratios.append(other_time / my_time)
+        del mine, other
+        if decodes:
+            other_time = _timed(lambda: theirs([_fastest_decoding, *recipe.transforms[1:]]), seed)[1]
+        ratios.append(other_time / _timed(ours, seed)[1])
     largest, means, shares, passes = zip(*verdicts, strict=True)
-    # The median leaves out the rounds in which something was compiled or built.
     return Result(Verdict(max(largest), max(means), min(shares), all(passes)), statistics.median(ratios))
 
 
+def _fastest_decoding(file: bytes) -> torch.Tensor:
+    """torchvision's own decoder is faster than the PIL that the results are held to."""
+    with contextlib.suppress(RuntimeError):  # it is no JPEG, or none that torchvision takes
+        return decode_jpeg(torch.frombuffer(bytearray(file), dtype=torch.uint8), ImageReadMode.RGB)
+    return Decode()(file)
+
+
 def _timed(function: Callable[[], torch.Tensor], seed: int) -> tuple[torch.Tensor, float, torch.Tensor]:
+    """On the CPU it counts this process's own time, which other programs do not lengthen."""
     torch.manual_seed(seed)
-    start = time.perf_counter()
+    start, own_start = time.perf_counter(), time.process_time()
     result = function()
     if result.is_cuda:
         cuda.synchronize(result.device)
-    return result, time.perf_counter() - start, torch.get_rng_state()
+    seconds = time.perf_counter() - start if result.is_cuda else time.process_time() - own_start
+    return result, seconds, torch.get_rng_state()

@@ -27,7 +27,9 @@ class Fallback(NamedTuple):
 
 
 UNPROFITABLE = Fallback("beside a fallback, a native run would cost more than it saves", by_design=True)
-_OPAQUE = Fallback("it is code that dalivision cannot see into; use a torchvision transform for it", is_foreign=True)
+_OPAQUE = Fallback(
+    "it is code that dalivision cannot see into; use a torchvision transform for it", is_foreign=True
+)
 _NOISE = "its time goes into drawing noise, which has to come from torch's generator"
 _NO_PIXELS = "it touches no pixels"
 _ONE_OPERATION = "it is one or two tensor operations already"
@@ -57,7 +59,9 @@ ANNOTATION_UTILITIES: dict[type, str] = dict.fromkeys(
 def untranslated(transform: Transform) -> Fallback:
     """For a transform that has no rule, or that was altered."""
     kind = type(transform)
-    if kind is types.FunctionType and transform.__module__ not in releases.CHECKED:  # the short way for a lambda
+    if (
+        kind is types.FunctionType and transform.__module__ not in releases.CHECKED
+    ):  # the short way for a lambda
         return _OPAQUE
     if kind in LEFT_TO_TORCHVISION and not is_altered(transform):
         return Fallback(LEFT_TO_TORCHVISION[kind], by_design=True)

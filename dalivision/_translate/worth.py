@@ -1,6 +1,7 @@
 """Whether a native run beside a fallback would save more than it costs.
 
-Such a run has to be planned, and its pixels brought from PIL's layout and back. `bench.recipes` measures that.
+Such a run has to be planned, and its pixels brought from PIL's layout and back.
+`bench.recipes` measures what is left of that.
 """
 
 from collections.abc import Sequence
@@ -25,8 +26,8 @@ def _classes(names: str) -> list[type]:
 _COPIES = """CenterCrop RandomCrop FiveCrop TenCrop Pad RandomZoomOut RandomHorizontalFlip RandomVerticalFlip
 RandomErasing RandomInvert RandomPosterize RGB Identity ToImage PILToTensor ToPILImage ToPureTensor
 UniformTemporalSubsample"""
-_SINGLE_PASSES = """Resize RandomResizedCrop RandomResize RandomShortestSize ScaleJitter Grayscale RandomGrayscale
-RandomSolarize RandomChannelPermutation ToTensor ToDtype ConvertImageDtype Normalize"""
+_SINGLE_PASSES = """Resize RandomResizedCrop RandomResize RandomShortestSize ScaleJitter Grayscale
+RandomGrayscale RandomSolarize RandomChannelPermutation ToTensor ToDtype ConvertImageDtype Normalize"""
 _GAINS = dict.fromkeys(_classes(_COPIES), _NOTHING) | dict.fromkeys(_classes(_SINGLE_PASSES), _LITTLE)
 _CONTAINERS = frozenset({torch.nn.Sequential, *_classes("Compose RandomApply RandomChoice RandomOrder")})
 
@@ -35,7 +36,7 @@ _verdicts: dict[tuple[type, ...], bool] = {}
 
 
 def gains_nothing(transforms: Sequence[Transform]) -> bool:
-    """Whether the list has a fallback, and no run that is ever worth making. Even tracing it is then a loss."""
+    """Whether the list has a fallback, and no run that is worth making. Even tracing it is then a loss."""
     kinds = tuple(map(type, transforms))
     if (verdict := _verdicts.get(kinds)) is None:
         gains = set(map(_gain, transforms))

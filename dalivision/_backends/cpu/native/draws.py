@@ -163,9 +163,14 @@ def order(words: Words, count: int) -> tuple[int, int, int, int]:
 
 
 @functools.cache
+def sampler_variant(function: Callable[..., tuple[float, ...]]) -> tuple[Callable[..., int], tuple[Any, ...]]:
+    """A sampler's file lies outside this folder, so its name in the store vouches for that."""
+    return _sampler, (function, hashlib.sha256(Path(inspect.getfile(function)).read_bytes()).hexdigest()[:8])
+
+
 def sampler_address(function: Callable[..., tuple[float, ...]]) -> int:
-    """Compiles a sampler. Its file lies outside this folder, so its name in the cache vouches for that."""
-    return _sampler(function, hashlib.sha256(Path(inspect.getfile(function)).read_bytes()).hexdigest()[:8])
+    kernel, variant = sampler_variant(function)
+    return kernel(*variant)
 
 
 @compiled(SIGNATURE)

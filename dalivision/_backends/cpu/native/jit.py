@@ -1,43 +1,60 @@
-"""Compiles a kernel when it is first needed, and keeps its machine code on disk.
-
-Numba's own cache will not do: it misses edits to a function's callees, loads a damaged file, and
-raises where no folder is writable.
-"""
+"""Compiles a kernel when it is first needed, unless the store has it."""
 
 import contextlib
 import ctypes
 import functools
-import hashlib
 import logging
-import os
 import pickle
-import sys
-import tempfile
+import re
+import signal
 import threading
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numba
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
 
 from ...._base.forks import no_fork
+from . import store
 
 # Without Numba's runtime, arrays are plain views that cost no reference counting. NumPy's error
 # model lets divisions vectorize.
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}
-_DIGEST_SIZE = hashlib.sha256().digest_size
-
 _log = logging.getLogger("dalivision")
 _lock = threading.RLock()
-_libraries: list[object] = []  # addresses are valid only while these live
+_libraries: list[tuple[str, object]] = []  # by their kernels' names. Addresses are valid only while they live
+
+
+class _InlinedOnly(JITCodeLibrary):
+    """A helper's code. Numba would optimize it and make machine code of it, doubling the compile time."""
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._final_module.data_layout
+
+    def _optimize_final_module(self) -> None:
+        self._shared_module = self._final_module.clone()  # what its callers get
+        for module, linkage in (
+            (self._shared_module, "linkonce_odr"),
+            (self._final_module, "available_externally"),
+        ):
+            for function in module.functions:
+                if not function.is_declaration:
+                    function.linkage = linkage
+
+
+class _HelperCompiler(Compiler):
+    def __init__(self, typing: Any, target: Any, library: None, *rest: Any) -> None:
+        super().__init__(typing, target, _InlinedOnly(target.codegen(), "helper"), *rest)
 
 
 def helper(function: Callable[..., Any]) -> Any:
     """Marks a function that kernels call."""
-    return numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    unwrapped = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return numba.njit(forceinline=True, pipeline_class=_HelperCompiler, **unwrapped, **_OPTIONS)(function)
 
 
 def view_helper(function: Callable[..., Any]) -> Any:
@@ -52,13 +69,20 @@ def compiled(signature: Any) -> Callable[[Callable[..., Any]], Callable[..., int
         @functools.cache
         @functools.wraps(specialize)
         def address(*variant: Any) -> int:
-            name = "-".join([specialize.__name__, *map(_label, variant)])
+            name = name_of(specialize, *variant)
             with no_fork(), _lock:
-                return _load(name) or _compile(name, specialize(*variant), signature)
+                if found := _load(name):
+                    return found
+                with store.locked(name):
+                    return _load(name) or _compile(name, specialize(*variant), signature)
 
         return address
 
     return decorate
+
+
+def name_of(*kernel_and_variant: Any) -> str:
+    return "-".join(getattr(x, "__name__", None) or getattr(x, "name", str(x)) for x in kernel_and_variant)
 
 
 @functools.cache
@@ -70,63 +94,53 @@ def as_function(address_of: Callable[[], int]) -> Callable[..., int]:
     return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4)(address_of())
 
 
-def _label(value: Any) -> str:
-    return getattr(value, "__name__", None) or getattr(value, "name", str(value))
+def as_callback(function: Callable[..., Any], signature: Any) -> Any:
+    return numba.cfunc(signature, **_OPTIONS)(function)
 
 
 def _compile(name: str, function: Callable[..., Any], signature: Any) -> int:
+    _announce()
     _log.info("compiling the kernel %s", name)
-    callback = numba.cfunc(signature, **_OPTIONS)(function)
-    _libraries.append(callback)
-    _store(name, pickle.dumps((callback.native_name, callback._library.serialize_using_object_code())))
+    function.__qualname__ = re.sub(r"\W", "_", name)  # so that kernels from different processes link together
+    with _uninterrupted():
+        callback = as_callback(function, signature)
+        _libraries.append((name, callback))
+        store.write(
+            name, pickle.dumps((callback.native_name, callback._library.serialize_using_object_code()))
+        )
     return callback.address
 
 
+@functools.cache
+def _announce() -> None:
+    _log.warning(
+        "dalivision is compiling kernels, which takes some seconds and happens once. "
+        "`dalivision compile` does it ahead of time."
+    )
+
+
 def _load(name: str) -> int | None:
-    try:
-        stored = _cache_file(name).read_bytes()
-    except OSError:
-        return None
-    digest, payload = stored[:_DIGEST_SIZE], stored[_DIGEST_SIZE:]
-    if digest != _digest(name, payload):
+    if (payload := store.read(name)) is None:
         return None
     symbol, code = pickle.loads(payload)
-    with global_compiler_lock:
+    with _uninterrupted(), global_compiler_lock:
         rtsys.initialize(cpu_target.target_context)  # the error path of a callback links to it
         library = cpu_target.target_context.codegen().unserialize_library(code)
-        _libraries.append(library)
+        _libraries.append((name, library))
         return library.get_pointer_to_function(symbol)
 
 
-def _store(name: str, payload: bytes) -> None:
-    path = _cache_file(name)
-    # Without a writable folder, each process compiles for itself.
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, name)
-            draft.write_bytes(_digest(name, payload) + payload)
-            draft.replace(path)
-
-
-def _digest(name: str, payload: bytes) -> bytes:
-    return hashlib.sha256(f"{_fingerprint()}/{name}".encode() + payload).digest()
-
-
-def _cache_file(name: str) -> Path:
-    return _cache_root() / _fingerprint() / name
-
-
-def _cache_root() -> Path:
-    if chosen := os.environ.get("DALIVISION_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "dalivision")
-
-
-@functools.cache
-def _fingerprint() -> str:
-    """Changes with anything that changes the machine code."""
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
-    processor = cpu_target.target_context.codegen().magic_tuple()
-    toolchain = (sys.version_info[:2], numba.__version__, numba.config.BOUNDSCHECK, int(numba.config.OPT))
-    return hashlib.sha256(repr((sources, processor, toolchain)).encode()).hexdigest()[:16]
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Holds Ctrl-C back until the end. Numba would swallow it, or be left unusable."""
+    handler, caught = signal.getsignal(signal.SIGINT), []
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            handler(*caught[0])

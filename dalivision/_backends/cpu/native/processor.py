@@ -35,11 +35,15 @@ def features() -> frozenset[str]:
     )
 
 
+def every_level() -> list[str]:
+    return list(_X86_LEVELS) if is_x86() else ["generic"]
+
+
 def levels() -> list[str]:
-    """LLVM's names of the levels that this processor reaches, from the highest down."""
-    reached: list[str] = []
-    for name, added in _X86_LEVELS.items():
-        if not features().issuperset(added.split()):
+    """The highest level that this processor reaches, and then the one below if that gives the same bits."""
+    reached = every_level()[:1]
+    for name in every_level()[1:]:
+        if not features().issuperset(_X86_LEVELS[name].split()):
             break
         reached.insert(0, name)
-    return reached if is_x86() else ["generic"]
+    return reached[: 2 if reached[0] == "x86-64-v4" else 1]
