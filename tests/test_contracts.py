@@ -66,7 +66,6 @@ def callback_hooks():
 def helpers_can_skip_the_optimizer():
     source = inspect.getsource(numba.core.codegen.CPUCodeLibrary)
     uses = (
-        "self._optimize_functions(ll_module)",
         "self._optimize_final_module()",
         "return self._shared_module",
     )
@@ -125,7 +124,7 @@ CONTRACTS = {
     "_library": lambda: (
         numba.cfunc("void()")(lambda: None)._library.serialize_using_object_code()[1] == "object"
     ),
-    "_optimize_functions _optimize_final_module _final_module _shared_module": helpers_can_skip_the_optimizer,
+    "_optimize_final_module _final_module _shared_module": helpers_can_skip_the_optimizer,
     "_getvalue": lambda: callable(numba.core.cgutils._StructProxy._getvalue),
     "_conditional": lambda: callable(fn._conditional.split) and callable(fn._conditional.merge),
     "_python_dispatch _schema": lambda: (

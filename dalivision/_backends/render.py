@@ -105,8 +105,9 @@ def _backend_of(segment: Picture, settings: Settings) -> Backend:
 
 
 def _compute_each(pictures: Sequence[Picture], settings: Settings) -> list[torch.Tensor]:
-    if len(pictures) == 1 and isinstance(pictures[0].source, Pixels):  # the short way for the usual call
-        return _compute(_run_each, pictures, settings)
+    first = pictures[0]
+    if len(pictures) == 1 and isinstance(first.source, Pixels) and Jpeg not in map(type, first.steps):
+        return backend_for(first.device, settings).run(pictures, settings)  # the short way for the usual call
     sources = [picture.first_source for picture in pictures]
     groups = groups_of(sources, pictures[0].device, settings)
     tensors = [tensor for group in groups for tensor in _compute(_run_each, pictures[group], settings)]

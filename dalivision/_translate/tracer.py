@@ -9,6 +9,7 @@ import torch
 from torchvision.transforms import functional as v1_functional
 from torchvision.transforms.v2 import functional as v2_functional
 from torchvision.transforms.v2 import query_chw, query_size
+from torchvision.tv_tensors import Mask
 
 from .._backends.render import backend_for
 from .._base.errors import Declined
@@ -24,7 +25,7 @@ from .fallback import UNPROFITABLE, Fallback, untranslated
 from .registry import Api, Rule, is_altered, rule_of
 from .sample import Sample, as_meta, exact_type
 from .samplers import Sampler
-from .worth import unprofitable_end
+from .worth import has_fallback, unprofitable_end
 
 # It takes a picture, the API, and the arguments of the torchvision functional of its name.
 Op = Callable[..., Sequence[Step]]
@@ -119,6 +120,7 @@ class Tracer(abc.ABC):
     def trace(self, transforms: Iterable[Transform]) -> None:
         """Makes each transform's draws in turn, and gathers its steps in the sample's pictures."""
         listed, left_until = list(transforms), 0
+        may_skip = has_fallback(listed) and self.settings.may_skip_runs
         for place, transform in enumerate(listed):
             rule, sample = rule_of(transform), self.sample
             self.transform = transform
@@ -127,7 +129,7 @@ class Tracer(abc.ABC):
             if rule is None or is_altered(transform):
                 self.fall_back_transform(untranslated(transform))
                 continue
-            if place >= left_until and not sample.is_open and self.settings.may_skip_runs:
+            if may_skip and place >= left_until and not sample.is_open:
                 left_until = unprofitable_end(listed, place, sample.value())
             if place < left_until:
                 self.fall_back_transform(UNPROFITABLE)
@@ -188,11 +190,11 @@ class Tracer(abc.ABC):
         leaf = self.sample.leaves[index]
         if "fill" in arguments:
             arguments = self.with_own_fill(leaf, arguments)
-        if masks.is_mask(leaf):
-            self._apply_to_mask(index, op, arguments)
-            return
-        if type(leaf) is not Picture:
-            self.sample.replace(index, self._call_functional(op, leaf, arguments))
+        if type(leaf) is not Picture or leaf.kind is Mask:
+            if masks.is_mask(leaf):
+                self._apply_to_mask(index, op, arguments)
+            else:
+                self.sample.replace(index, self._call_functional(op, leaf, arguments))
             return
         try:
             steps = self.steps_of(op, leaf, arguments)
@@ -232,7 +234,7 @@ class Tracer(abc.ABC):
         if picture.unsupported_reason is not None:
             raise Declined(picture.unsupported_reason)
         steps = op(picture, self.api, **arguments)
-        self.check(picture, steps)
+        backend_for(picture.device, self.settings).check(steps, picture.form)
         return steps
 
     def check(self, picture: Picture, steps: Sequence[Step]) -> None:

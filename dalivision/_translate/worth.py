@@ -12,10 +12,9 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from .._base.options import Transform
-from .registry import members, rule_of
+from .registry import RULES, members, rule_of
 
 _NOTHING, _LITTLE, _ENOUGH = range(3)  # what a transform gains
-_MOST_VERDICTS = 256
 _FEWEST_VALUES = 75_000  # in an image on which one transform that gains little pays for its run
 
 
@@ -32,18 +31,19 @@ _GAINS = dict.fromkeys(_classes(_COPIES), _NOTHING) | dict.fromkeys(_classes(_SI
 _CONTAINERS = frozenset({torch.nn.Sequential, *_classes("Compose RandomApply RandomChoice RandomOrder")})
 
 
-_verdicts: dict[tuple[type, ...], bool] = {}
+def has_fallback(transforms: Sequence[Transform]) -> bool:
+    return not all(map(RULES.__contains__, map(type, transforms))) and not all(map(rule_of, transforms))
 
 
 def gains_nothing(transforms: Sequence[Transform]) -> bool:
     """Whether the list has a fallback, and no run that is worth making. Even tracing it is then a loss."""
-    kinds = tuple(map(type, transforms))
-    if (verdict := _verdicts.get(kinds)) is None:
-        gains = set(map(_gain, transforms))
-        verdict = None in gains and gains <= {None, _NOTHING} and _CONTAINERS.isdisjoint(kinds)
-        if len(_verdicts) < _MOST_VERDICTS:
-            _verdicts[kinds] = verdict
-    return verdict
+    has_foreign = False
+    for transform in transforms:
+        if _GAINS.get(type(transform)) != _NOTHING:
+            if rule_of(transform):
+                return False
+            has_foreign = True
+    return has_foreign
 
 
 def unprofitable_end(transforms: Sequence[Transform], start: int, value: object) -> int:

@@ -73,6 +73,17 @@ KERNELS = Kernels()
 
 def _write(pictures: Sequence[Picture], outputs: Sequence[int], owner: object, settings: Settings) -> None:
     """Writes each picture to its address in `outputs`, which `owner` keeps valid."""
+    first = pictures[0]
+    values = first.start.values + first.form.values * first.form.dtype.itemsize
+    if (
+        len(pictures) == 1
+        and not first.lead
+        and values < jobs.MIN_PIPELINE_VALUES
+        and type(first.source) is not Encoded
+    ):
+        part = Part(first.steps, first.start, _memory_of(first), outputs[0], first.form, first.form.height)
+        Jobs.of([part], owner).run(1, is_small=True)  # planning would take longer than such an image
+        return
     placed = list(zip(pictures, outputs, strict=True))
     in_memory = [pair for pair in placed if type(pair[0].source) is not Encoded]
     for group in _groups(in_memory, settings.batch_size or len(placed)):

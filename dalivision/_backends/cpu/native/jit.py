@@ -30,10 +30,7 @@ _libraries: list[tuple[str, object]] = []  # by their kernels' names. Addresses 
 
 
 class _InlinedOnly(JITCodeLibrary):
-    """A helper's code. Numba would optimize it and make machine code of it, doubling the compile time."""
-
-    def _optimize_functions(self, module: Any) -> None:
-        module.data_layout = self._final_module.data_layout
+    """A helper's code. Numba would vectorize it and make machine code of it, all in vain."""
 
     def _optimize_final_module(self) -> None:
         self._shared_module = self._final_module.clone()  # what its callers get
