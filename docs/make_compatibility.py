@@ -13,7 +13,7 @@ import torch
 
 import dalivision
 from dalivision._translate.fallback import ANNOTATION_UTILITIES, LEFT_TO_TORCHVISION
-from tests import contract
+from tests import contract, other_libraries
 from tests.catalogue import CASES
 from tests.inputs import INPUTS
 
@@ -36,6 +36,20 @@ photos and noise as images, batches and clips. The mean follows in brackets wher
 - Large errors are at the outermost ring of a resize, at the ties of a nearest resize or
   warp, on noise under a cubic filter, or where a threshold magnifies a level's difference.
 """
+ENDING = """\
+- ElasticTransform with DALI's operators, with bicubic interpolation, or on input that is not native. Beside
+  boxes or key points, and on floats with a side above 768, its warp is native and its blur is torchvision's.
+- Boxes and key points get torchvision's functionals, with our draws. So do masks on a GPU, and those of other
+  dtypes than bool, uint8, int64 and float32.
+- timm's Patchify, and its RandomErasing where that writes to your own tensor.
+
+[Performance](performance.md#left-to-torchvision) has what these cost.
+
+## timm and open_clip
+
+All that `timm.data.create_transform` and `open_clip.image_transform` build is native on the CPU, for timm
+1.0.9 to 1.0.32 and open_clip 2.32 to 4.3. So is a later release while its modules of transforms are the same
+to the letter. Otherwise they run as they are, and `explain` says so. dalivision imports neither library."""
 
 
 def row_name(case):
@@ -61,7 +75,7 @@ class Cell:
 
 def measure():
     table = collections.defaultdict(lambda: collections.defaultdict(Cell))
-    for case in CASES:
+    for case in (*CASES, *other_libraries.CASES):
         for name, make in INPUTS.items():
             cpu_column = COLUMNS[2 if "pil" in name else "float" in name]
             for lowering, column in (("kernels", cpu_column), ("builtin", COLUMNS[3])):
@@ -91,10 +105,10 @@ def main():
     ]
     lines += [f"| Transform | {' | '.join(COLUMNS)} |", "|---" + "|--:" * len(COLUMNS) + "|"]
     fallbacks, by_design = collections.defaultdict(set), collections.defaultdict(set)
-    for name in sorted(table, key=lambda name: (name[3:], name)):
+    for name in sorted(table, key=lambda name: (name[0] not in "vn", name.split(".")[1], name)):
         lines.append(f"| {name} | {' | '.join(str(table[name][column]) for column in COLUMNS)} |")
         for reason in sorted(reason for cell in table[name].values() for reason in cell.reasons):
-            fallbacks[reason].add(name[3:].split(",")[0])
+            fallbacks[reason].add(name.removeprefix("v1.").removeprefix("v2.").split(",")[0])
     lines += ["", "v2.RandomIoUCrop, which needs boxes, is native too and is a plain crop.", ""]
     lines += ["## Calls that run in torchvision", "", "`strict=True` refuses these.", "", *bullets(fallbacks)]
     lines += ["- A filtered resize of a tensor to a single column, where torch's result is peculiar."]
@@ -109,8 +123,7 @@ def main():
         "",
         *bullets(by_design),
     ]
-    lines += ["- Boxes, key points and masks get torchvision's functionals, with our draws. Only the warps"]
-    lines += ["  of uint8 and float32 masks on the CPU are native."]
+    lines += [ENDING]
     Path(__file__).with_name("compatibility.md").write_text("\n".join(lines) + "\n")
 
 

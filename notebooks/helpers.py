@@ -26,7 +26,9 @@ def show(picture):
 
 def milliseconds(function, repeats=15):
     times = []
-    for _ in range(repeats):
+    function()  # which may have to compile
+    for seed in range(repeats):
+        torch.manual_seed(seed)
         start = time.perf_counter()
         function()
         if DEVICE == "cuda":

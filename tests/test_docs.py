@@ -1,6 +1,7 @@
 """The manual's code, the notebooks and the benchmarks all run."""
 
 import hashlib
+import importlib.util
 import json
 import os
 import re
@@ -16,23 +17,43 @@ import skimage.data
 
 from bench.timing import KEEP_MEMORY
 
+from . import folders, scenarios
 from .catalogue import CASES, MEAN, STD
-from .inputs import as_pil, photo
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RECIPES = ROOT / "docs" / "recipes.md"
+
+
+def blocks_of(page):
+    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def follow_each_recipe(folder):
+    os.chdir(folder)
+    start, *recipes = (code for _, code in blocks_of(RECIPES))
+    for recipe in recipes:
+        exec(start + recipe, {"__name__": "manual"})
+    print(len(recipes), "recipes ran")
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="the recipes extra is not installed")
+def test_each_recipe_runs_with_its_library(tmp_path):
+    """In a process of their own, since those libraries warn, and set much that is global."""
+    folders.write_all(tmp_path)
+    offline = {"HF_HUB_OFFLINE": 1, "HF_HOME": tmp_path / "hub"}
+    assert "11 recipes ran" in scenarios.run(follow_each_recipe, tmp_path, **offline)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_code_blocks_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for number, name in enumerate(["cat", "dog"] * 3):
-        Path("photos", name).mkdir(parents=True, exist_ok=True)
-        as_pil(photo(300, 400, number)).save(f"photos/{name}/{number // 2}.jpg")
+    folders.write_all(tmp_path)
     text, names = page.read_text(), {"__name__": "manual"}
-    for language, code in re.findall(r"^```(\w*)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+    for language, code in blocks_of(page):
         if language == "python":
-            exec(compile(code, page.name, "exec"), names)
+            if page != RECIPES:
+                exec(compile(code, page.name, "exec"), names)
         elif language == "sh":  # these install things, so it is CI that runs them
             assert code.strip() in (ROOT / ".ci" / "run").read_text()
         else:
@@ -78,10 +99,17 @@ print(json.dumps([hashlib.sha256(result.numpy()).hexdigest(), result.double().me
     np.testing.assert_allclose(in_kernel[1], expected.mean((0, 1), dtype=np.float64), rtol=1e-9)
 
 
-@pytest.mark.parametrize(
-    "command", ["table tiny --quick --rounds=1", "transforms Invert --rounds=1", "profile tiny"]
-)
-def test_benchmarks_print_their_rows(command):
-    arguments = [sys.executable, "-m", *f"bench.{command}".split()]
-    output = subprocess.check_output(arguments, cwd=ROOT, env=os.environ | KEEP_MEMORY, text=True)
-    assert re.search(r"^\| (tiny|RandomInvert) \| \d", output, re.MULTILINE)
+def print_a_row_of_each_benchmark():
+    for command in (
+        "table tiny --quick --rounds=1",
+        "transforms Invert --rounds=1",
+        "profile tiny",
+        "recipes pil-affine --rounds=1",
+    ):
+        sys.argv = command.split()
+        importlib.import_module(f"bench.{sys.argv[0]}").main()
+
+
+def test_benchmarks_print_their_rows():
+    output = scenarios.run(print_a_row_of_each_benchmark, **KEEP_MEMORY)
+    assert len(re.findall(r"^\| (tiny|RandomInvert|pil-affine) \| \d", output, re.MULTILINE)) == 4
