@@ -14,7 +14,7 @@ import dalivision
 
 from .catalogue import MEAN, STD
 from .inputs import as_pil, detection_sample, if_present, noise, photo, photos
-from .oracle import EACH_LOWERING, assert_parity, random_state
+from .oracle import EACH_LOWERING, assert_batch_ends_as_the_loop, assert_parity, random_state
 
 
 class Brighter(v2.RandomHorizontalFlip):
@@ -74,7 +74,7 @@ def test_a_fallback_gives_torchvisions_result_and_is_reported(reason):
 @pytest.mark.parametrize("lowering", EACH_LOWERING)
 def test_steps_around_a_fallback_stay_native(lowering, always_pipeline, runs):
     assert_parity(
-        [v2.Pad(1), v2.RandomAutocontrast(1), torch.clone, v2.ColorJitter(0.5)], photo(), lowering=lowering
+        [v2.RandomAutocontrast(1), torch.clone, v2.ColorJitter(0.5)], photo(), lowering=lowering
     )
     assert len(runs) == 2
 
@@ -105,7 +105,7 @@ def test_a_run_beside_a_fallback_is_made_only_if_it_pays(recipe, size, places, a
         (v2.CutMix(num_classes=5), (photos(3), torch.arange(3))),
         (v2.GaussianNoise(), (photo() / 255,)),
         (v2.ElasticTransform(interpolation=Mode.BICUBIC), (photo(),)),
-        (v1.ElasticTransform(), (photo().short(),)),
+        (v1.ElasticTransform(interpolation=Mode.BICUBIC), (photo(),)),
         (v2.LinearTransformation(torch.eye(48), torch.ones(48)), (photo(4, 4) / 255,)),
         (v1.LinearTransformation(torch.eye(48), torch.ones(48)), (photo(4, 4) / 255,)),
         (_presets.OpticalFlow(), (tv_tensors.Image(photo()), tv_tensors.Image(photo(index=1)))),
@@ -116,6 +116,25 @@ def test_a_run_beside_a_fallback_is_made_only_if_it_pays(recipe, size, places, a
 )
 def test_strict_accepts_what_stays_in_torchvision_by_design(transform, inputs):
     assert_parity([v2.RandomHorizontalFlip(1), transform], *inputs, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "value"),
+    [
+        ([v2.Resize(32), v2.Compose([v2.ToImage()]), v2.RandomHorizontalFlip(1)], as_pil(photo())),
+        ([v2.Resize(32), v2.ColorJitter(0.5, hue=0.1)], noise(40, 50, 3).permute(2, 0, 1)),
+        ([v2.RandomCrop(32), v2.RandomRotation((90, 90))], photo()),
+        ([v2.Resize(32), v2.RandomCrop(20), v2.Grayscale(3)], photo()),
+    ],
+)
+def test_noise_is_drawn_in_the_order_of_torchvisions_memory(recipe, value):
+    for noisy in (v2.GaussianNoise(), v2.RandomApply([v2.GaussianNoise()], 1)):
+        assert_parity([*recipe, v2.ToDtype(torch.float32, scale=True), noisy], value, strict=True)
+
+
+def test_a_stacked_batch_leaves_to_torchvision_what_the_loop_does():
+    compose = dalivision.Compose([v2.Resize((23, 31), Mode.BICUBIC), torch.clone])
+    assert_batch_ends_as_the_loop(compose, noise(4, 3, 40, 50, dtype=torch.float32), 0)
 
 
 def test_box_utilities_do_not_break_fusion(always_pipeline, runs):

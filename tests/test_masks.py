@@ -11,7 +11,7 @@ from torchvision.transforms import v2
 
 import dalivision
 
-from .inputs import as_pil, detection_sample, noise, photo
+from .inputs import as_pil, detection_sample, if_present, noise, photo
 from .oracle import assert_parity, assert_same, attempt, both
 from .test_properties import resizes, seeds, sizes, windows
 
@@ -30,6 +30,7 @@ OTHERS = [
     v2.Pad(2, fill=[1]),
     v2.RandomInvert(1),
     v2.ToImage(),
+    *if_present("ConvertImageDtype"),
     v2.ToPureTensor(),
     v2.UniformTemporalSubsample(2),
     *(v2.ToDtype({tv_tensors.Mask: dtype, "others": None}) for dtype in (*DTYPES, torch.float32, None)),
@@ -87,6 +88,14 @@ def test_explain_says_when_masks_run_in_torchvision(dtype, options):
     sample = tv_tensors.Image(photo()), labels((97, 131), dtype)
     assert "Masks run in torchvision: " in " ".join(str(compose.explain(*sample)).split())
     assert torch.equal(compose(*sample)[1], v2.Resize(20)(sample[1]))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_mask_is_converted_after_its_steps_as_before_them(dtype):
+    for conversion in (v2.ToDtype(torch.float32), *if_present("ConvertImageDtype")):
+        assert_parity(
+            [v2.Pad(1), conversion], tv_tensors.Image(photo()), labels((97, 131), dtype), strict=True
+        )
 
 
 def test_sanitizing_keeps_a_map_of_labels_and_may_drop_every_mask():

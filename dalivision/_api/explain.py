@@ -133,6 +133,7 @@ def explain(
     with states_kept(Draws().generator):
         torch.default_generator.manual_seed(0)
         random.seed(0)
+        np.random.seed(0)
         notes.tracer.trace(transforms)
     notes.note_runs(notes.tracer.sample.pictures())
     _advise_moving(notes.rows)

@@ -50,6 +50,13 @@ class Sample:
         return self._structure is not _Structure.CLOSED
 
     @property
+    def is_computed(self) -> bool:
+        """Whether it is known to have no steps waiting."""
+        return self._structure is _Structure.CLOSED or (
+            self.only is not None and self.only.original is not None
+        )
+
+    @property
     def is_bare(self) -> bool:
         """Whether it is one leaf in no container."""
         return self._structure is _Structure.BARE

@@ -20,7 +20,7 @@ from .._io.frames import from_array
 from .._io.video.decode import DecodeVideo
 from .._ir.picture import PIL_IMAGE, Picture
 from .._ir.steps import Convert, Copy, Erase, Step, Switch
-from . import masks, samplers
+from . import masks, noise, samplers
 from .fallback import UNPROFITABLE, Fallback, untranslated
 from .registry import Api, Rule, is_altered, rule_of
 from .sample import Sample, as_meta, exact_type
@@ -57,6 +57,7 @@ class Tracer(abc.ABC):
         self.sample, self.settings, self.observer = sample, settings, observer
         self.transform: Any = None
         self.api = Api.V2
+        self._is_before_noise = False
 
     @abc.abstractmethod
     def draw(self, sampler: Sampler, *arguments: float) -> tuple[Any, ...]: ...
@@ -121,7 +122,9 @@ class Tracer(abc.ABC):
         """Makes each transform's draws in turn, and gathers its steps in the sample's pictures."""
         listed, left_until = list(transforms), 0
         may_skip = has_fallback(listed) and self.settings.may_skip_runs
+        is_before_noise, noise_at = self._is_before_noise, noise.last_noise(listed)
         for place, transform in enumerate(listed):
+            self._is_before_noise = is_before_noise or place < noise_at
             rule, sample = rule_of(transform), self.sample
             self.transform = transform
             if self.observer is not None:
@@ -129,15 +132,21 @@ class Tracer(abc.ABC):
             if rule is None or is_altered(transform):
                 self.fall_back_transform(untranslated(transform))
                 continue
-            if may_skip and place >= left_until and not sample.is_open:
-                left_until = unprofitable_end(listed, place, sample.value())
+            if may_skip and place >= left_until and sample.is_computed:
+                left_until = unprofitable_end(listed, place, as_meta(sample.value()))
             if place < left_until:
                 self.fall_back_transform(UNPROFITABLE)
                 continue
             self.api = rule.api
             if rule.opens_sample:
                 sample.open()
-            if rule.api is Api.V1 and rule.needs_picture and not sample.is_bare:
+            if (
+                self._is_before_noise
+                and self.settings.device is None
+                and noise.has_own_layout(transform, sample)
+            ):
+                self.fall_back_transform(noise.KEEPS_LAYOUT)
+            elif rule.api is Api.V1 and rule.needs_picture and not sample.is_bare:
                 self.fall_back_transform(Fallback("a v1 transform takes a single image"))
             elif sample.is_varargs and not sample.is_tuple:
                 self.fall_back_transform(Fallback("the transform before it did not return a tuple"))
@@ -145,6 +154,7 @@ class Tracer(abc.ABC):
                 self.fall_back_transform(fallback)
             else:
                 self.translate(rule, transform)
+        self._is_before_noise = is_before_noise
 
     def translate(self, rule: Rule, transform: Transform) -> None:
         rule.translate(transform, self)

@@ -120,8 +120,10 @@ def _to_dtype(t: v2.ToDtype, s: Tracer) -> None:
 
 
 def _convert_mask(t: v2.ToDtype, s: Tracer, index: int) -> None:
-    """Only a dict of dtypes reaches a mask, and one without an entry for it is an error."""
-    mask, dtypes = s.sample.leaves[index], t.dtype if isinstance(t.dtype, dict) else {"others": None}
+    """ToDtype reaches a mask only with a dict of dtypes, and one without an entry for it is an error."""
+    mask, dtypes = s.sample.leaves[index], t.dtype
+    if not isinstance(dtypes, dict):
+        dtypes = {"others": None if type(t) is v2.ToDtype else dtypes}
     key = next((key for key in (tv_tensors.Mask, "others") if key in dtypes), None)
     if key is not None and (steps := masks.conversion(mask, dtypes[key])) is not None:
         mask.extend(steps)
