@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -8,7 +9,9 @@ os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--long", action="store_true", help="run forty times as many property-based examples")
+    parser.addoption(
+        "--long", action="store_true", help="run more property-based examples and rounds of leak tests"
+    )
 
 
 def pytest_configure(config):
@@ -23,6 +26,10 @@ def pytest_configure(config):
         suppress_health_check=list(HealthCheck),
     )
     settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection, in each forked worker too, walks all that the imports made
 
 
 @pytest.fixture(autouse=True)

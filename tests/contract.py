@@ -12,6 +12,7 @@ from .oracle import (
     IDENTICAL,
     ONE_LEVEL,
     Bound,
+    assert_same,
     attempt,
     both,
     error_of,
@@ -23,6 +24,10 @@ from .oracle import (
 
 def check(case, value, lowering, seed, is_photo=True, **options):
     """Holds one call to the contract, and returns its errors in levels, or None if it was refused."""
+    if type(case.transform).__module__ == "timm.data.auto_augment" and not isinstance(value, PIL.Image.Image):
+        # timm refuses a tensor only if an operation is drawn, so strict may refuse before timm does.
+        assert_same(*both([case.transform], value, lowering=lowering, seed=seed, may_refuse=True))
+        return None
     ours, theirs = both([case.transform], value, lowering=lowering, seed=seed, may_refuse=True, **options)
     if theirs is None:
         return None

@@ -20,8 +20,13 @@ def _photo(name):
     return PIL.Image.fromarray(getattr(skimage.data, name)())
 
 
+@functools.lru_cache(256)
+def _resized(name, size):
+    return _photo(name).resize(size, PIL.Image.Resampling.LANCZOS)
+
+
 def photo(height=97, width=131, index=0):
-    image = _photo(PHOTOS[index % len(PHOTOS)]).resize((width, height), PIL.Image.Resampling.LANCZOS)
+    image = _resized(PHOTOS[index % len(PHOTOS)], (width, height))
     return torch.from_numpy(np.array(image)).permute(2, 0, 1).contiguous()
 
 

@@ -39,7 +39,8 @@ class Outcome(NamedTuple):
 
 
 def seed_all(seed):
-    torch.manual_seed(seed)
+    # torch.manual_seed formats a traceback for each kind of device that is not in use, which is slow.
+    (torch.manual_seed if torch.cuda.is_available() else torch.default_generator.manual_seed)(seed)
     random.seed(seed)
     np.random.seed(seed)
 

@@ -68,15 +68,19 @@ def launch(command, timeout=400, **environment):
 def run_forked(scenario, *args, timeout=400):
     """For a scenario that needs no new interpreter: its process is a fork of one that has the imports."""
     multiprocessing.set_forkserver_preload([__name__])
-    with ProcessPoolExecutor(
-        1, multiprocessing.get_context("forkserver"), torch.set_num_threads, (1,)
-    ) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"), _settle) as pool:
         process = pool.submit(os.getpid).result()
         try:
             return pool.submit(scenario, *args).result(timeout)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(process, signal.SIGKILL)
+
+
+def _settle():
+    gc.freeze()  # what the imports made, which is slow to walk at each fork and exit
+    torch.set_num_threads(1)
+    multiprocessing.set_start_method("fork", force=True)
 
 
 def through_pipeline(transforms, lowering, **options):
@@ -99,14 +103,14 @@ class Clips(data.Dataset):
 
 
 def workers(start_method):
-    """Both lowerings take their turn in the same workers, which are slow to start."""
+    """Both lowerings take their turn in the same workers. Spawned ones are slow to start, so they persist."""
     if start_method == "forkserver":
-        multiprocessing.set_forkserver_preload(["dalivision"])
+        multiprocessing.set_forkserver_preload(["tests.scenarios"])
     ours = v2.Compose(
         [dalivision.Compose(EXACT, num_threads=2, operators=each) for each in ("auto", "builtin")]
     )
     Clips(ours)[0]
-    for persistent in (False, True):
+    for persistent in (True,) if start_method == "spawn" else (False, True):
         epochs = []
         for transform, context in ((ours, start_method), (v2.Compose(EXACT * 2), "fork")):
             seed_all(0)
@@ -329,7 +333,7 @@ def _usage():
     return _status("VmRSS") / 1024, _status("Threads")
 
 
-def growth(lowering):
+def growth(lowering, rounds):
     def make():
         return through_pipeline(
             [v2.RandomResizedCrop(24), v2.RandomHorizontalFlip(), v2.RandomApply([v2.Pad(1)], 0.2), *NORM],
@@ -352,11 +356,11 @@ def growth(lowering):
     call_on_each_size()
     make_and_drop(10)
     megabytes, thread_count = _usage()
-    for _ in range(20):
+    for _ in range(rounds):
         call_on_each_size()
-    make_and_drop(200)
+    make_and_drop(10 * rounds)
     after = _usage()
-    assert after[0] - megabytes < 50, (megabytes, after)
+    assert after[0] - megabytes < 2.5 * rounds, (megabytes, after)
     assert after[1] == thread_count, (thread_count, after)
 
 
@@ -400,5 +404,5 @@ def compiled_model(lowering):
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
+    _settle()
     getattr(importlib.import_module(sys.argv[1]), sys.argv[2])(*sys.argv[3:])

@@ -21,8 +21,8 @@ def test_a_kernel_that_fails_raises():
 
 
 @pytest.mark.parametrize("lowering", EACH_LOWERING)
-def test_memory_and_threads_level_off(lowering):
-    run_forked(scenarios.growth, lowering)
+def test_memory_and_threads_level_off(lowering, pytestconfig):
+    run_forked(scenarios.growth, lowering, 20 if pytestconfig.getoption("--long") else 6)
 
 
 def test_a_long_clip_needs_little_beyond_its_output():

@@ -21,9 +21,12 @@ def test_worker_batches_are_torchvisions(start_method):
 
 
 @CPU_LOWERINGS
-@pytest.mark.parametrize(
-    "scenario", [scenarios.loader_settings, scenarios.fork_during_a_call, scenarios.exit_in_mid_epoch]
-)
+def test_loader_settings_change_no_bit(lowering):
+    run_forked(scenarios.loader_settings, lowering)
+
+
+@CPU_LOWERINGS
+@pytest.mark.parametrize("scenario", [scenarios.fork_during_a_call, scenarios.exit_in_mid_epoch])
 def test_forks_and_exits(scenario, lowering):
     run(scenario, lowering)
 

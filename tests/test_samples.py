@@ -17,7 +17,9 @@ from .catalogue import CASES, MEAN, STD
 from .inputs import as_pil, detection_sample, if_present, noise, photo, photos
 from .oracle import (
     EACH_LOWERING,
+    ONE_LEVEL,
     Bound,
+    assert_close,
     assert_parity,
     assert_refused,
     assert_same,
@@ -45,7 +47,9 @@ def test_one_draw_moves_the_whole_sample(case):
         image, target = detection_sample(image)
         ours, theirs = both([case.transform], image, target, seed=seed, may_refuse=True)
         image_pairs(ours, theirs)
-        if theirs is not None:
+        if case.name == "v2.ElasticTransform":  # beside boxes, the displacement is torchvision's own
+            assert_close(ours, theirs, ONE_LEVEL)
+        elif theirs is not None:
             assert_same(ours[0], attempt(dalivision.Compose([case.transform]), [image], seed).value)
 
 

@@ -27,8 +27,8 @@ NORM = [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
 CROP = [v2.RandomResizedCrop(16), v2.RandomHorizontalFlip()]
 # torchvision's own code draws for these, or they need the pixels so far.
 TRACED_IN_TURN = {
-    "AugMix", "FiveCrop", "JPEG", "RandomChoice", "RandomOrder", "RandomPerspective", "RandomResize",
-    "RandomShortestSize", "RandomZoomOut", "ScaleJitter", "TenCrop", "VideoClassification",
+    "AugMix", "ElasticTransform", "FiveCrop", "JPEG", "RandomChoice", "RandomOrder", "RandomPerspective",
+    "RandomResize", "RandomShortestSize", "RandomZoomOut", "ScaleJitter", "TenCrop", "VideoClassification",
 }  # fmt: skip
 
 

@@ -105,7 +105,8 @@ def test_the_resize_is_neon_on_aarch64(monkeypatch):
     )
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     assembly = machine.emit_assembly(module)
-    for instruction in (r"smlal2?\s+v\d+\.4s", r"zip[12]\s+v\d+\.16b"):  # the sums, and the transpositions
+    sums, transpositions = r"(?:mla|smlal2?)\s+v\d+\.4s", r"zip[12]\s+v\d+\.16b"
+    for instruction in (sums, transpositions):
         assert len(re.findall(instruction, assembly)) >= 8, instruction
 
 

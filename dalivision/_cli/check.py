@@ -3,14 +3,15 @@
 import contextlib
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torchvision.io
 from torch.utils.data import default_collate
 from torchvision import transforms as v1
-from torchvision.io import ImageReadMode, decode_jpeg
 from torchvision.transforms import v2
 
 from .._api.compose import Compose
@@ -134,8 +135,11 @@ def _run(recipe: Recipe, device: str, threads: int) -> Result:
 
 def _fastest_decoding(file: bytes) -> torch.Tensor:
     """torchvision's own decoder is faster than the PIL that the results are held to."""
-    with contextlib.suppress(RuntimeError):  # it is no JPEG, or none that torchvision takes
-        return decode_jpeg(torch.frombuffer(bytearray(file), dtype=torch.uint8), ImageReadMode.RGB)
+    # It refuses all but usual JPEGs, and is due to be removed.
+    with contextlib.suppress(RuntimeError, AttributeError), warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        data = torch.frombuffer(bytearray(file), dtype=torch.uint8)
+        return torchvision.io.decode_jpeg(data, torchvision.io.ImageReadMode.RGB)
     return Decode()(file)
 
 

@@ -20,7 +20,7 @@ def for_this_processor() -> Callable[..., Any]:
 
 
 def on_any(builder: Any, read: Any, pair_at: Any, taps: Any, bits: Any, parts: int) -> Any:
-    """Widening multiply-adds, and a clamp that NEON does as it narrows."""
+    """One multiply-add of 32-bit lanes for each tap, and a clamp."""
     sums = ir.VectorType(I32, 32)
     total = cgutils.alloca_once_value(builder, emit.splat(builder, _half(builder, bits), 32))
     with cgutils.for_range(builder, taps) as loop:
