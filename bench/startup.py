@@ -33,7 +33,7 @@ def first_call(name, cache):
 def main():
     restart_keeping_memory()
     print_row("Workload", "First call ever, s", "First call of a later process, s", is_heading=True)
-    for name in ("eval", "pil", "simclr", "randaugment"):
+    for name in ("eval", "train", "randaugment"):
         with tempfile.TemporaryDirectory() as cache:
             print_row(name, f"{first_call(name, cache):.1f}", f"{first_call(name, cache):.2f}")
 

@@ -63,9 +63,11 @@ def row_name(case):
 
 class Cell:
     def __init__(self):
-        self.errors, self.reasons = [], set()
+        self.errors, self.reasons, self.is_by_design = [], set(), False
 
     def __str__(self):
+        if self.is_by_design:
+            return "torchvision"
         if not self.errors:
             return "torchvision" if self.reasons else "n/a"
         largest, mean = max(e.max() for e in self.errors), np.mean([e.mean() for e in self.errors])
@@ -80,6 +82,7 @@ def measure():
             cpu_column = COLUMNS[2 if "pil" in name else "float" in name]
             for lowering, column in (("kernels", cpu_column), ("builtin", COLUMNS[3])):
                 cell = table[row_name(case)][column]
+                cell.is_by_design = lowering == "builtin" and "Elastic" in case.name
                 for seed in range(3):
                     try:
                         cell.errors += (
