@@ -86,6 +86,7 @@ for _policy in (v1.AutoAugment, v1.RandAugment, v1.TrivialAugmentWide, v1.AugMix
 KeyPoints = optional_class(tv_tensors, "KeyPoints")  # from 0.23, as are rotated boxes
 is_rotated_format: Callable[[Any], bool] = getattr(tv_tensors, "is_rotated_bounding_format", lambda _: False)
 TENSORS_HAVE_LANCZOS = TORCHVISION >= (0, 27)
+ELASTIC_SWAPS_SIDES = TORCHVISION < (0, 26)  # it divides the shift along x by the height
 MASKS_HAVE_NEAREST_EXACT = "interpolation" in inspect.signature(v2.functional.resize_mask).parameters
 PILLOW_LENDS_PIXELS = hasattr(PIL.Image.Image, "__arrow_c_array__")
 

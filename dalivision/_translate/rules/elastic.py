@@ -9,6 +9,7 @@ from torchvision.transforms import v2
 
 from ..._backends.render import render
 from ..._base.errors import Declined
+from ..._base.versions import ELASTIC_SWAPS_SIDES
 from ..._io.frames import CPU
 from ..._ir.columns import require
 from ..._ir.picture import Picture
@@ -71,9 +72,8 @@ def _elastic(t: Any, s: Tracer) -> None:
     is_coarse = max(size) <= _LARGEST_FLOAT_SIDE or all(image.form.dtype is torch.uint8 for image in images)
     if is_usual and has_only_pixels and is_coarse:
         fields = s.draw_with(lambda: [_field(t, s, size, window) for window in windows])
-        scaled = [
-            field * alpha / side for field, alpha, side in zip(fields, t.alpha, (width, height), strict=True)
-        ]
+        sides = (height, width) if ELASTIC_SWAPS_SIDES else (width, height)
+        scaled = [field * alpha / side for field, alpha, side in zip(fields, t.alpha, sides, strict=True)]
         displacement = torch.stack(scaled, dim=1).permute(0, 2, 3, 1)
     elif s.api is Api.V1:
         displacement = s.draw_with(lambda: t.get_params(t.alpha, t.sigma, [height, width]))
