@@ -151,7 +151,12 @@ def test_a_release_that_was_not_checked_falls_back(monkeypatch):
 
 
 def test_neither_library_is_imported():
-    program = "import sys, dalivision; assert not {'timm', 'open_clip', 'av'} & sys.modules.keys()"
+    program = """
+import sys, torchvision  # whose older releases import av
+before = set(sys.modules)
+import dalivision
+assert not {"timm", "open_clip", "av"} & (sys.modules.keys() - before)
+"""
     scenarios.launch([sys.executable, "-c", program])
 
 

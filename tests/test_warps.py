@@ -57,7 +57,8 @@ def test_aug_mix_does_not_magnify_an_error():
 
 
 def test_elastic_keeps_boxes_identical_and_masks_within_ties():
-    assert_parity([v2.ElasticTransform()], *detection_sample(), bound=ONE_LEVEL, strict=True)
+    padded = [v2.Pad(1), v2.ElasticTransform()]  # older torchvision refuses a box that touches the edge
+    assert_parity(padded, *detection_sample(), bound=ONE_LEVEL, strict=True)
     mask = tv_tensors.Mask(photo(300, 400)[0].long() // 32 * 25)
     (_, ours), (_, theirs) = both(
         [v2.ElasticTransform(200)], tv_tensors.Image(photo(300, 400)), mask, strict=True

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import llvmlite.binding
 import numba
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
@@ -51,7 +52,9 @@ class _HelperCompiler(Compiler):
 def helper(function: Callable[..., Any]) -> Any:
     """Marks a function that kernels call."""
     unwrapped = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return numba.njit(forceinline=True, pipeline_class=_HelperCompiler, **unwrapped, **_OPTIONS)(function)
+    # LLVM 14 makes kernels half as fast from such helpers. 22 is the first that is known not to.
+    compiler = _HelperCompiler if llvmlite.binding.llvm_version_info >= (22,) else Compiler
+    return numba.njit(forceinline=True, pipeline_class=compiler, **unwrapped, **_OPTIONS)(function)
 
 
 def view_helper(function: Callable[..., Any]) -> Any:
