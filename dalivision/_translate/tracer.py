@@ -9,7 +9,6 @@ import torch
 from torchvision.transforms import functional as v1_functional
 from torchvision.transforms.v2 import functional as v2_functional
 from torchvision.transforms.v2 import query_chw, query_size
-from torchvision.tv_tensors import Mask
 
 from .._backends.render import backend_for
 from .._base.errors import Declined
@@ -200,11 +199,11 @@ class Tracer(abc.ABC):
         leaf = self.sample.leaves[index]
         if "fill" in arguments:
             arguments = self.with_own_fill(leaf, arguments)
-        if type(leaf) is not Picture or leaf.kind is Mask:
-            if masks.is_mask(leaf):
-                self._apply_to_mask(index, op, arguments)
-            else:
-                self.sample.replace(index, self._call_functional(op, leaf, arguments))
+        if masks.is_mask(leaf):
+            self._apply_to_mask(index, op, arguments)
+            return
+        if type(leaf) is not Picture:
+            self.sample.replace(index, self._call_functional(op, leaf, arguments))
             return
         try:
             steps = self.steps_of(op, leaf, arguments)
@@ -244,7 +243,7 @@ class Tracer(abc.ABC):
         if picture.unsupported_reason is not None:
             raise Declined(picture.unsupported_reason)
         steps = op(picture, self.api, **arguments)
-        backend_for(picture.device, self.settings).check(steps, picture.form)
+        self.check(picture, steps)
         return steps
 
     def check(self, picture: Picture, steps: Sequence[Step]) -> None:
