@@ -49,12 +49,25 @@ class _HelperCompiler(Compiler):
         super().__init__(typing, target, _InlinedOnly(target.codegen(), "helper"), *rest)
 
 
-def helper(function: Callable[..., Any]) -> Any:
+# LLVM 14 makes kernels half as fast from inlined-only helpers. 22 is the first that is known not to.
+_HELPERS: Any = _HelperCompiler if llvmlite.binding.llvm_version_info >= (22,) else Compiler
+
+
+class _UnaliasedCompiler(_HELPERS):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.state.flags.noalias = True
+
+
+def helper(function: Callable[..., Any], compiler: type = _HELPERS) -> Any:
     """Marks a function that kernels call."""
     unwrapped = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    # LLVM 14 makes kernels half as fast from such helpers. 22 is the first that is known not to.
-    compiler = _HelperCompiler if llvmlite.binding.llvm_version_info >= (22,) else Compiler
     return numba.njit(forceinline=True, pipeline_class=compiler, **unwrapped, **_OPTIONS)(function)
+
+
+def unaliased_helper(function: Callable[..., Any]) -> Any:
+    """Marks a helper that writes only to arrays which overlap no other of its arguments."""
+    return helper(function, _UnaliasedCompiler)
 
 
 def view_helper(function: Callable[..., Any]) -> Any:

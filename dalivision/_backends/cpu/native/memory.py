@@ -8,7 +8,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from .jit import helper, view_helper
+from .jit import helper, unaliased_helper, view_helper
 
 # Names for annotations. Numba infers the real types.
 Array = Any
@@ -142,6 +142,18 @@ def flat(frame: Frame, channel: int, pixel: Pixel) -> Array:
 @helper
 def rgb(frame: Frame, pixel: Pixel) -> tuple[Array, Array, Array]:
     return flat(frame, 0, pixel), flat(frame, 1, pixel), flat(frame, 2, pixel)
+
+
+def for_each_colour(change: Any) -> Any:
+    """Makes a loop over two frames' `rgb` from the helper `change(red, green, blue, setting)`."""
+
+    @unaliased_helper  # LLVM 14 does not vectorize if it has to check six arrays for overlap
+    def loop(source: tuple[Array, ...], target: tuple[Array, ...], setting: float) -> None:
+        (reds, greens, blues), (out_red, out_green, out_blue) = source, target
+        for i in range(len(reds)):
+            out_red[i], out_green[i], out_blue[i] = change(reds[i], greens[i], blues[i], setting)
+
+    return loop
 
 
 @helper

@@ -11,7 +11,7 @@ from ....._ir.steps import Arithmetic, Form
 from ..casts import f32, i32
 from ..instructions import PIXELS, Body, Instruction, NoArguments, kernel
 from ..jit import helper
-from ..memory import Array, Frame, Pixel, Work, flat, plane, rgb
+from ..memory import Array, Frame, Pixel, Work, flat, for_each_colour, plane, rgb
 from ..vector import multiply_add
 from .levels import clamper
 
@@ -89,15 +89,14 @@ def encode_brightness(step: steps.Brightness, form: Form) -> Iterator[Instructio
 def saturation(pixel: Pixel, arithmetic: Arithmetic) -> Body:
     luma, blend = _luma(pixel, arithmetic), _blender(pixel, arithmetic)
 
+    @for_each_colour
+    @helper
+    def saturated(red: float, green: float, blue: float, factor: float) -> tuple[float, ...]:
+        dull = luma(red, green, blue)
+        return blend(red, dull, factor), blend(green, dull, factor), blend(blue, dull, factor)
+
     def run(source: Frame, target: Frame, args: Blend, work: Work) -> None:
-        factor = args.factor
-        (reds, greens, blues), (out_red, out_green, out_blue) = rgb(source, pixel), rgb(target, pixel)
-        for i in range(len(reds)):
-            red, green, blue = reds[i], greens[i], blues[i]
-            dull = luma(red, green, blue)
-            out_red[i] = blend(red, dull, factor)
-            out_green[i] = blend(green, dull, factor)
-            out_blue[i] = blend(blue, dull, factor)
+        saturated(rgb(source, pixel), rgb(target, pixel), args.factor)
 
     return run
 

@@ -10,7 +10,7 @@ from ....._ir.steps import Arithmetic, Form
 from ..casts import f32, f64, i32
 from ..instructions import PIXELS, Body, Instruction, kernel
 from ..jit import helper
-from ..memory import Frame, Pixel, Work, rgb
+from ..memory import Frame, Pixel, Work, for_each_colour, rgb
 from .levels import clamp
 
 
@@ -64,34 +64,36 @@ def hue(pixel: Pixel, arithmetic: Arithmetic) -> Body:
             return i32(value * f32(255.999))
         return value
 
+    @for_each_colour
+    @helper
+    def shifted(old_red: float, old_green: float, old_blue: float, shift: float) -> tuple[float, ...]:
+        red, green, blue, one = read(old_red), read(old_green), read(old_blue), f32(1)
+        most = max(red, green, blue)
+        if not is_byte and (red != red) | (green != green) | (blue != blue):
+            most = f32(np.nan)
+        spread = most - min(red, green, blue)
+        saturation = spread / (most if spread else one)
+        base, plus, minus = _hue_terms(red, green, blue, most, spread if spread else one)
+        sixths = base + plus - minus
+        turn = (sixths / f32(6) if is_v1 else sixths * f32(1 / 6)) + one
+        turn = turn - np.floor(turn) + shift
+        sixths = (turn - np.floor(turn)) * f32(6)
+        sector = np.floor(sixths)
+        part = sixths - sector
+        rising = one - saturation * (one - part) if is_v1 else saturation * part + (one - saturation)
+        red, green, blue = _arrange(
+            sector if sector < f32(6) else f32(0) if sector == f32(6) else f32(4),  # 4 is torch's for NaN
+            most,
+            clamp((one - saturation) * most, one),
+            clamp((one - saturation * part) * most, one),
+            clamp(rising * most, one),
+        )
+        if is_v1 and not is_byte and part != part:
+            red = green = blue = part  # v1 selects by multiplying, which spreads a NaN
+        return write(red), write(green), write(blue)
+
     def run(source: Frame, target: Frame, args: Shift, work: Work) -> None:
-        shift, one = f32(args.turn), f32(1)
-        (reds, greens, blues), (out_red, out_green, out_blue) = rgb(source, pixel), rgb(target, pixel)
-        for i in range(len(reds)):
-            red, green, blue = read(reds[i]), read(greens[i]), read(blues[i])
-            most = max(red, green, blue)
-            if not is_byte and (red != red) | (green != green) | (blue != blue):
-                most = f32(np.nan)
-            spread = most - min(red, green, blue)
-            saturation = spread / (most if spread else one)
-            base, plus, minus = _hue_terms(red, green, blue, most, spread if spread else one)
-            sixths = base + plus - minus
-            turn = (sixths / f32(6) if is_v1 else sixths * f32(1 / 6)) + one
-            turn = turn - np.floor(turn) + shift
-            sixths = (turn - np.floor(turn)) * f32(6)
-            sector = np.floor(sixths)
-            part = sixths - sector
-            rising = one - saturation * (one - part) if is_v1 else saturation * part + (one - saturation)
-            red, green, blue = _arrange(
-                sector if sector < f32(6) else f32(0) if sector == f32(6) else f32(4),  # 4 is torch's for NaN
-                most,
-                clamp((one - saturation) * most, one),
-                clamp((one - saturation * part) * most, one),
-                clamp(rising * most, one),
-            )
-            if is_v1 and not is_byte and part != part:
-                red = green = blue = part  # v1 selects by multiplying, which spreads a NaN
-            out_red[i], out_green[i], out_blue[i] = write(red), write(green), write(blue)
+        shifted(rgb(source, pixel), rgb(target, pixel), f32(args.turn))
 
     return run
 
@@ -100,29 +102,31 @@ def hue(pixel: Pixel, arithmetic: Arithmetic) -> Body:
 def pil_hue() -> Body:
     """Pillow rounds hue and saturation to bytes, and mixes float32 with float64 on the way."""
 
-    def run(source: Frame, target: Frame, args: Shift, work: Work) -> None:
-        shift = i32(args.turn * 255)
-        (reds, greens, blues), (out_red, out_green, out_blue) = rgb(source, np.uint8), rgb(target, np.uint8)
-        for i in range(len(reds)):
-            red, green, blue = f32(reds[i]), f32(greens[i]), f32(blues[i])
-            most = max(red, green, blue)
-            spread = most - min(red, green, blue)
-            base, plus, minus = _hue_terms(red, green, blue, most, max(spread, f32(1)))
-            turn = f64(f32(f64(base) + f64(plus) - f64(minus))) / 6 + 1
-            level = i32(i32(f64(f32(turn - np.floor(turn))) * 255) + shift) & 255
-            saturation = f32(i32(f64(spread / max(most, f32(1))) * 255)) / f32(255)
+    @for_each_colour
+    @helper
+    def shifted(old_red: int, old_green: int, old_blue: int, shift: int) -> tuple[int, ...]:
+        red, green, blue = f32(old_red), f32(old_green), f32(old_blue)
+        most = max(red, green, blue)
+        spread = most - min(red, green, blue)
+        base, plus, minus = _hue_terms(red, green, blue, most, max(spread, f32(1)))
+        turn = f64(f32(f64(base) + f64(plus) - f64(minus))) / 6 + 1
+        level = i32(i32(f64(f32(turn - np.floor(turn))) * 255) + shift) & 255
+        saturation = f32(i32(f64(spread / max(most, f32(1))) * 255)) / f32(255)
 
-            sixths = f64(i32(level)) * 6 / 255
-            sector = np.floor(sixths)
-            part = f32(sixths - sector)
-            red, green, blue = _arrange(
-                f32(sector) if sector < 6 else f32(0),
-                most,
-                f32(np.floor(most * (1.0 - saturation) + 0.5)),
-                f32(np.floor(most * (1.0 - saturation * part) + 0.5)),
-                f32(np.floor(most * (1.0 - saturation * (1.0 - part)) + 0.5)),
-            )
-            out_red[i], out_green[i], out_blue[i] = i32(red), i32(green), i32(blue)
+        sixths = f64(i32(level)) * 6 / 255
+        sector = np.floor(sixths)
+        part = f32(sixths - sector)
+        red, green, blue = _arrange(
+            f32(sector) if sector < 6 else f32(0),
+            most,
+            f32(np.floor(most * (1.0 - saturation) + 0.5)),
+            f32(np.floor(most * (1.0 - saturation * part) + 0.5)),
+            f32(np.floor(most * (1.0 - saturation * (1.0 - part)) + 0.5)),
+        )
+        return i32(red), i32(green), i32(blue)
+
+    def run(source: Frame, target: Frame, args: Shift, work: Work) -> None:
+        shifted(rgb(source, np.uint8), rgb(target, np.uint8), i32(args.turn * 255))
 
     return run
 
