@@ -1,8 +1,12 @@
 """The kernels stay inside their buffers, and nothing grows."""
 
 import pytest
+from torchvision import transforms as v1
+
+import dalivision
 
 from . import scenarios
+from .inputs import noise
 from .oracle import EACH_LOWERING
 from .scenarios import run, run_forked
 
@@ -23,6 +27,19 @@ def test_a_kernel_that_fails_raises():
 @pytest.mark.parametrize("lowering", EACH_LOWERING)
 def test_memory_and_threads_level_off(lowering, pytestconfig):
     run_forked(scenarios.growth, lowering, 20 if pytestconfig.getoption("--long") else 6)
+
+
+def resize_in_floats():
+    compose = dalivision.Compose([v1.Resize(256)], strict=True, num_threads=1)
+    compose(noise(3, 300, 400))
+    image = noise(3, 3750, 5000)
+    with scenarios.measured_memory() as memory:
+        compose(image)
+    assert memory.peak < image.nbytes / 2, memory
+
+
+def test_a_resize_in_floats_does_not_copy_its_source():
+    run_forked(resize_in_floats)
 
 
 def test_a_long_clip_needs_little_beyond_its_output():

@@ -12,6 +12,7 @@ from torchvision.transforms import v2
 from dalivision._backends.cpu.native import jit, processor, vector
 from dalivision._backends.cpu.native.kernels import resize
 from dalivision._backends.cpu.native.memory import SIGNATURE
+from dalivision._ir.steps import Arithmetic
 
 from . import scenarios
 from .inputs import noise
@@ -85,17 +86,20 @@ def test_fixed_point_sums_match_their_scalar_versions(parts, form, monkeypatch):
     assert_alike(vector.vector_weigh_bytes(parts), vector.scalar_weigh_bytes(parts), arguments)
 
 
-def test_float_sums_match_their_scalar_version():
+@pytest.mark.parametrize(
+    ("source", "target"), [(np.float32, np.float32), (np.uint8, np.float32), (np.float32, np.uint8)]
+)
+def test_float_sums_match_their_scalar_version(source, target):
     def arguments(g):
         weights = g.normal(size=9).astype(np.float32)
-        return values(g, np.float32), 5, g.integers(99), weights, g.integers(1, 9), values(g, np.float32), 3
+        return values(g, source), 5, g.integers(99), weights, g.integers(1, 9), values(g, target), 3
 
     assert_alike(vector.vector_weigh_floats, vector.scalar_weigh_floats, arguments)
 
 
 def test_the_resize_is_neon_on_aarch64(monkeypatch):
     monkeypatch.setattr(processor, "is_x86", lambda: False)
-    entry = resize.resample.__wrapped__.__wrapped__(np.uint8, 1)
+    entry = resize.resample.__wrapped__.__wrapped__(np.uint8, Arithmetic.V2)
     code = re.sub(r'"target-(cpu|features)"="[^"]*"', "", jit.as_callback(entry, SIGNATURE).inspect_llvm())
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()

@@ -20,7 +20,9 @@ _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 def every_variant() -> Iterator[Variant]:
     """The slowest to compile come first."""
-    yield from _each([resize.resample], [(np.uint8, 1), (np.uint8, 2), (np.float32, 1)])
+    yield from _each(
+        [resize.resample], [*itertools.product([np.uint8], Arithmetic), (np.float32, Arithmetic.V1)]
+    )
     yield from _each([warp.warp], itertools.product(_PIXELS, _FLAGS))
     yield from _each([pil_warp.pil_warp], zip(pil_warp.TAPS.values()))
     yield from _each([layout.gather, layout.flip, layout.pad, resize.nearest], zip([*_PIXELS, np.int64]))
@@ -39,9 +41,7 @@ def every_variant() -> Iterator[Variant]:
     )
     yield from _each([hue.hue], _ARITHMETICS[:-1])
     yield from _each([convert.convert], _conversions())
-    yield from _each(
-        [hue.pil_hue, box_blur.box_blur, tones.equalize, tones.lift, convert.round_to_bytes], [()]
-    )
+    yield from _each([hue.pil_hue, box_blur.box_blur, tones.equalize, tones.lift], [()])
     yield from _each(
         [interpreter.interpreter, callbacks.operator_setup, callbacks.operator_run, draws.draw_loop], [()]
     )

@@ -17,7 +17,7 @@ from numba.extending import intrinsic
 
 from . import byte_sums, emit
 from .casts import f32, i32, u64
-from .emit import F32, I32, I64
+from .emit import F32, I8, I32, I64
 from .jit import helper
 from .memory import Array, view
 
@@ -122,12 +122,18 @@ def vector_transpose(
 def scalar_weigh_floats(
     source: Array, at: int, stride: int, weights: Array, taps: int, target: Array, to: int
 ) -> None:
-    """Writes the weighted sum of `taps` rows of `LANES` floats."""
-    total = target[to:]
+    """Writes the weighted sum, in float32, of `taps` rows of `LANES` floats or bytes.
+
+    For a target of bytes it is clamped and rounded.
+    """
+    total = view(_stack_lanes(), LANES, np.float32)
     for tap in range(taps):
         row, weight = source[at + tap * stride :], weights[tap]
         for lane in range(LANES):
-            total[lane] = multiply_add(row[lane], weight, total[lane] if tap else f32(0))
+            total[lane] = multiply_add(f32(row[lane]), weight, total[lane] if tap else f32(0))
+    out = target[to:]
+    for lane in range(LANES):
+        out[lane] = np.rint(min(max(total[lane], f32(0)), f32(255))) if out.itemsize == 1 else total[lane]
 
 
 @intrinsic
@@ -141,12 +147,25 @@ def vector_weigh_floats(
         total = cgutils.alloca_once_value(builder, lanes(None))
         with cgutils.for_range(builder, args[4]) as loop:
             weight = emit.splat(builder, builder.load(weight_at(loop.index)), LANES)
-            row = emit.load(builder, read(loop.index), lanes)
+            if source.dtype == types.uint8:
+                row = builder.uitofp(emit.load(builder, read(loop.index), ir.VectorType(I8, LANES)), lanes)
+            else:
+                row = emit.load(builder, read(loop.index), lanes)
             name = f"llvm.fmuladd.v{LANES}f32"
             builder.store(emit.call(builder, name, lanes, row, weight, builder.load(total)), total)
-        emit.store(builder, builder.load(total), emit.at(context, builder, target, *args[5:]))
+        sums = builder.load(total)
+        result = _nearest_bytes(builder, sums) if target.dtype == types.uint8 else sums
+        emit.store(builder, result, emit.at(context, builder, target, *args[5:]))
 
     return emit.signature(source, 2, weights, 1, target, 1), generate
+
+
+def _nearest_bytes(builder: Any, values: Any) -> Any:
+    for comparison, level in ((">", 0.0), ("<", 255.0)):
+        limit = values.type([level] * LANES)
+        values = builder.select(builder.fcmp_ordered(comparison, values, limit), values, limit)
+    whole = emit.call(builder, f"llvm.rint.v{LANES}f32", values.type, values)
+    return builder.trunc(builder.fptosi(whole, ir.VectorType(I32, LANES)), ir.VectorType(I8, LANES))
 
 
 def scalar_weigh_bytes(parts: int) -> Any:

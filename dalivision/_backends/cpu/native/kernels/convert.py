@@ -9,7 +9,7 @@ import torch
 from ....._ir import steps
 from ....._ir.steps import Form
 from ..casts import f32, i32, i64, u8, u16, u32
-from ..instructions import Body, Instruction, NoArguments, kernel
+from ..instructions import Body, Instruction, kernel
 from ..jit import helper
 from ..memory import Frame, Work, flat
 
@@ -116,14 +116,3 @@ def encode_convert(step: steps.Convert, form: Form) -> Iterator[Instruction]:
 
 def encode_normalize(step: steps.Normalize, form: Form) -> Iterator[Instruction]:
     return encode_convert(steps.Convert(form.dtype, normalize=step), form)
-
-
-@kernel(NoArguments)
-def round_to_bytes() -> Body:
-    def run(source: Frame, target: Frame, args: NoArguments, work: Work) -> None:
-        for channel in range(source.channels):
-            values, out = flat(source, channel, f32), flat(target, channel, np.uint8)
-            for i in range(len(out)):
-                out[i] = i32(np.rint(min(max(values[i], f32(0)), f32(255))))
-
-    return run

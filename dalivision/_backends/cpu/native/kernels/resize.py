@@ -1,4 +1,4 @@
-"""Resizing: the width first, then the height, rounding in between as torch and Pillow do.
+"""Resizing: the width first, then the height, rounding where torch and Pillow do.
 
 Both passes are one operation, a weighted sum of rows. For the width, a strip of rows is transposed
 first, which also makes interleaved channels a mere matter of addressing.
@@ -8,13 +8,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from ....._base.versions import pillow_resizes_height_first
 from ....._ir import steps
 from ....._ir.columns import where
 from ....._ir.forms import form_after
-from ....._ir.steps import Form
+from ....._ir.steps import Arithmetic, Form
 from ..casts import f32, u64
 from ..instructions import ANYTHING, PIXELS, ROWS, Body, Instruction, kernel
 from ..jit import helper
@@ -22,6 +21,7 @@ from ..memory import (
     TABLES,
     TEMP_A,
     TEMP_B,
+    TEMP_C,
     Array,
     Frame,
     Pixel,
@@ -43,7 +43,6 @@ from ..vector import (
     weigh_floats,
     whole_lanes,
 )
-from .convert import encode_convert, round_to_bytes
 from .filters import (
     BITS,
     EXTENT,
@@ -112,10 +111,11 @@ def _transpose_block(
 
 
 @kernel(Resizing)
-def resample(pixel: Pixel, parts: int) -> Body:
-    """`parts` is 1 for torch's uint8 arithmetic and 2 for Pillow's."""
-    is_float = pixel is np.float32
-    weight, itemsize = (np.float32, 4) if is_float else (np.int16, 1)
+def resample(pixel: Pixel, arithmetic: Arithmetic) -> Body:
+    """V1 sums in floats, and rounds bytes only at the end. The others sum bytes in fixed point."""
+    is_float, parts = arithmetic is Arithmetic.V1, 2 if arithmetic is Arithmetic.PIL else 1
+    weight, between = (np.float32, np.float32) if is_float else (np.int16, np.uint8)
+    itemsize, between_size = np.dtype(pixel).itemsize, np.dtype(between).itemsize
     fill_table, weigh_fixed = fill_float_table if is_float else fill_fixed_table, weigh_bytes(parts)
 
     @helper
@@ -171,10 +171,11 @@ def resample(pixel: Pixel, parts: int) -> Body:
         group = source.channels if source.channel_stride == itemsize and step >= source.channels else 1
         height, span = ys.summary[EXTENT], (xs.summary[EXTENT] - 1) * step + group
         width, pitch = target.width, whole_lanes(target.width)
-        longest = max(span + pitch, target.height) * LANES
-        spare = scratch_array(work, TEMP_A, longest, pixel)
-        columns, narrowed = spare[: span * LANES], spare[span * LANES :]
-        rows = view(scratch(work, TEMP_B, group * height * pitch * itemsize), (group, height * pitch), pixel)
+        columns = scratch_array(work, TEMP_A, max(span, target.height) * LANES, pixel)
+        narrowed = scratch_array(work, TEMP_C, pitch * LANES, between)
+        rows_at = scratch(work, TEMP_B, group * height * pitch * between_size)
+        rows = view(rows_at, (group, height * pitch), between)
+        spare = columns  # for the last pass, if the target's rows are too short to take `LANES` values
 
         corner = (
             source.address + ys.summary[FIRST] * source.row_stride + xs.summary[FIRST] * source.pixel_stride
@@ -258,27 +259,25 @@ def encode_resize(step: steps.Resize, form: Form) -> Iterator[Instruction]:
     pixel, window, result = PIXELS[form.dtype], step.window, form_after(form, (step,))
     geometry = (step.height, step.width, window.top, window.left, step.flip.vertical, step.flip.horizontal)
     if step.filter not in FILTERS:
-        rule = NEAREST_RULES.index("pil" if step.arithmetic is steps.Arithmetic.PIL else step.filter)
+        rule = NEAREST_RULES.index("pil" if step.arithmetic is Arithmetic.PIL else step.filter)
         yield Instruction(nearest(pixel), Resizing(*geometry, rule, False), result, ANYTHING)
         return
     args = Resizing(*geometry, FILTERS.index(step.filter), step.antialias)
-    if step.arithmetic is steps.Arithmetic.PIL:
+    if step.arithmetic is Arithmetic.PIL:
         yield from _as_pillow(args, form, result)
-    elif step.arithmetic is steps.Arithmetic.V1 and pixel is np.uint8:
-        yield from encode_convert(steps.Convert(torch.float32), form)
-        yield Instruction(resample(np.float32, 1), args, result._replace(dtype=torch.float32), ROWS)
-        yield Instruction(round_to_bytes(), (), result)
     else:
-        yield Instruction(resample(pixel, 1), args, result, ROWS)
+        arithmetic = step.arithmetic if pixel is np.uint8 else Arithmetic.V1
+        yield Instruction(resample(pixel, arithmetic), args, result, ROWS)
 
 
 def _as_pillow(args: Resizing, form: Form, result: Form) -> Iterator[Instruction]:
     """Where Pillow resizes the height first, that is a pass of its own."""
+    address = resample(np.uint8, Arithmetic.PIL)
     is_split = pillow_resizes_height_first(form.height, form.width, args.height, args.width)
     if is_split is not False:
         first = Resizing(args.height, form.width, args.top, 0, False, False, args.filter, args.antialias)
-        yield Instruction(resample(np.uint8, 2), first, form._replace(height=result.height), ROWS, is_split)
+        yield Instruction(address, first, form._replace(height=result.height), ROWS, is_split)
         args = args._replace(
             height=where(is_split, result.height, args.height), top=where(is_split, 0, args.top)
         )
-    yield Instruction(resample(np.uint8, 2), args, result, ROWS)
+    yield Instruction(address, args, result, ROWS)
