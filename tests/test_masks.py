@@ -107,6 +107,18 @@ def test_sanitizing_keeps_a_map_of_labels_and_may_drop_every_mask():
         assert result is None or len(result[1]["masks"]) == count
 
 
+def test_converting_the_mask_alone_leaves_the_images_run_whole():
+    only_masks = {tv_tensors.Mask: torch.int64, "others": None}
+    sample = tv_tensors.Image(photo()), labels((97, 131), torch.uint8, 0)
+    recipe = [v2.Resize(32), v2.ToDtype(only_masks), v2.ToDtype(torch.float32, scale=True)]
+    assert_parity(recipe, *sample, strict=True)
+    assert " torchvision " not in str(dalivision.Compose(recipe).explain(*sample))
+    with pytest.warns(UserWarning, match="no scaling will be done"):
+        dalivision.Compose([v2.ToDtype(only_masks, scale=True)])(*sample)
+    with pytest.raises(ValueError, match="No dtype was specified"):
+        dalivision.Compose([v2.ToDtype({tv_tensors.Mask: torch.int64})])(*sample)
+
+
 def test_masks_are_collated_and_are_safe_from_a_refilled_buffer():
     recipe = [v2.RandomResizedCrop(32), v2.ToDtype({tv_tensors.Mask: torch.int64, "others": None})]
     samples = [(tv_tensors.Image(photo()), labels((97, 131), torch.uint8, seed)) for seed in range(5)]

@@ -11,9 +11,7 @@ from torchvision.transforms import v2
 from ..._base.errors import Declined
 from ..._base.versions import optional_class
 from ..._io.frames import CPU
-from ..._ir.columns import (
-    require,
-)
+from ..._ir.columns import require
 from ..._ir.picture import PIL_IMAGE, PIXEL_DTYPES, Picture
 from ..._ir.steps import Channels, Convert, Copy, Normalize, Step
 from .. import masks
@@ -25,6 +23,7 @@ from .reuse import reused
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _COPY = (Copy(),)
+_NO_ENTRY = object()
 
 
 def to_dtype(picture: Picture, api: Api, dtype: torch.dtype, scale: bool) -> Sequence[Step]:
@@ -111,11 +110,11 @@ def _to_dtype(t: v2.ToDtype, s: Tracer) -> None:
             _convert_mask(t, s, index)
         elif leaf.kind is not PIL_IMAGE:
             if isinstance(dtype, dict):
-                dtype = dtype.get(exact_type(leaf), dtype.get("others"))
-            if dtype is None:
-                fallback = Fallback("no dtype is given", by_design=True)
+                dtype = dtype.get(exact_type(leaf), dtype.get("others", _NO_ENTRY))
+            if dtype is _NO_ENTRY or (dtype is None and scale):  # torchvision raises, or warns
+                fallback = Fallback("no dtype is given for the image", by_design=True)
                 s.fall_back_leaf(index, lambda value: t.transform(value, {}), fallback)
-            else:
+            elif dtype is not None:
                 s.apply_to(index, to_dtype, {"dtype": dtype, "scale": scale})
 
 
