@@ -55,8 +55,14 @@ def test_a_mask_is_its_palettes_indices_and_follows_the_image():
     assert torch.equal(mask, noise(97, 131) % 21)
     recipe = [Decode(key=0), Decode(key=1, mode="mask"), v2.RandomResizedCrop(40), v2.RandomHorizontalFlip()]
     assert assert_parity(recipe, (JPEG, MASK), strict=True)[1].shape == (40, 40)
-    with pytest.raises(OSError, match="a mask has one channel"):
+    with pytest.raises(OSError, match="a mask has one channel, not 3; turn its colours into class indices"):
         dalivision.Compose([Decode(mode="mask")])(JPEG)
+
+
+@pytest.mark.parametrize(("key", "ending"), [(None, "name it with key=$"), (0, "that PIL knows$")])
+def test_key_is_suggested_only_where_none_is_given(key, ending):
+    with pytest.raises(OSError, match=ending):
+        dalivision.Compose([Decode(key=key)])(b"a caption", 7)
 
 
 def test_lost_depth_is_warned_of_once():
@@ -276,3 +282,8 @@ def test_a_cache_that_cannot_be_written_is_reported_once(problem, tmp_path, monk
     assert torch.equal(compose.batch([JPEG] * 6), by_pil(JPEG).expand(6, -1, -1, -1))
     assert not entries(tmp_path)
     assert caplog.text.count("cannot add to its cache") == 1
+
+
+def test_explain_says_why_pil_images_are_traced_in_turn():
+    plan = dalivision.Compose([Decode(), v2.RandomCrop(8)]).explain(PHOTO)
+    assert "it is given a PIL image" in " ".join(str(plan).split())

@@ -144,6 +144,15 @@ def test_skipping_hides_no_other_error():
         list(loader([(JPEG, 0)], [dalivision.Decode(), v2.RandomCrop(999)], on_error="skip"))
 
 
+def test_a_refused_sample_is_named_by_its_files(tmp_path):
+    pairs = [(path, path, "a caption") for path, _ in flat_files(tmp_path, 3, {})]
+    PIL.Image.new("L", (9, 9)).save(small := tmp_path / "small.png")
+    pairs[1] = (pairs[1][0], str(small), "a caption")
+    recipe = [dalivision.Decode(key=0), dalivision.Decode(key=1, mode="mask"), v2.RandomCrop(8)]
+    with pytest.raises(ValueError, match=r"(?s)multiple HxW.*holds '[^']*/1.png', '[^']*/small.png'\.$"):
+        list(loader(pairs, recipe, batch_size=3))
+
+
 @pytest.mark.parametrize(("ranks", "chosen", "threads"), [("4", None, 4), ("1", None, 1), ("4", 3, 3)])
 def test_a_rank_uses_its_share_of_the_cores(ranks, chosen, threads, monkeypatch):
     monkeypatch.setattr(machine, "cores", lambda: 17)

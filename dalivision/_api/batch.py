@@ -15,7 +15,7 @@ from .._base.errors import NotStaged
 from .._base.options import Settings, Transform
 from .._base.threads import map_on_threads
 from .._io.encoded import FILE_ERRORS, is_file
-from .._io.items import item_of, with_item
+from .._io.items import item_of, name_files, with_item
 from .._io.video.decode import DecodeVideo, index_ahead
 from .._ir.picture import Picture
 from .._translate.batch import Batch
@@ -94,6 +94,9 @@ def draw(
             if faults is None:
                 raise
             faults[place] = error.with_traceback(None)
+        except (TypeError, ValueError) as error:
+            name_files(error, value)
+            raise
         if not is_held:  # an iterator may refill a buffer
             batch.before_foreign_code()
     if for_loader and batch.has_run_foreign_code:  # the model may call it again while the batch is computed

@@ -112,7 +112,8 @@ def with_decoded(
         else:
             found = images.converted(item, reading)
         if t.mode == "mask" and found.shape[-3] != 1:
-            raise failure(name, f'a mask has one channel, not {found.shape[-3]}; use mode="unchanged" for it')
+            cure = "turn its colours into class indices, and save those as a grey or palette PNG"
+            raise failure(name, f"a mask has one channel, not {found.shape[-3]}; {cure}")
         return finish(found, tv_tensors.Mask if t.mode == "mask" else kind)
 
     return replace_file(sample, t.key, decode, t)

@@ -184,7 +184,9 @@ def _opened(source: Source, name: Name, reading: Reading) -> Iterator[PIL.Image.
         except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
             raise too_large(name) from None
         except PIL.UnidentifiedImageError:
-            problem = "it is not an image that PIL knows. If the image is another item, name it with key="
+            problem = "it is not an image that PIL knows"
+            if getattr(reading.owner, "key", None) is None:
+                problem += ". If the image is another item, name it with key="
             raise failure(name, problem if source else "it is empty", UnknownImageError) from None
         except (MemoryError, UserWarning):
             raise

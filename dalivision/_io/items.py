@@ -7,9 +7,10 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import PIL.Image
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from .._base.errors import warn_once
+from .._base.versions import add_note
 from .encoded import is_file
 
 VIDEO_SUFFIXES = frozenset({".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi"})
@@ -20,6 +21,13 @@ _SURE_LEAVES = frozenset({str, bytes, int, float})
 def check_key(key: object) -> None:
     if isinstance(key, bool) or not isinstance(key, Hashable):
         raise TypeError(f"key must be a dict's key, a tuple's index or None, not {key!r}")
+
+
+def name_files(error: Exception, sample: Any) -> None:
+    """Tells which of a data set's many samples a transform has refused."""
+    paths = [leaf for leaf in tree_leaves(sample) if isinstance(leaf, str | os.PathLike)]
+    if files := [repr(os.fsdecode(path)) for path in paths if os.path.isfile(path)][:4]:
+        add_note(error, f"The sample holds {', '.join(files)}.")
 
 
 def item_of(sample: Any, key: Hashable) -> Any:

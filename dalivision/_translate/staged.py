@@ -145,15 +145,14 @@ class Staged(Tracer):
         example = self.sample.picture(Encoded(b"", None, 1, 1, False))
         example.start = example.form = example.form._replace(channels=CHANNELS[t.mode])
         leaves = [leaf.original if type(leaf) is Picture else leaf for leaf in self.sample.leaves]
+        is_pil = self.picture is not None and self.picture.kind is PIL_IMAGE
+        if is_pil or any(isinstance(leaf, PIL_IMAGE) for leaf in leaves):
+            raise NotStaged("it is given a PIL image, not a path or a file's bytes")
         if not self.picture:
             marked = tree_leaves(replace_file(self.sample.value(leaves), t.key, lambda _: example))
             index = next(place for place, leaf in enumerate(marked) if leaf is example)
         # Whether an array is a file depends on each one's shape.
-        if (
-            self.picture
-            or isinstance(leaves[index], PIL_IMAGE)
-            or any(isinstance(leaf, torch.Tensor | np.ndarray) for leaf in leaves[:index])
-        ):
+        if self.picture or any(isinstance(leaf, torch.Tensor | np.ndarray) for leaf in leaves[:index]):
             raise NotStaged("the sample is not one file with plain labels")
         leaves[index], self.decodes = self._stand_for_all(example, index), True
         self.sample.open_as(self.sample.value(leaves))
