@@ -136,11 +136,13 @@ def loader_settings(lowering):
 
 def fork_during_a_call(lowering):
     compose, clip = through_pipeline([v2.RandomInvert(1)], lowering), photos(6, 300, 400)
-    is_done, failures = threading.Event(), []
+    is_done, failures, expected = threading.Event(), [], 255 - clip
+    # A fork during an operator's first use leaves torch locked in the child, and this one is the test's own.
+    assert not torch.equal(clip, expected)
 
     def keep_calling():
         while not is_done.is_set():
-            failures.extend([] if torch.equal(compose(clip), 255 - clip) else ["wrong"])
+            failures.extend([] if torch.equal(compose(clip), expected) else ["wrong"])
 
     threads = [threading.Thread(target=keep_calling) for _ in range(2)]
     for thread in threads:
@@ -148,7 +150,7 @@ def fork_during_a_call(lowering):
     for number in range(12):
         if (child := os.fork()) == 0:
             gc.collect(2 if number < 2 else 0)
-            status = int(not torch.equal(compose(clip), 255 - clip))
+            status = int(not torch.equal(compose(clip), expected))
             (sys.exit if number < 2 else os._exit)(status)
         failures.extend(filter(None, [os.waitpid(child, 0)[1]]))
     is_done.set()

@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.transforms import v2
 
 import dalivision
 from dalivision._backends.dali import pool
+from dalivision._base.forks import no_fork
 
 from . import scenarios
 from .inputs import photos
@@ -29,6 +31,33 @@ def test_loader_settings_change_no_bit(lowering):
 @pytest.mark.parametrize("scenario", [scenarios.fork_during_a_call, scenarios.exit_in_mid_epoch])
 def test_forks_and_exits(scenario, lowering):
     run(scenario, lowering)
+
+
+class OperatorsOpenToForks(TorchDispatchMode):
+    """Notes the operators that a fork could cut short, leaving torch's locks held in the child."""
+
+    def __init__(self):
+        super().__init__()
+        self.guarded, self.open = set(), set()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        is_watched = torch.Tag.nondeterministic_seeded in operator.tags or "empty" in operator.name()
+        if is_watched and result.is_cpu:
+            (self.guarded if no_fork()._is_owned() else self.open).add(operator.name())
+        return result
+
+
+@CPU_LOWERINGS
+@pytest.mark.parametrize("count", [1, 3, 8])
+@pytest.mark.parametrize("extra", [[], [v2.RandomOrder([v2.RandomInvert(1), v2.RandomRotation(9)])]])
+def test_a_fork_waits_for_draws_and_for_pixels(lowering, count, extra):
+    transforms = [v2.RandomResizedCrop(16), v2.RandomCrop(12), v2.ColorJitter(0.3, 0.3), *extra]
+    compose, images = dalivision.Compose(transforms, strict=True, **LOWERINGS[lowering]), photos(count)
+    with OperatorsOpenToForks() as seen:
+        compose(images[0]), compose.batch(images), compose.batch(images, collate=False)
+    assert {"aten::uniform_", "aten::randperm"} <= {name.split(".")[0] for name in seen.guarded}
+    assert not seen.open
 
 
 def test_a_gpu_transform_in_a_forked_worker_points_to_our_loader():

@@ -12,6 +12,7 @@ from .._backends.groups import fault_of
 from .._backends.render import render
 from .._base import availability
 from .._base.errors import NotStaged
+from .._base.forks import no_fork
 from .._base.options import Settings, Transform
 from .._base.threads import map_on_threads
 from .._io.encoded import FILE_ERRORS, is_file
@@ -75,7 +76,7 @@ def draw(
     _check_samples(samples)
     is_held = isinstance(samples, _HELD)
     if is_held and len(samples) >= MIN_STAGED_SAMPLES and not availability.UNAVAILABLE_REASON:
-        with contextlib.suppress(NotStaged):
+        with no_fork(), contextlib.suppress(NotStaged):
             plan, fields = plans.plan_for(transforms, samples, settings, _key_for(samples[0], key))
             return StagedBatch(plans.draw(plan, fields, transforms, draws, settings), settings)
     first = next(iter(transforms), None)

@@ -12,6 +12,7 @@ from torch.utils.data import default_collate
 from .._backends.backend import Sources
 from .._backends.groups import fault_of, give_back_memory, groups_of, with_loaded
 from .._backends.render import as_kind
+from .._base.forks import no_fork
 from .._base.options import Settings
 from .._base.threads import map_on_threads
 from .._io.frames import copied
@@ -40,8 +41,9 @@ class StagedBatch:
         def run(sources: Sources, table: Table, group: slice) -> list[list[torch.Tensor]]:
             return [output.lowered.run(sources, table, self._settings) for output in self._outputs]
 
-        parts = zip(*self._compute(run, self._groups()), strict=True)
-        results = [self._typed(*pair) for pair in zip(self._outputs, map(_joined, parts), strict=True)]
+        with no_fork():
+            parts = zip(*self._compute(run, self._groups()), strict=True)
+            results = [self._typed(*pair) for pair in zip(self._outputs, map(_joined, parts), strict=True)]
         columns = list(self._fields.columns)
         views = self._plan.tracer.views
         columns[self._place] = list(map(list, zip(*results, strict=True))) if views else results[0]
@@ -58,7 +60,8 @@ class StagedBatch:
     def collated(self) -> Any:
         if has_custom_collation() or not all(is_stackable(output.picture) for output in self._outputs):
             return default_collate(self.each())
-        stacks, container = self._stacks(), self._fields.container
+        with no_fork():
+            stacks, container = self._stacks(), self._fields.container
         images = [
             as_batch(stack, output.picture) for stack, output in zip(stacks, self._outputs, strict=True)
         ]

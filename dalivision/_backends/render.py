@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 
 from .._base import availability, cuda
+from .._base.forks import no_fork
 from .._base.options import Settings
 from .._io.frames import CPU, Pixels, as_pil
 from .._ir.picture import PIL_IMAGE, Picture
@@ -27,25 +28,27 @@ def backend_for(device: torch.device, settings: Settings) -> Backend:
 
 def render(pictures: Sequence[Picture], settings: Settings) -> list[object]:
     """What torchvision would return for each picture."""
-    results = [_without_computing(picture) for picture in pictures]
-    pending = [picture for picture, result in zip(pictures, results, strict=True) if result is None]
-    tensors = iter(_compute_each(pending, settings) if pending else ())
-    return [
-        as_kind(picture, next(tensors).contiguous()) if result is None else result
-        for picture, result in zip(pictures, results, strict=True)
-    ]
+    with no_fork():
+        results = [_without_computing(picture) for picture in pictures]
+        pending = [picture for picture, result in zip(pictures, results, strict=True) if result is None]
+        tensors = iter(_compute_each(pending, settings) if pending else ())
+        return [
+            as_kind(picture, next(tensors).contiguous()) if result is None else result
+            for picture, result in zip(pictures, results, strict=True)
+        ]
 
 
 def render_stacked(pictures: Sequence[Picture], settings: Settings) -> torch.Tensor:
     """Pictures of one shape, dtype and device as one batch, each written straight to its place."""
     first, sources = pictures[0], [picture.first_source for picture in pictures]
     run, groups = backend_for(first.device, settings).run_stacked, groups_of(sources, first.device, settings)
-    if len(groups) == 1:
-        batch = _compute(run, pictures, settings)
-    else:
-        batch = torch.empty((len(pictures), *first.shape), dtype=first.form.dtype, device=first.device)
-        for group in groups:
-            _compute(functools.partial(run, out=batch[group]), pictures[group], settings)
+    with no_fork():
+        if len(groups) == 1:
+            batch = _compute(run, pictures, settings)
+        else:
+            batch = torch.empty((len(pictures), *first.shape), dtype=first.form.dtype, device=first.device)
+            for group in groups:
+                _compute(functools.partial(run, out=batch[group]), pictures[group], settings)
     give_back_memory(sources)
     return batch
 

@@ -1,6 +1,8 @@
-"""Keeps a fork from happening while another thread is inside DALI or the compiler.
+"""Keeps a fork from happening while another thread is inside DALI, the compiler or an operator of torch.
 
-A child inherits the mutexes of those libraries but not the threads that would release them.
+A child inherits the mutexes of those libraries but not the threads that would release them. torch holds
+one during each draw, and one during an operator's first use. Users' callables stay outside `no_fork`, since
+they may fork, or wait for a thread that does.
 """
 
 import os

@@ -62,23 +62,27 @@ class Draws:
 
     def log_uniform(self, low: float, high: float) -> float:
         cell, values = _real_cell()
-        cell.uniform_(low, high, generator=self.generator).exp_()
+        with no_fork():
+            cell.uniform_(low, high, generator=self.generator).exp_()
         return float(values[0])
 
     def below(self, bound: int) -> int:
-        if not has_usual_defaults():
-            return int(torch.randint(bound, (), generator=self.generator))
-        cell, values = _thread.whole
-        cell.random_(bound, generator=self.generator)
+        with no_fork():
+            if not has_usual_defaults():
+                return int(torch.randint(bound, (), generator=self.generator))
+            cell, values = _thread.whole
+            cell.random_(bound, generator=self.generator)
         return values[0]
 
     def order(self, count: int) -> tuple[int, ...]:
         """A permutation of up to four places, followed by those of the four that it leaves out."""
-        return (*torch.randperm(count, generator=self.generator).tolist(), *range(count, 4))
+        with no_fork():
+            return (*torch.randperm(count, generator=self.generator).tolist(), *range(count, 4))
 
     def _uniform(self, low: float, high: float) -> tuple[torch.Tensor, float]:
         cell, values = _real_cell()
-        cell.uniform_(low, high, generator=self.generator)
+        with no_fork():
+            cell.uniform_(low, high, generator=self.generator)
         return cell, float(values[0])
 
     def lent(self) -> contextlib.AbstractContextManager[None]:

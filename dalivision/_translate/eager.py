@@ -10,6 +10,7 @@ from torchvision import tv_tensors
 from .._backends.render import backend_for, render
 from .._base import availability, cuda
 from .._base.errors import Declined, UnsupportedTransform
+from .._base.forks import no_fork
 from .._base.options import Settings, Transform
 from .._io.decode import Decode, as_result, with_decoded
 from .._io.encoded import Encoded, File
@@ -54,7 +55,7 @@ class Eager(Tracer):
         return sampler.function(self._batch.draws, *arguments)
 
     def draw_with(self, function: Callable[[], Result]) -> Result:
-        with self._batch.draws.lent():
+        with no_fork(), self._batch.draws.lent():
             return function()
 
     def draw_or_undo(self, function: Callable[[], Result], device: torch.device) -> Result:
