@@ -103,6 +103,17 @@ def test_frames_are_exact_from_every_start(name, monkeypatch):
     assert torch.equal(DecodeVideo(2, sampling="uniform")(data), whole[[0, -1]])
 
 
+@pytest.mark.parametrize("container", ["mp4", "matroska", "avi"])
+def test_a_tag_that_is_not_utf_8_changes_nothing(container):
+    def tag(stream):
+        stream.container.metadata["title"] = stream.metadata["title"] = "Caf? Z?rich"
+
+    plain = write(map(numbered, range(9)), container=container, prepare=tag)
+    latin = plain.replace(b"Caf? Z?rich", "Café Zürich".encode("latin-1"))
+    assert latin != plain
+    assert torch.equal(clip_from(latin, 0, 9), plainly_decoded(plain))
+
+
 def test_sampling():
     data = counting()
     for seed in range(5):

@@ -4,7 +4,7 @@ import contextlib
 import io
 import os
 from collections.abc import Iterator
-from typing import BinaryIO, cast
+from typing import Any, BinaryIO, cast
 
 import av
 import PIL.Image
@@ -17,6 +17,8 @@ Source = str | bytes  # a file's path, or its contents
 _FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,ivf"
 _MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"moof", b"free", b"wide", b"skip")
 _MATROSKA = b"\x1a\x45\xdf\xa3"
+# An older PyAV refuses a file whose tags are not UTF-8. From 19 on, it takes them and has no such argument.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 
 
 @contextlib.contextmanager
@@ -30,7 +32,7 @@ def opened(source: Source, name: Name) -> Iterator[VideoStream]:
         # With skip_frame, FFmpeg learns of the streams from their headers, and decodes no frame for that.
         options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none", "skip_frame": "all"}
         try:
-            container = av.open(_Nameless(file), "r", options=options, metadata_errors="replace")
+            container = av.open(_Nameless(file), "r", options=options, **_ANY_TAGS)
         except av.FFmpegError:
             raise failure(name, "it is not a video file, or its header is damaged") from None
         with container:
