@@ -1,5 +1,11 @@
 """Workers, forks, threads, interruptions and the kernel cache."""
 
+import ast
+import dis
+import inspect
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -91,3 +97,40 @@ def test_the_call_after_a_failure_inside_dali_is_right(lowering, always_pipeline
         with pytest.raises((RuntimeError, TypeError, ValueError)):
             compose(first)
     assert torch.equal(compose(second).cpu(), v2.Pad(1)(255 - second))
+
+
+def code_within(code):
+    yield code
+    for constant in filter(inspect.iscode, code.co_consts):
+        yield from code_within(constant)
+
+
+def blocks_that_clean_up(source):
+    """The lines of each block with a `with`, a `finally` or a handler that takes Ctrl-C too."""
+    for node in ast.walk(ast.parse(source)):
+        caught = {getattr(handler.type, "id", None) for handler in getattr(node, "handlers", ())}
+        takes_ctrl_c = caught & {"BaseException", "KeyboardInterrupt"}
+        if type(node) is ast.With or getattr(node, "finalbody", None) or takes_ctrl_c:
+            yield range(node.lineno, node.body[-1].end_lineno + 1)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="the fault came with Python 3.12")
+def test_ctrl_c_in_a_loop_cannot_skip_a_clean_up():
+    """Python can leave a loop's jump back out of its block's handler, and then a lock stays held.
+
+    The cure is to move the loop into a function or a generator.
+    """
+    unhandled = []
+    for path in Path(dalivision.__file__).parent.rglob("*.py"):
+        source = path.read_text()
+        blocks = list(blocks_that_clean_up(source))
+        for code in map(dis.Bytecode, code_within(compile(source, path, "exec"))):
+            lines = {line for block in blocks if block.start > code.first_line for line in block}
+            handled = {at for entry in code.exception_entries for at in range(entry.start, entry.end)}
+            unhandled += [
+                f"{path.name}:{jump.positions.lineno}"
+                for jump in code
+                if jump.opname == "JUMP_BACKWARD" and jump.positions.lineno in lines
+                if jump.argval in handled and jump.offset not in handled
+            ]
+    assert not unhandled

@@ -29,13 +29,17 @@ def backend_for(device: torch.device, settings: Settings) -> Backend:
 def render(pictures: Sequence[Picture], settings: Settings) -> list[object]:
     """What torchvision would return for each picture."""
     with no_fork():
-        results = [_without_computing(picture) for picture in pictures]
-        pending = [picture for picture, result in zip(pictures, results, strict=True) if result is None]
-        tensors = iter(_compute_each(pending, settings) if pending else ())
-        return [
-            as_kind(picture, next(tensors).contiguous()) if result is None else result
-            for picture, result in zip(pictures, results, strict=True)
-        ]
+        return _rendered(pictures, settings)
+
+
+def _rendered(pictures: Sequence[Picture], settings: Settings) -> list[object]:
+    results = [_without_computing(picture) for picture in pictures]
+    pending = [picture for picture, result in zip(pictures, results, strict=True) if result is None]
+    tensors = iter(_compute_each(pending, settings) if pending else ())
+    return [
+        as_kind(picture, next(tensors).contiguous()) if result is None else result
+        for picture, result in zip(pictures, results, strict=True)
+    ]
 
 
 def render_stacked(pictures: Sequence[Picture], settings: Settings) -> torch.Tensor:

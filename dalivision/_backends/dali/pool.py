@@ -135,12 +135,12 @@ def _feed_from_host(pipeline: Pipeline, name: str, batch: Input) -> None:
         pipeline._pipe.SetExternalTLInput(name, TensorListCPU(batch, ""), None, False)
 
 
+# From Python 3.12 on, Ctrl-C in a loop that is written inside a `with` can leave its lock held.
+# So the loops under these locks are generators, which have frames of their own.
 def _take(graph: Graph) -> Pipeline | None:
     with _idle_lock:
-        for index in reversed(range(len(_idle))):
-            if _idle[index][0] == graph:
-                return _idle.pop(index)[1]
-    return None
+        index = next((index for index in reversed(range(len(_idle))) if _idle[index][0] == graph), None)
+        return None if index is None else _idle.pop(index)[1]
 
 
 def _put_back(graph: Graph, pipeline: Pipeline) -> None:
@@ -155,8 +155,8 @@ def release(is_chosen: Callable[[Graph, Pipeline], bool]) -> None:
     """Ends some of the idle pipelines."""
     with no_fork():
         with _idle_lock:
-            released = [entry[1] for entry in _idle if is_chosen(*entry)]
-            _idle[:] = [entry for entry in _idle if entry[1] not in released]
+            released = tuple(entry[1] for entry in _idle if is_chosen(*entry))
+            _idle[:] = (entry for entry in _idle if entry[1] not in released)
         for pipeline in released:
             pipeline._shutdown()
 
