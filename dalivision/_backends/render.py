@@ -28,7 +28,7 @@ def backend_for(device: torch.device, settings: Settings) -> Backend:
 
 def render(pictures: Sequence[Picture], settings: Settings) -> list[object]:
     """What torchvision would return for each picture."""
-    with no_fork():
+    with no_fork():  # from Python 3.12 on, Ctrl-C in a loop written here could leave the lock held
         return _rendered(pictures, settings)
 
 

@@ -19,12 +19,12 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 
-def _release(version: str) -> tuple[int, ...]:
+def release_of(version: str) -> tuple[int, ...]:
     return tuple(int(part) for part in version.split(".")[:2])
 
 
 NEWEST_TESTED_TORCHVISION = (0, 29)
-TORCHVISION, PILLOW = _release(torchvision.__version__), _release(PIL.__version__)
+TORCHVISION, PILLOW = release_of(torchvision.__version__), release_of(PIL.__version__)
 MISSING: list[str] = []
 
 

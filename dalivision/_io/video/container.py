@@ -10,6 +10,7 @@ import av
 import PIL.Image
 from av.video.stream import VideoStream
 
+from ..._base.versions import release_of
 from ..encoded import Name, failure, is_too_large, too_large
 
 Source = str | bytes  # a file's path, or its contents
@@ -18,7 +19,7 @@ _FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,ivf"
 _MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"moof", b"free", b"wide", b"skip")
 _MATROSKA = b"\x1a\x45\xdf\xa3"
 # An older PyAV refuses a file whose tags are not UTF-8. From 19 on, it takes them and has no such argument.
-_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if release_of(av.__version__) < (19,) else {}
 
 
 @contextlib.contextmanager
