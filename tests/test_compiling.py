@@ -4,9 +4,12 @@ import contextlib
 import io
 import logging
 import os
+import re
 import shutil
 import signal
+import subprocess
 import threading
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -20,6 +23,7 @@ from dalivision._cli import compile
 from dalivision._cli.main import main
 
 from .inputs import photos
+from .oracle import ONE_LEVEL, assert_parity
 from .scenarios import run, run_forked
 
 NOTICE, INVERT = "dalivision is compiling kernels", dalivision.Compose([v2.RandomInvert(1)])
@@ -86,6 +90,17 @@ def test_what_another_user_could_have_written_is_not_loaded(part, tmp_path, monk
     assert store.read("kernel") is None
 
 
+def test_a_group_writable_store_gets_a_cure_that_works(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("DALIVISION_CACHE_DIR", str(tmp_path))
+    store.write("kernel", b"code")
+    subprocess.run(["chmod", "-R", "g+rwXs", tmp_path], check=True)  # as fsGroup does
+    store.write("other", b"code")
+    assert store.read("kernel") is None
+    assert "outside all volumes" in caplog.text
+    subprocess.run([*re.search("`(chmod.*?)`", caplog.text)[1].split(), tmp_path], check=True)
+    assert store.read("kernel") == b"code"
+
+
 def test_an_edited_kernel_is_not_taken_from_the_store(tmp_path, monkeypatch):
     fingerprint, description = store._fingerprint.__wrapped__, processor.description()
     before, copy = (
@@ -119,6 +134,31 @@ def test_ctrl_c_while_compiling_loses_nothing(tmp_path):
     assert run_forked(interrupt_each_compilation, tmp_path) == (3, True)
 
 
+def alarms_while_loading(delay):
+    def ring(*arguments):
+        raise TimeoutError
+
+    compose, count = dalivision.Compose([v2.ColorJitter(0.4, 0.4), v2.RandomRotation(9), v2.Resize(9)]), 0
+    signal.signal(signal.SIGALRM, ring)
+    load = jit._load
+    with mock.patch.object(
+        jit, "_load", lambda name: (signal.setitimer(0, delay), load(name), time.sleep(delay))[1]
+    ):
+        for _ in range(8):
+            try:
+                compose(photos(1))
+            except TimeoutError:
+                count += 1
+    signal.signal(signal.SIGALRM, signal.SIG_IGN)
+    assert_parity(compose.transforms, photos(1), bound=ONE_LEVEL)
+    return count
+
+
+@pytest.mark.parametrize("delay", [0.0005, 0.002, 0.005])
+def test_any_signal_handler_may_raise_while_kernels_are_loaded(delay):
+    assert run_forked(alarms_while_loading, delay) == 8
+
+
 def compile_what_inverting_needs():
     names = ("solarize-uint8", "gather-uint8", "interpreter")
     few = [
@@ -149,4 +189,4 @@ def test_the_command_refuses_an_unknown_level_and_an_unwritable_folder(monkeypat
     monkeypatch.setattr(processor, "description", lambda: (triple, lowest, ""))
     with contextlib.redirect_stderr(io.StringIO()) as said:
         assert [main(["compile", "--level", level]) for level in ("v9", lowest)] == [2, 1]
-    assert "cannot keep kernels in '/proc/nowhere'" in said.getvalue()
+    assert "cannot keep its kernels in '/proc/nowhere'" in said.getvalue()

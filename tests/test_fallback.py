@@ -3,6 +3,7 @@
 import random
 
 import numpy as np
+import PIL.Image
 import pytest
 import torch
 from torchvision import transforms as v1
@@ -14,7 +15,7 @@ import dalivision
 
 from .catalogue import MEAN, STD
 from .inputs import as_pil, detection_sample, if_present, noise, photo, photos
-from .oracle import EACH_LOWERING, assert_batch_ends_as_the_loop, assert_parity, random_state
+from .oracle import EACH_LOWERING, assert_batch_ends_as_the_loop, assert_parity, assert_same, random_state
 
 
 class Brighter(v2.RandomHorizontalFlip):
@@ -38,6 +39,7 @@ def patched():
     return transform
 
 
+UPSIDE_DOWN = photo().permute(1, 2, 0).numpy()[::-1]
 FALLBACKS = {
     "cannot see into": (lambda x: x + torch.randint(2, ()).byte(), photo()),
     "see into": (v1.Lambda(lambda x: x // 2), photo()),
@@ -66,9 +68,7 @@ def test_a_fallback_gives_torchvisions_result_and_is_reported(reason):
     plan = dalivision.Compose([transform]).explain(value)
     assert reason.lower() in " ".join(str(plan).lower().split())
     (row,) = plan.rows
-    cause, cure = row.note.split("; ")
-    assert reason.lower() in cause.lower()
-    assert cure in str(refusal.value)
+    assert reason.lower() in row.note.lower()
 
 
 @pytest.mark.parametrize("lowering", EACH_LOWERING)
@@ -207,9 +207,33 @@ def test_looking_leaves_the_input_and_the_generators_alone(method):
     assert torch.equal(image, before[2])
 
 
-def test_explain_advises_moving_only_what_is_in_the_middle():
-    rows = dalivision.Compose([abs, v2.GaussianBlur(3), abs, v2.GaussianBlur(3), abs]).explain(photo()).rows
-    assert ["either end" in row.note for row in rows] == [False, False, True, False, False]
+@pytest.mark.parametrize(
+    ("recipe", "value"),
+    [
+        ([v2.ToDtype(torch.float32)], photo().to(torch.uint16)),
+        ([v2.Resize(9)], PIL.Image.new("I;16", (20, 20), 999)),
+        ([v2.Resize(30), lambda x: v2.functional.pad(x, 9), v2.RandomCrop(20)], photo()),
+        *(([transform], value) for transform, value in FALLBACKS.values()),
+    ],
+)
+def test_explain_gives_no_advice_that_would_change_the_result(recipe, value):
+    (note,) = (row.note for row in dalivision.Compose(recipe, strict=True).explain(value).rows if row.note)
+    assert "; " not in note
+    assert note.count(". ") == 0
+
+
+@pytest.mark.parametrize(
+    ("advice", "before", "after"),
+    [
+        ("set it to True", (v2.Resize(9, antialias=False), as_pil(photo())), (v2.Resize(9), as_pil(photo()))),
+        ("pass its copy()", (v1.ToPILImage(), UPSIDE_DOWN), (v1.ToPILImage(), UPSIDE_DOWN.copy())),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Anti-alias")
+def test_advice_ends_the_fallback_and_keeps_the_result(advice, before, after):
+    with pytest.raises(dalivision.UnsupportedTransform, match=advice):
+        dalivision.Compose(before[:1], strict=True)(before[1])
+    assert_same(dalivision.Compose(after[:1], strict=True)(after[1]), before[0](before[1]))
 
 
 def test_explain_escapes_names_in_html():

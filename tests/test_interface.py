@@ -1,6 +1,7 @@
 """The public names, pickles, and the company that a Compose may be called in."""
 
 import doctest
+import importlib
 import inspect
 import io
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ from pathlib import Path
 import PIL.Image
 import pytest
 import torch
-import torchvision.transforms
+from torchvision import transforms as v1
 from torchvision.transforms import InterpolationMode as Mode
 from torchvision.transforms import v2
 
@@ -60,17 +61,47 @@ def test_each_public_name_has_an_example_that_runs(thing):
 
 
 def test_import_swaps():
-    import dalivision.transforms.functional
-    import dalivision.transforms.v2.functional
-
-    for ours, theirs in ((dalivision.transforms, torchvision.transforms), (dalivision.transforms.v2, v2)):
+    ours = dalivision.transforms
+    for mirror, theirs in ((ours, v1), (ours.v2, v2), (ours.transforms, v1.transforms)):
         different = {
             name
             for name in dir(theirs)
-            if name[0] != "_" and getattr(ours, name) is not getattr(theirs, name)
+            if name[0] != "_" and getattr(mirror, name) is not getattr(theirs, name)
         }
-        assert different - {"v2"} == {"Compose"}
-        assert ours.Compose is dalivision.Compose
+        assert different - {"v2", "transforms"} == {"Compose"}
+        assert mirror.Compose is dalivision.Compose
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "from {}.transforms import transforms as x; x = x.Compose",
+        "from {}.transforms.transforms import Compose as x",
+        "from {}.transforms.transforms import *; x = Compose",
+        "from {}.transforms.transforms import _setup_size as x",
+        "from {}.transforms.v2._container import Compose as x",
+        "from {}.transforms import v2; x = v2._container.Compose",
+        "from {}.transforms import v2; x = v2._utils",
+        "from {}.transforms.v2._utils import query_size as x",
+        "from {}.transforms import _transforms_video as x",
+        "from {}.transforms._functional_video import crop as x",
+        "import {}.transforms.functional as x",
+        "import {}.transforms.v2.functional._geometry as x",
+        "from {}.transforms.autoaugment import RandAugment as x",
+    ],
+)
+@pytest.mark.filterwarnings("ignore:The 'torchvision.transforms._.*_video' module is deprecated")
+def test_any_import_can_be_swapped(statement):
+    ours, theirs = {}, {}
+    exec(statement.format("dalivision"), ours)
+    exec(statement.format("torchvision"), theirs)
+    assert ours["x"] is (dalivision.Compose if "Compose" in statement else theirs["x"])
+
+
+def test_what_torchvision_lacks_we_lack():
+    assert not hasattr(dalivision.transforms.v2, "_nothing")
+    with pytest.raises(ModuleNotFoundError, match=r"dalivision\.transforms\.nothing"):
+        importlib.import_module("dalivision.transforms.nothing")
 
 
 def test_repr_is_torchvisions():
@@ -165,7 +196,7 @@ def test_another_default_dtype():
             v2.RandomResizedCrop(40),
             v2.RandomCrop(30),
             v2.RandomErasing(),
-            torchvision.transforms.ToTensor(),
+            v1.ToTensor(),
         ]
         for seed in range(5):
             assert assert_parity(recipe, as_pil(photo()), seed=seed).dtype is torch.float64

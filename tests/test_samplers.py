@@ -6,9 +6,13 @@ import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
+import dalivision
 from dalivision._ir.columns import Column, Scope, Table
 from dalivision._translate import bulk, samplers
 from dalivision._translate.draws import Draws
+
+from .inputs import photos
+from .oracle import ONE_LEVEL, assert_close
 
 DRAWS = 100_000
 # In the last few, most attempts fail, or a crop has no room to move.
@@ -102,3 +106,42 @@ def test_a_chance_is_compared_in_float32(sampler, expected):
         program.run(table, torch.Generator().manual_seed(0))
         assert table[flag].tolist() == [expected]
         assert sampler.function(Draws(torch.Generator().manual_seed(0)), chance) == (expected,)
+
+
+def generator_with_next(word):
+    """Mersenne Twister tempers each word of its state on the way out, so the state gets the inverse."""
+    for shift, mask in ((-18, 2**32 - 1), (15, 0xEFC60000), (7, 0x9D2C5680), (-11, 2**32 - 1)):
+        tempered = word
+        for _ in range(5):
+            word = tempered ^ (word << shift if shift > 0 else word >> -shift) & mask
+    generator = torch.Generator().manual_seed(0)
+    torch.rand(1, generator=generator)
+    state = generator.get_state()
+    state.numpy()[24:].view(np.uint64)[1] = word  # after the seed, two counters and a flag
+    return generator.set_state(state)
+
+
+@pytest.mark.parametrize("word", [0, 2**24 - 1])
+@pytest.mark.parametrize(
+    "transform", [v2.ColorJitter(hue=(0.25, 0.5)), v2.GaussianBlur(9, (1, 2)), v2.RandomRotation((100, 200))]
+)
+def test_a_draw_at_its_bound_is_torchs(transform, word):
+    assert torch.rand(1, generator=generator_with_next(word)) == word / 2**24
+    images, generator = photos(4, 20, 20), generator_with_next(word)
+    if type(transform) is v2.ColorJitter:  # its order takes three words first
+        state = generator.get_state()
+        words = state.numpy()[24:].view(np.uint64)
+        words[4] = words[1]
+        generator.set_state(state)
+    torch.set_rng_state(generator.get_state())
+    expected = torch.stack([transform(image) for image in images])
+    assert_close(dalivision.Compose([transform]).batch(images, generator=generator), expected, ONE_LEVEL)
+
+
+@pytest.mark.parametrize("cls", [v1.RandomInvert, v2.RandomInvert, v1.RandomVerticalFlip, v1.RandomEqualize])
+def test_a_draw_just_below_p_goes_as_in_torchvision(cls):
+    word, images = int(np.float32(0.7) * 2**24), photos(4, 20, 20)  # as a float32, 0.7 is a little less
+    torch.set_rng_state(generator_with_next(word).get_state())
+    expected, compose = cls(0.7)(images[0]), dalivision.Compose([cls(0.7)])
+    assert torch.equal(compose(images[0], generator=generator_with_next(word)), expected)
+    assert torch.equal(compose.batch(images, generator=generator_with_next(word))[0], expected)

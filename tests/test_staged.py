@@ -213,9 +213,17 @@ def test_a_plan_keeps_no_sample_alive():
 def test_another_way_of_drawing_is_noticed(in_turn, monkeypatch):
     words = bulk._words
     monkeypatch.setattr(bulk, "_words", lambda state, count: words(state, count + 2)[1:])
-    monkeypatch.setattr(bulk, "_rounds_once", bulk._rounds_once.__wrapped__)
+    monkeypatch.setattr(bulk, "_rounding", bulk._rounding.__wrapped__)
     assert_batch_ends_as_the_loop(Compose(CROP), ragged(), 0)
     assert in_turn
+
+
+def test_another_way_of_shuffling_is_noticed(monkeypatch):
+    shuffle = torch.randperm
+    monkeypatch.setattr(
+        torch, "randperm", lambda count, generator: shuffle(count, generator=generator).flip(0)
+    )
+    assert bulk._rounding.__wrapped__() is None
 
 
 def test_words_that_another_thread_takes_meanwhile_are_not_used(in_turn, monkeypatch):

@@ -1,6 +1,7 @@
 """What timm and open_clip build runs natively, to the same bits and the same states of the generators."""
 
 import copy
+import importlib
 import sys
 
 import PIL.Image
@@ -169,3 +170,12 @@ def test_a_compose_stands_for_its_list_unless_it_may_do_more():
     for compose in (v1.Compose, v2.Compose, dalivision.Compose):
         assert dalivision.Compose(compose(recipe)).transforms is recipe
     assert dalivision.Compose(Twice(recipe))(photo()).shape == (3, 101, 135)
+
+
+def test_a_file_has_the_digest_of_its_module(tmp_path, monkeypatch):
+    """One release's file lacks its last newline."""
+    (tmp_path / "unended.py").write_text("x = 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(releases.CHECKED, "unended", releases.digest_of("x = 1"))
+    importlib.import_module("unended")
+    assert releases.is_checked("unended")

@@ -11,7 +11,7 @@ from torchvision.transforms import v2
 import dalivision
 from dalivision import Decode, Views
 
-from .inputs import as_pil, detection_sample, photo
+from .inputs import as_pil, detection_sample, photo, photos
 from .oracle import (
     EACH_LOWERING,
     LOWERINGS,
@@ -87,3 +87,15 @@ def test_what_views_cannot_take_is_refused():
                 call(sample)
     with pytest.raises(ValueError, match="at least one"):
         Views([])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("view", [v2.CenterCrop(8), v2.Identity(), v2.Normalize([0.5], [0.25])])
+def test_views_of_any_dtype(dtype, view):
+    recipe = [v2.ToDtype(dtype, scale=True), dalivision.Views([view, v2.Identity()])]
+    assert_parity(recipe, photo())
+    assert_batch_ends_as_the_loop(dalivision.Compose(recipe), photos(4), 0)
+    assert_parity([recipe[0], v2.UniformTemporalSubsample(2), recipe[1]], photos(4))
+    assert_same(
+        dalivision.Compose(recipe).batch([photo()] * 2), default_collate([v2.Compose(recipe)(photo())] * 2)
+    )

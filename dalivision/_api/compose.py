@@ -1,14 +1,17 @@
 """The public Compose."""
 
+import sys
+import traceback
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import PIL.Image
 import torch
 
-from .._base.options import Options, Transform, changed_options, resolve, set_options
+from .._base.options import Options, Settings, Transform, changed_options, resolve, set_options
 from .._translate.draws import Draws
 from .._translate.fallback import Fallback
+from .._translate.patches import ENTRY_POINTS, patch_of
 from .._translate.registry import translates
 from .._translate.tracer import Tracer
 from .batch import draw
@@ -38,6 +41,12 @@ class Compose(torch.nn.Module, Options):
 
     __module__ = "dalivision"  # pickles then hold no private name
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Compose":
+        # v1's Compose is no module, so its subclasses may set attributes first, or never call `__init__`.
+        self = super().__new__(cls)
+        torch.nn.Module.__init__(self)
+        return self
+
     def __init__(
         self,
         transforms: Sequence[Transform] | Transform,
@@ -48,15 +57,15 @@ class Compose(torch.nn.Module, Options):
         operators: str = "auto",
         strict: bool = False,
     ) -> None:
-        super().__init__()
         self.transforms = list_of(transforms)
         set_options(self, device, num_threads, batch_size, operators, strict)
 
     @torch.compiler.disable
-    def forward(self, *inputs: object, generator: torch.Generator | None = None) -> Any:
+    def forward(self, *inputs: object, img: object = None, generator: torch.Generator | None = None) -> Any:
         """Transforms one sample with one draw, which all its frames, masks and boxes share.
 
         Args:
+            img: v1's name for the one input.
             generator: what to draw from, in place of torch's global generator.
 
         Example:
@@ -64,7 +73,9 @@ class Compose(torch.nn.Module, Options):
             >>> t(torch.tensor([[[1.0, 2.0]]]), "label")
             (tensor([[[2., 1.]]]), 'label')
         """
-        return run_sample(self, *_as_one_value(inputs), generator)
+        if img is not None and inputs:
+            raise TypeError("Compose got its input twice: by position, and as img=")
+        return run_sample(self, *_as_one_value(inputs if img is None else (img,)), generator)
 
     @torch.compiler.disable
     def batch(
@@ -83,7 +94,8 @@ class Compose(torch.nn.Module, Options):
             >>> images.shape, labels
             (torch.Size([2, 3, 16, 16]), tensor([4, 9]))
         """
-        drawn = draw(self.transforms, samples, resolve(self), Draws(generator))
+        transforms, settings = recipe_of(self)
+        drawn = draw(transforms, samples, settings, Draws(generator))
         return drawn.collated() if collate else drawn.each()
 
     def explain(self, *inputs: object) -> Explanation:
@@ -97,7 +109,7 @@ class Compose(torch.nn.Module, Options):
             >>> "resize+crop" in str(t.explain(torch.rand(3, 48, 64)))
             True
         """
-        return explain(self.transforms, *_as_one_value(inputs), resolve(self))
+        return explain(*recipe_of(self), *_as_one_value(inputs))
 
     def preview(self, *inputs: object, n: int = 8) -> PIL.Image.Image:
         """A contact sheet of the input and `n` draws, with Normalize undone and annotations drawn.
@@ -108,13 +120,36 @@ class Compose(torch.nn.Module, Options):
             >>> dalivision.Compose([v2.RandomRotation(30)]).preview(torch.rand(3, 48, 64), n=4).mode
             'RGB'
         """
-        return preview(self.transforms, *_as_one_value(inputs), resolve(self), n)
+        return preview(*recipe_of(self), *_as_one_value(inputs), n)
 
     def extra_repr(self) -> str:
         lines = [f"    {transform}" for transform in self.transforms]
         if options := changed_options(self):
             lines.append("    " + ", ".join(f"{name}={value!r}" for name, value in options.items()))
         return "\n".join(lines)
+
+
+def recipe_of(transform: Transform) -> tuple[Sequence[Transform], Settings]:
+    """The list that a call of the transform comes to, and the settings that it runs with.
+
+    That is a Compose's own list, unless a hook or a subclass's code would run too. Such a Compose is called
+    like any other callable, and applies its options itself.
+    """
+    if not isinstance(transform, Compose):
+        return [transform], resolve(Compose([transform]))
+    if patch_of(transform, Compose) and not _is_being_called(transform):
+        return [transform], resolve(transform)._replace(device=None, strict=False)
+    return transform.transforms, resolve(transform)
+
+
+def _is_being_called(compose: Compose) -> bool:
+    """A `forward` of its own that calls `self.batch` means the list, and not itself again."""
+    return any(
+        frame.f_code.co_name in ENTRY_POINTS
+        and frame.f_code.co_argcount
+        and frame.f_locals.get(frame.f_code.co_varnames[0]) is compose
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )
 
 
 def _as_one_value(inputs: tuple[object, ...]) -> tuple[object, bool]:

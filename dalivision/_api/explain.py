@@ -40,8 +40,6 @@ class _Row:
     runs_in: str = ""
     note: str = ""
     masks: str = ""  # where they run
-    is_native: bool = False
-    is_foreign: bool = False
 
     @property
     def notes(self) -> str:
@@ -104,11 +102,11 @@ class _Notes:
         else:
             tensors = (x for x in tree_leaves(sample.value()) if isinstance(x, Picture | torch.Tensor))
             device = settings.device or next((x.device for x in tensors if x.device.type == "cuda"), CPU)
-            self.rows.append(_Row(describe(transform), backend_for(device, settings).name, is_native=True))
+            self.rows.append(_Row(describe(transform), backend_for(device, settings).name))
 
     def fell_back(self, fallback: Fallback) -> None:
         reason, row = fallback.reason, self.rows[-1]
-        row.runs_in, row.is_native, row.is_foreign = fallback.place, False, fallback.is_foreign
+        row.runs_in = fallback.place
         row.note = f"{reason[:1].upper()}{reason[1:]}." + " That is by design." * fallback.by_design
 
     def placed_masks(self, refusal: str | None) -> None:
@@ -127,7 +125,7 @@ class _Notes:
 
 
 def explain(
-    transforms: Sequence[Transform], value: object, is_varargs: bool, settings: Settings
+    transforms: Sequence[Transform], settings: Settings, value: object, is_varargs: bool
 ) -> Explanation:
     notes = _Notes(value, is_varargs, settings)
     with states_kept(Draws().generator):
@@ -136,18 +134,8 @@ def explain(
         np.random.seed(0)
         notes.tracer.trace(transforms)
     notes.note_runs(notes.tracer.sample.pictures())
-    _advise_moving(notes.rows)
     batching = _describe_batching(transforms, copied(value), settings, notes.last_computed)
     return Explanation(_describe_value(value), notes.rows, notes.runs, batching)
-
-
-def _advise_moving(rows: Sequence[_Row]) -> None:
-    """Foreign code cuts a run in two only if it stands between native transforms."""
-    native = [place for place, row in enumerate(rows) if row.is_native]
-    for row in rows[native[0] : native[-1]] if native else ():
-        row.note += (
-            " Or move it to either end of the list, so that the steps around it fuse." * row.is_foreign
-        )
 
 
 def _describe_batching(

@@ -14,7 +14,7 @@ from .._io.decode import Decode
 from .._translate.batch import Batch
 from .._translate.draws import Draws
 from .._translate.eager import Eager
-from .._translate.registry import RULES, is_altered
+from .._translate.registry import RULES, rule_of
 from .._translate.sample import Sample
 from .._translate.worth import gains_nothing
 
@@ -24,7 +24,7 @@ _IMAGES = (PIL.Image.Image, torch.Tensor)
 def list_of(given: Any) -> Sequence[Transform]:
     """The checked list. A Compose stands for its own, unless it may do more than run that."""
     if isinstance(given, v1.Compose | v2.Compose | Options) and callable(given):
-        given = given.transforms if type(given) in RULES and not is_altered(given) else [given]
+        given = given.transforms if rule_of(given) else [given]
     check_transforms(given)
     return given
 
@@ -46,14 +46,16 @@ def check_transforms(transforms: object) -> None:
 def run_sample(
     options: Options, value: object, is_varargs: bool = False, generator: torch.Generator | None = None
 ) -> Any:
-    is_plain = (
-        generator is None and options.device is None and options.operators == "auto" and not options.strict
-    )
-    if is_plain and isinstance(value, _IMAGES) and gains_nothing(options.transforms):
+    settings = resolve(options)
+    if (
+        generator is None
+        and settings.may_skip_runs
+        and isinstance(value, _IMAGES)
+        and gains_nothing(options.transforms)
+    ):
         for transform in options.transforms:
             value = transform(value)
         return value
-    settings = resolve(options)
     tracer = Eager(Sample(value, settings.device, is_varargs), Batch(settings, Draws(generator)))
     tracer.trace(options.transforms)  # draw, and translate into steps
     return tracer.finish()  # fuse, lower and run

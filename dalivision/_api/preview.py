@@ -15,7 +15,7 @@ from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional
 
 from .._base import versions
-from .._base.options import Settings, Transform
+from .._base.options import Options, Settings, Transform
 from .._base.randomness import states_kept
 from .._io.decode import Decode
 from .._io.frames import copied
@@ -25,6 +25,7 @@ from .._translate.batch import Batch
 from .._translate.draws import Draws
 from .._translate.eager import Eager
 from .._translate.fallback import Fallback
+from .._translate.registry import rule_of, walk
 from .._translate.sample import Sample
 from .annotations import annotated
 
@@ -43,9 +44,13 @@ class _Seen(list[Transform]):
     """The transforms that a sample went through."""
 
     objects: torch.Tensor | None = None  # the numbers of the boxes that are left, once some may be gone
+    is_guessed = False  # whether it lists transforms that may not have run
 
     def entered(self, transform: Transform, sample: Sample) -> None:
         self.append(transform)
+        if isinstance(transform, Options) and not rule_of(transform):  # a Compose with code of its own
+            self.extend(walk(transform.transforms))
+            self.is_guessed = True
         boxes = [x for x in tree_leaves(sample.value()) if isinstance(x, tv_tensors.BoundingBoxes)]
         if isinstance(transform, v2.SanitizeBoundingBoxes) and boxes:
             limits = {"min_size": transform.min_size, "min_area": transform.min_area}
@@ -64,7 +69,7 @@ class _Seen(list[Transform]):
 
 
 def preview(
-    transforms: Sequence[Transform], value: object, is_varargs: bool, settings: Settings, n: int
+    transforms: Sequence[Transform], settings: Settings, value: object, is_varargs: bool, n: int
 ) -> PIL.Image.Image:
     if isinstance(n, bool) or not isinstance(n, int) or n < 1:
         raise ValueError(f"n must be a whole number of draws, at least 1, not {n!r}")
@@ -112,13 +117,14 @@ def _images(leaves: list[Any]) -> list[Any]:
     )
 
 
-def _as_rgb_frames(image: Any, seen: Sequence[Any]) -> Iterator[torch.Tensor]:
+def _as_rgb_frames(image: Any, seen: _Seen) -> Iterator[torch.Tensor]:
     if isinstance(image, PIL.Image.Image):
         image = image.convert("RGB")
     frames = functional.to_image(image).as_subclass(torch.Tensor).detach().cpu()
     if frames.shape[-1] == 3 and frames.shape[-3] > 4:  # a callable has made it HWC
         frames = frames.movedim(-1, -3)
-    for transform in reversed(seen):
+    transform: Any
+    for transform in () if seen.is_guessed and frames.min() >= 0 else reversed(seen):
         if isinstance(transform, versions.VideoClassification):
             frames = frames.transpose(-4, -3)
         if isinstance(transform, _NORMALIZERS) and frames.is_floating_point():

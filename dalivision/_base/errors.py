@@ -29,7 +29,7 @@ class UnsupportedTransform(Exception):
 class Declined(Exception):
     """A translation does not cover this case, so torchvision takes it over. No other exception does that.
 
-    Users read the reason. Where they could avoid the fallback, it goes on to say how, after a semicolon.
+    Users read the reason. After a semicolon it may give advice, but only such as keeps the result.
     """
 
 

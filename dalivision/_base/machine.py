@@ -18,18 +18,31 @@ def memory() -> float:
     return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *(each[0] for each in limits)])
 
 
-@functools.cache
-def cores() -> int:
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quotas = [*_settings("", "cpu.max"), *_settings("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
-    return min([count, *(math.ceil(quota / period) for quota, period in quotas)])
+def cores(process: int = 0) -> int:
+    """Those that this process, or another in its container, may use. Its affinity may change at any time."""
+    count = len(os.sched_getaffinity(process)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([count, *_quotas()])
 
 
-@functools.cache
 def cores_of_rank() -> int:
     """This rank's share where torchrun has set OMP_NUM_THREADS to 1, and otherwise 1."""
+    share = _share_of_launcher()
+    return min(share, cores()) if share > 1 else 1
+
+
+@functools.cache
+def _share_of_launcher() -> int:
+    """The launcher's cores count, since a rank may have been bound to its share of them already."""
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return max(cores() // ranks, 1) if ranks > 1 and os.environ.get("OMP_NUM_THREADS") == "1" else 1
+    if ranks == 1 or os.environ.get("OMP_NUM_THREADS") != "1":
+        return 1
+    return max(cores(os.getppid()), cores()) // ranks
+
+
+@functools.cache
+def _quotas() -> list[int]:
+    quotas = [*_settings("", "cpu.max"), *_settings("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
+    return [math.ceil(quota / period) for quota, period in quotas]
 
 
 def _settings(controller: str, *names: str) -> Iterator[list[int]]:

@@ -1,7 +1,10 @@
 """The options of a Compose: checked when it is made, and resolved at each call."""
 
+import dis
+import functools
+import inspect
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -55,26 +58,46 @@ def set_options(
         raise ValueError(f"operators must be 'auto' or 'builtin', not {operators!r}")
     if not isinstance(strict, bool):
         raise TypeError(f"strict must be True or False, not {strict!r}")
-    holder.device = _parse_device(device)
-    holder.num_threads = parse_count("num_threads", num_threads)
-    holder.batch_size = parse_count("batch_size", batch_size)
-    holder.operators, holder.strict = operators, strict
-    if (holder.num_threads or 0) > _MAX_THREADS:
+    threads, batch_limit = parse_count("num_threads", num_threads), parse_count("batch_size", batch_size)
+    if (threads or 0) > _MAX_THREADS:
         raise ValueError(f"num_threads must be at most {_MAX_THREADS}, not {num_threads}")
+    values = (_parse_device(device), threads, batch_limit, operators, strict)
+    vars(holder).update(zip(_attribute_names(type(holder)), values, strict=True))
 
 
 def changed_options(holder: Options) -> dict[str, object]:
-    return {
-        name: getattr(holder, name) for name, default in DEFAULTS.items() if getattr(holder, name) != default
-    }
+    pairs = zip(DEFAULTS.items(), _values(holder), strict=True)
+    return {name: value for (name, default), value in pairs if value != default}
 
 
-def resolve(options: Options) -> Settings:
-    device = None if options.device is None else _present(torch.device(options.device))
-    threads = options.num_threads or torch.get_num_threads()
-    if threads == 1 and options.num_threads is None and get_worker_info() is None:
-        threads = machine.cores_of_rank()
-    return Settings(device, threads, options.batch_size, options.operators == "builtin", options.strict)
+def resolve(holder: Options) -> Settings:
+    device, threads, batch_size, operators, strict = _values(holder)
+    present = None if device is None else _present(torch.device(device))
+    return Settings(present, threads or _default_threads(), batch_size, operators == "builtin", strict)
+
+
+def _default_threads() -> int:
+    if (threads := torch.get_num_threads()) > 1:
+        return min(threads, machine.cores())  # torch knows nothing of a container's quota
+    return machine.cores_of_rank() if get_worker_info() is None else 1
+
+
+def _values(holder: Options) -> Iterator[Any]:
+    """A subclass that never calls our `__init__` has the defaults."""
+    return map(vars(holder).get, _attribute_names(type(holder)), DEFAULTS.values())
+
+
+@functools.cache
+def _attribute_names(cls: type) -> list[str]:
+    """Where the options are kept. A subclass that was written for torchvision may have its own `device`."""
+    bases = [base for base in cls.__mro__ if base.__module__.split(".")[0] not in ("dalivision", "torch")]
+    members = [pair for base in bases for pair in vars(base).items()]
+    functions = [inspect.unwrap(value) for _, value in members if inspect.isfunction(value)]
+    code = [
+        each for function in filter(inspect.isfunction, functions) for each in dis.get_instructions(function)
+    ]
+    taken = {name for name, _ in members} | {each.argval for each in code if each.opname == "STORE_ATTR"}
+    return [f"_option_{name}" if name in taken else name for name in DEFAULTS]
 
 
 def parse_count(name: str, count: object) -> int | None:

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
 from .forks import no_fork
@@ -70,6 +71,29 @@ def map_on_threads(function: Callable[[Item], Result], items: Sequence[Item], th
         results.clear()
         raise errors.pop(min(errors))
     return results
+
+
+def shielded(function: Callable[[], Result]) -> Result:
+    """Calls `function` where no signal handler can interrupt it. A handler's exception is raised afterwards.
+
+    Handlers run on the main thread alone, so from there the call moves to another. No fork happens
+    meanwhile, so `function` must not ask for `no_fork`.
+    """
+    outcome: Future[Result] = Future()
+
+    def work() -> None:
+        try:
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    with no_fork():
+        if threading.current_thread() is not threading.main_thread() or not _started(work):
+            return function()
+        try:
+            return outcome.result()
+        finally:
+            outcome.exception()  # this waits too
 
 
 def _started(work: Callable[[], None]) -> threading.Thread | None:

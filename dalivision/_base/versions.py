@@ -54,6 +54,7 @@ def _expect(transform: object, *names: str) -> None:
 _GEOMETRY = "transforms.v2.functional._geometry"
 must_return_subclass = _private("tv_tensors._torch_function_helpers", "_must_return_subclass")
 fill_for_type = _private("transforms.v2._utils", "_get_fill")
+is_pure_tensor = _private("transforms.v2._utils", "is_pure_tensor")
 KERNEL_REGISTRY = _private("transforms.v2.functional._utils", "_KERNEL_REGISTRY")
 check_interpolation = _private(_GEOMETRY, "_check_interpolation")
 parse_crop_size = _private(_GEOMETRY, "_center_crop_parse_output_size")

@@ -34,17 +34,17 @@ def run(level: str | None) -> int:
     try:
         store.writable_folder()
     except OSError as error:
-        return _fail(error.strerror or str(error))
+        return _fail(error)
     kernels = every_kernel()
     _build_all(len(kernels))
     if not all(store.read(jit.name_of(kernel, *variant)) for kernel, variant in kernels):
-        return _fail("some are missing afterwards. Is its disk full?")
+        return _fail(OSError("some are missing afterwards, perhaps because its disk is full"))
     print(f"{len(kernels)} kernels for {level} are in {str(store.root())!r}.")
     return 0
 
 
-def _fail(problem: str) -> int:
-    print(f"dalivision compile: cannot keep kernels in {str(store.root())!r}: {problem}", file=sys.stderr)
+def _fail(error: OSError) -> int:
+    print(f"dalivision {store.problem_with(error)}", file=sys.stderr)
     return 1
 
 

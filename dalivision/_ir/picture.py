@@ -71,7 +71,7 @@ class Picture:
 
     def _take_tensor(self, tensor: torch.Tensor) -> str | None:
         if self.kind not in _TENSOR_KINDS:
-            return f"the input is a {self.kind.__name__}, a subclass of Tensor; pass a Tensor, Image or Video"
+            return f"the input is a {self.kind.__name__}, a subclass of Tensor"
         if self.kind is not torch.Tensor:
             tensor = self.source = tensor.as_subclass(torch.Tensor)
         if reason := _unreadable_reason(tensor):
@@ -80,27 +80,25 @@ class Picture:
             tensor = self.source = tensor.unsqueeze(-3)
         shape = tensor.shape
         if len(shape) < 3:
-            return f"the input's shape is {tuple(shape)}, not (..., C, H, W); give it a channel dim"
+            return f"the input's shape is {tuple(shape)}, not (..., C, H, W)"
         if 0 in shape:
             return "the input has no pixels"
         self.start = Form(shape[-3], shape[-2], shape[-1], tensor.dtype)
         if len(shape) > 3:
             self.lead = tuple(shape[:-3])
         if self.is_mask and tensor.dtype not in _MASK_DTYPES:
-            return f"their dtype is {tensor.dtype}, not bool, uint8, int64 or float32; convert them"
+            return f"their dtype is {tensor.dtype}, not bool, uint8, int64 or float32"
         if tensor.dtype not in PIXEL_DTYPES and not self.is_mask:
-            return (
-                f"the input's dtype is {tensor.dtype}, not uint8 or float32; convert it to one of those first"
-            )
+            return f"the input's dtype is {tensor.dtype}, not uint8 or float32"
         return availability.UNAVAILABLE_REASON
 
     def _take_pil(self, image: PIL.Image.Image) -> str | None:
         self.kind = PIL_IMAGE
         if type(image) is not PIL_IMAGE and not type(image).__module__.startswith("PIL."):
-            return f"the input is a {type(image).__name__}, a subclass of PIL's Image; pass its copy()"
+            return f"the input is a {type(image).__name__}, a subclass of PIL's Image"
         image.load()  # a broken file is reported here, and loading may change the mode or the size
         if image.mode not in _PIL_CHANNELS:
-            return f"the PIL image's mode is {image.mode}, not RGB or L; convert it to one of those first"
+            return f"the PIL image's mode is {image.mode}, not RGB or L"
         self.start = Form(_PIL_CHANNELS[image.mode], image.height, image.width, torch.uint8)
         return availability.UNAVAILABLE_REASON if self.start.values else "the PIL image has no pixels"
 
@@ -232,13 +230,13 @@ class Picture:
 def _unreadable_reason(tensor: torch.Tensor) -> str | None:
     """Why the pixels cannot just be read from the tensor's memory."""
     if tensor.requires_grad and torch.is_grad_enabled():
-        return "the input needs gradients; detach it, or call under torch.no_grad()"
+        return "the input needs gradients"
     if not (tensor.is_cpu or tensor.is_cuda):
-        return f"the input is on the {tensor.device.type} device; move it to the CPU or a CUDA device"
+        return f"the input is on the {tensor.device.type} device"
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
-        return "the input is not a dense tensor; make it one"
+        return "the input is not a dense tensor"
     if torch._C._is_tracing() or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        return "the call is being traced; transform the input before the traced code"
+        return "the call is being traced"
     if torch.autograd.forward_ad._current_level >= 0:
-        return "forward-mode gradients are being computed; transform the input outside dual_level()"
+        return "forward-mode gradients are being computed"
     return None

@@ -1,8 +1,10 @@
 """All the draws of a batch, made by one compiled loop. They leave the generator as a Python loop would."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +18,13 @@ from .draws import Draws
 from .samplers import Sampler
 
 _MOST_ARGUMENTS = 16
+
+
+class Rounding(NamedTuple):
+    """How `uniform_` makes a float from a word, which differs between builds of torch."""
+
+    rounds_once: bool  # the multiplication and the addition are fused
+    wraps: bool  # a value that rounds to the upper bound becomes the lower
 
 
 class DrawProgram:
@@ -70,11 +79,11 @@ class DrawProgram:
         """Puts the draws in the table, and returns the words that they took. The generator does not move."""
         if not self._code:
             return np.empty(0, np.uint32)
-        if (rounds_once := _rounds_once()) is None:
+        if (rounding := _rounding()) is None:
             raise NotStaged("this build of torch draws in a way that dalivision does not know")
-        return self.run_as(table, generator, rounds_once)
+        return self.run_as(table, generator, rounding)
 
-    def run_as(self, table: Table, generator: torch.Generator, rounds_once: bool) -> np.ndarray:
+    def run_as(self, table: Table, generator: torch.Generator, rounding: Rounding) -> np.ndarray:
         start, count = generator.get_state(), self._most_words * table.count
         words = _words(start, count)
         values = [_exponentials(start, count, *bounds) for bounds in self._log_ranges]
@@ -85,7 +94,7 @@ class DrawProgram:
             count,
             0,
             False,
-            rounds_once,
+            *rounding,
             exponentials.ctypes.data,
             len(rows),
             arguments.ctypes.data,
@@ -124,20 +133,29 @@ def _exponentials(state: torch.Tensor, count: int, low: float, high: float) -> t
 
 
 @functools.cache
-def _rounds_once() -> bool | None:
-    """Whether this build of torch fuses the multiply and add in `uniform_`, or None if neither way agrees.
+def _rounding() -> Rounding | None:
+    """That of this build of torch, or None if it draws in no way that we know.
 
     The probe covers all that the loop assumes about the generator.
     """
     scope, count = Scope(), 64
-    program, wanted = DrawProgram(scope), ((samplers.uniform, (0.3, 1.7)), (samplers.below, (1000,)))
+    coarse = (2.0**23, 2.0**23 + 2)  # a quarter of the draws between these round to the upper bound
+    program, wanted = (
+        DrawProgram(scope),
+        (
+            (samplers.uniform, (0.3, 1.7)),
+            (samplers.uniform, coarse),
+            (samplers.below, (1000,)),
+            (samplers.order, (4,)),
+        ),
+    )
     columns = [column for sampler, arguments in wanted for column in program.add(sampler, arguments)]
     draws = Draws(torch.Generator().manual_seed(0))
     expected = [[x for sampler, args in wanted for x in sampler.function(draws, *args)] for _ in range(count)]
     draws, start = Draws(torch.Generator().manual_seed(0)), torch.Generator().manual_seed(0).get_state()
     if [draws.log_uniform(-1, 1) for _ in range(count)] != _exponentials(start, count, -1, 1).tolist():
         return None
-    for candidate in (True, False):
+    for candidate in map(Rounding._make, itertools.product((True, False), repeat=2)):
         table, generator = Table(count, {}), _copy(start)
         words = program.run_as(table, generator, candidate)
         if table.matrix(columns, np.float64).tolist() == expected and consume(generator, words):

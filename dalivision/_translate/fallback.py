@@ -1,8 +1,8 @@
 """Why a transform runs in torchvision, and how users are told."""
 
+import contextlib
 import json
 import os
-import types
 from typing import NamedTuple
 
 import PIL.Image
@@ -13,12 +13,12 @@ from torchvision.transforms import v2
 
 from .._base.options import Transform
 from .._base.versions import OpticalFlow, add_note, optional_class
-from . import releases
-from .registry import RULES, identity_of, is_altered, is_of_unchecked_release, rule_of
+from .patches import patch_of
+from .registry import RULES, identity_of, is_of_unchecked_release, odd_attribute, registered_rule
 
 
 class Fallback(NamedTuple):
-    """Users read the reason. If they could avoid the fallback, it says how, after a semicolon."""
+    """Users read the reason. After a semicolon it may give advice, but only such as keeps the result."""
 
     reason: str
     by_design: bool = False  # there is nothing to gain, so `strict` accepts it
@@ -27,9 +27,6 @@ class Fallback(NamedTuple):
 
 
 UNPROFITABLE = Fallback("beside a fallback, a native run would cost more than it saves", by_design=True)
-_OPAQUE = Fallback(
-    "it is code that dalivision cannot see into; use a torchvision transform for it", is_foreign=True
-)
 _NOISE = "its time goes into drawing noise, which has to come from torch's generator"
 _NO_PIXELS = "it touches no pixels"
 _ONE_OPERATION = "it is one or two tensor operations already"
@@ -57,32 +54,31 @@ ANNOTATION_UTILITIES: dict[type, str] = dict.fromkeys(
 
 
 def untranslated(transform: Transform) -> Fallback:
-    """For a transform that has no rule, or that was altered."""
-    kind = type(transform)
-    if (
-        kind is types.FunctionType and transform.__module__ not in releases.CHECKED
-    ):  # the short way for a lambda
-        return _OPAQUE
-    if kind in LEFT_TO_TORCHVISION and not is_altered(transform):
-        return Fallback(LEFT_TO_TORCHVISION[kind], by_design=True)
+    """For a transform that `rule_of` has no translator for."""
+    kind, rule = type(transform), registered_rule(transform)
+    if rule or kind in LEFT_TO_TORCHVISION:
+        if patch := patch_of(transform, kind):
+            return Fallback(patch, is_foreign=True)
+        if rule is None:
+            return Fallback(LEFT_TO_TORCHVISION[kind], by_design=True)
+        return Fallback(f"its attribute {odd_attribute(transform, rule)} has an unusual value")
     if is_of_unchecked_release(transform):
         library = identity_of(transform).__module__.split(".")[0]
         reason = f"dalivision has not checked the code of this {library}; use a release that its manual lists"
-    elif rule_of(transform) or kind in LEFT_TO_TORCHVISION:
-        reason = "it has a hook or a replaced method; remove that"
     elif base := next((cls for cls in kind.__mro__ if cls in RULES and cls is not torch.nn.Sequential), None):
-        reason = f"it is a subclass of {base.__name__}, and may override anything; use that class itself"
+        reason = f"it is a subclass of {base.__name__}, and may override anything"
     else:
-        return _OPAQUE
+        reason = "it is code that dalivision cannot see into"
     return Fallback(reason, is_foreign=True)
 
 
 def describe(transform: object) -> str:
     if hasattr(transform, "__qualname__"):
         return transform.__qualname__
-    if type(transform).__repr__ is object.__repr__ or "\n" in repr(transform):
-        return type(transform).__name__
-    return repr(transform)
+    with contextlib.suppress(Exception):  # torchvision never calls a `repr`, so a broken one must do no harm
+        if type(transform).__repr__ is not object.__repr__ and "\n" not in (text := repr(transform)):
+            return text
+    return type(transform).__name__
 
 
 def add_hint(error: TypeError | ValueError, transform: Transform, value: object) -> None:

@@ -29,7 +29,7 @@ from .._ir.picture import Picture
 from . import bulk
 from .draws import Draws, has_usual_defaults
 from .fallback import describe, untranslated
-from .registry import identity_of, is_altered, members, rule_of, walk
+from .registry import identity_of, members, rule_of, walk
 from .sample import Sample
 from .staged import Staged
 from .survey import Fields, fields_of, images_of
@@ -198,8 +198,8 @@ def _values_of(transforms: Iterable[Transform]) -> Hashable:
     """All that the transforms' translation depends on, so that an edit to one takes effect."""
     recipe: list[object] = []
     for transform in transforms:
-        if not rule_of(transform) or is_altered(transform):
-            reason = untranslated(transform).reason.split(";")[0]
+        if not rule_of(transform):
+            reason = untranslated(transform).reason.split("; ")[0]
             raise NotStaged(f"of {describe(transform)}: it runs in torchvision ({reason})")
         own = [(name, _value_of(x)) for name, x in vars(transform).items() if name not in _MODULE_ATTRIBUTES]
         operations = tuple(getattr(type(transform), "_AUGMENTATION_SPACE", {}).items())

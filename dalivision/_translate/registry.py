@@ -1,18 +1,22 @@
-"""Which function translates which class."""
+"""Which function translates which class, and whether it may translate a given transform."""
 
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum
 from typing import Any, NamedTuple, TypeVar
 
+import PIL.Image
 import torch
+from torchvision.transforms import v2
 
 from .._base.options import Transform
 from . import releases
+from .patches import patch_of
 
 # It gets the transform and a `Tracer`.
 Translator = TypeVar("Translator", bound=Callable[[Any, Any], None])
+Check = Callable[[Any], bool]
 
 
 class Api(Enum):
@@ -27,6 +31,7 @@ class Rule(NamedTuple):
     api: Api
     needs_picture: bool  # if the sample has none that can take steps, torchvision gets the transform
     opens_sample: bool  # which loads its PIL images
+    expects: Mapping[str, Check]  # what the translator assumes about the transform's attributes
 
 
 RULES: dict[type, Rule] = {}
@@ -34,16 +39,30 @@ _NAMED_RULES: dict[tuple[str, str], Rule] = {}  # by the module and the name of 
 
 
 def translates(
-    *classes: type, needs_picture: bool = True, opens_sample: bool = True
+    *classes: type, needs_picture: bool = True, opens_sample: bool = True, **expects: Check
 ) -> Callable[[Translator], Translator]:
-    """Registers a translator for exactly these classes: a subclass may override anything."""
+    """Registers a translator for exactly these classes: a subclass may override anything.
+
+    Any other keyword is the name of an attribute, and a check that it has a value which the translator can
+    handle. A transform that fails one, most likely after an edit, is left to torchvision.
+    """
 
     def register(translate: Translator) -> Translator:
         for cls in classes:
-            RULES[cls] = Rule(translate, Api.V1 if is_v1(cls) else Api.V2, needs_picture, opens_sample)
+            checks = acts_on(torch.Tensor, PIL.Image.Image) | expects
+            if not issubclass(cls, v2.Transform):
+                del checks["_transformed_types"]
+            RULES[cls] = Rule(
+                translate, Api.V1 if is_v1(cls) else Api.V2, needs_picture, opens_sample, checks
+            )
         return translate
 
     return register
+
+
+def acts_on(*kinds: object) -> dict[str, Any]:
+    """For `translates`: a v2 class is expected to transform leaves of just these kinds."""
+    return {"_transformed_types": lambda found: found == kinds}
 
 
 def translates_named(*names: str, needs_picture: bool = True) -> Callable[[Translator], Translator]:
@@ -51,10 +70,39 @@ def translates_named(*names: str, needs_picture: bool = True) -> Callable[[Trans
 
     def register(translate: Translator) -> Translator:
         for module, _, name in (each.rpartition(".") for each in names):
-            _NAMED_RULES[module, name] = Rule(translate, Api.V1, needs_picture, opens_sample=True)
+            _NAMED_RULES[module, name] = Rule(translate, Api.V1, needs_picture, True, {})
         return translate
 
     return register
+
+
+def rule_of(transform: Transform) -> Rule | None:
+    """The transform's translator, as long as the transform is still the thing that was translated.
+
+    This is the one place that decides whether a transform is native.
+    """
+    rule = registered_rule(transform)
+    if rule is None or type(transform) is types.FunctionType:
+        return rule
+    return None if patch_of(transform, type(transform)) or odd_attribute(transform, rule) else rule
+
+
+def registered_rule(transform: Transform) -> Rule | None:
+    """The translator of its class, whatever has been done to either since."""
+    if rule := RULES.get(type(transform)):
+        return rule
+    known = identity_of(transform)
+    module, name = known.__module__, known.__qualname__
+    rule = _NAMED_RULES.get((module, name))
+    is_that = rule and releases.is_checked(module) and getattr(sys.modules[module], name, None) is known
+    return rule if is_that else None
+
+
+def odd_attribute(transform: Transform, rule: Rule) -> str | None:
+    for name, check in rule.expects.items():
+        if not check(getattr(transform, name, None)):
+            return name
+    return None
 
 
 def identity_of(transform: Transform) -> Any:
@@ -62,24 +110,9 @@ def identity_of(transform: Transform) -> Any:
     return transform if type(transform) is types.FunctionType else type(transform)
 
 
-def rule_of(transform: Transform) -> Rule | None:
-    if rule := RULES.get(type(transform)):
-        return rule
-    known = identity_of(transform)
-    module, name = known.__module__, known.__qualname__
-    rule = _NAMED_RULES.get((module, name))
-    return (
-        rule
-        if rule and releases.is_checked(module) and getattr(sys.modules[module], name, None) is known
-        else None
-    )
-
-
 def is_of_unchecked_release(transform: Transform) -> bool:
-    known = identity_of(transform)
-    return (known.__module__, known.__qualname__) in _NAMED_RULES and not releases.is_checked(
-        known.__module__
-    )
+    module, name = identity_of(transform).__module__, identity_of(transform).__qualname__
+    return (module, name) in _NAMED_RULES and not releases.is_checked(module)
 
 
 def members(transform: Transform) -> Iterable[Transform]:
@@ -97,10 +130,8 @@ def walk(transforms: Iterable[Transform]) -> Iterator[Transform]:
 
 
 def is_transparent(transforms: Iterable[Transform]) -> bool:
-    """Whether all have translators, and none writes to its input."""
-    return all(
-        type(t) in RULES and not is_altered(t) and not vars(t).get("inplace") for t in walk(transforms)
-    )
+    """Whether all are torchvision's and native, and none writes to its input."""
+    return all(type(t) in RULES and rule_of(t) and not vars(t).get("inplace") for t in walk(transforms))
 
 
 def is_v1(cls: type) -> bool:
@@ -109,17 +140,4 @@ def is_v1(cls: type) -> bool:
     return any(
         module in releases.CHECKED or (module.startswith("torchvision.transforms.") and ".v2." not in module)
         for module in modules
-    )
-
-
-def is_altered(transform: Transform) -> bool:
-    """Whether calling it would run a hook, or a method that was replaced on the instance."""
-    attributes = transform.__dict__
-    has_hooks = attributes.get("_forward_hooks") or attributes.get("_forward_pre_hooks")
-    return (
-        bool(has_hooks)
-        or "forward" in attributes
-        or "transform" in attributes
-        or "make_params" in attributes
-        or "get_params" in attributes
     )

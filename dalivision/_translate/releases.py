@@ -8,9 +8,9 @@ import hashlib
 import inspect
 import sys
 
-# The start of each source's SHA-256, for timm 1.0.9 to 1.0.32 and open_clip 2.32 to 4.3.
+# The `digest_of` each source, for timm 1.0.8 to 1.0.32 and open_clip 2.32 to 4.3.
 CHECKED = {
-    "timm.data.transforms": "c2b65d35981b 206909520c34",
+    "timm.data.transforms": "c2b65d35981b aa1a2677366a",
     "timm.data.auto_augment": (
         "ccf90e6f5f08 9a9759f5c71a 577613832dcf 9a734d99ab8d fd0a707c17e3 eb789a1f3b69 1352595992d5"
     ),
@@ -23,7 +23,11 @@ CHECKED = {
 @functools.cache
 def is_checked(module: str) -> bool:
     try:
-        source = inspect.getsource(sys.modules[module])
+        return digest_of(inspect.getsource(sys.modules[module])) in CHECKED[module].split()
     except (KeyError, OSError):  # a frozen program has no sources
         return False
-    return hashlib.sha256(source.encode()).hexdigest()[:12] in CHECKED[module].split()
+
+
+def digest_of(source: str) -> str:
+    """A file may lack its last newline, which `inspect.getsource` adds."""
+    return hashlib.sha256(f"{source.rstrip()}\n".encode()).hexdigest()[:12]

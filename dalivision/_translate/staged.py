@@ -179,7 +179,7 @@ class Staged(Tracer):
         raise NotStaged("it needs the pixels so far")
 
     def record_fallback(self, fallback: Fallback) -> NoReturn:
-        raise NotStaged(f"it runs in torchvision ({fallback.reason.split(';')[0]})")
+        raise NotStaged(f"it runs in torchvision ({fallback.reason.split('; ')[0]})")
 
     def fall_back_transform(self, fallback: Fallback) -> NoReturn:
         self.record_fallback(fallback)

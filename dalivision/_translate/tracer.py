@@ -21,7 +21,7 @@ from .._ir.picture import PIL_IMAGE, Picture
 from .._ir.steps import Convert, Copy, Erase, Step, Switch
 from . import masks, noise, samplers
 from .fallback import UNPROFITABLE, Fallback, untranslated
-from .registry import Api, Rule, is_altered, rule_of
+from .registry import Api, Rule, rule_of
 from .sample import Sample, as_meta, exact_type
 from .samplers import Sampler
 from .worth import has_fallback, unprofitable_end
@@ -128,7 +128,7 @@ class Tracer(abc.ABC):
             self.transform = transform
             if self.observer is not None:
                 self.observer.entered(transform, sample)
-            if rule is None or is_altered(transform):
+            if rule is None:
                 self.fall_back_transform(untranslated(transform))
                 continue
             if may_skip and place >= left_until and sample.is_computed:

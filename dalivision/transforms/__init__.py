@@ -8,8 +8,6 @@ Example:
 
 import typing as _typing
 
-import torchvision.transforms as _original
-
 from .._api.compose import Compose as Compose
 from .._api.namespace import mirror as _mirror
 from . import v2 as v2
@@ -17,4 +15,4 @@ from . import v2 as v2
 if _typing.TYPE_CHECKING:
     from torchvision.transforms import *  # noqa: F403
 
-_mirror(_original, __name__)
+_mirror(__name__)

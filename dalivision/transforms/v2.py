@@ -8,12 +8,10 @@ Example:
 
 import typing as _typing
 
-import torchvision.transforms.v2 as _original
-
 from .._api.compose import Compose as Compose
 from .._api.namespace import mirror as _mirror
 
 if _typing.TYPE_CHECKING:
     from torchvision.transforms.v2 import *  # noqa: F403
 
-_mirror(_original, __name__)
+_mirror(__name__)

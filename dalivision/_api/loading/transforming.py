@@ -12,13 +12,13 @@ import torch
 from torch.utils import data
 
 from ..._base import cuda
-from ..._base.options import Transform, resolve
+from ..._base.options import Transform
 from ..._io.encoded import FILE_ERRORS, Deferred, Encoded
 from ..._ir.picture import Picture
 from ..._translate.draws import Draws
 from ..._translate.registry import is_v1, walk
 from ..batch import FIRST_OF_MANY, DrawnBatch, draw
-from ..compose import Compose
+from ..compose import recipe_of
 from . import mistakes
 from .skipping import Skips, Unfetched
 
@@ -97,8 +97,8 @@ class BatchTransform:
 
     def draw(self, fetched: Any, owner: object, outlives_fetch: bool) -> Work:
         """`owner` is what warnings are given once for."""
-        compose = self.transform if type(self.transform) is Compose else Compose([self.transform])
-        members = list(walk(compose.transforms))
+        transforms, settings = recipe_of(self.transform)
+        members = list(walk(transforms))
         if self.is_batched:
             mistakes.check_not_collated(fetched)
         elif all(getattr(each, "key", None) is None for each in members):
@@ -110,9 +110,7 @@ class BatchTransform:
             places = [place for place in places if place not in unfetched]
             values = [values[place] for place in places]
         key = FIRST_OF_MANY if self.key is None and any(is_v1(type(each)) for each in members) else self.key
-        drawn = draw(
-            compose.transforms, values, resolve(compose), Draws(), for_loader=True, key=key, faults=faults
-        )
+        drawn = draw(transforms, values, settings, Draws(), for_loader=True, key=key, faults=faults)
         collates = self.is_batched and self.collate_fn is data.default_collate
         if outlives_fetch and not collates:
             drawn.unshare_results()  # a view might be of a buffer that the next fetch refills

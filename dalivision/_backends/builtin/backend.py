@@ -39,9 +39,9 @@ from .tasks import Task
 _MAX_WARPED_SIDE = 2**15 - 3  # OpenCV, inside DALI's operator, indexes with 16 bits
 _MAX_BLUR_WINDOW = 509
 _WITHOUT_OPERATOR = {
-    PilWarp: "PIL's warps; use torchvision's transforms, and put v2.ToImage() first",
-    BoxBlur: "PIL's blur; use v2.GaussianBlur",
-    Lift: "timm's SolarizeAdd; use a policy of torchvision's",
+    PilWarp: "PIL's warps",
+    BoxBlur: "PIL's blur",
+    Lift: "timm's SolarizeAdd",
     Displace: "an elastic warp",
 }
 Result = TypeVar("Result")
@@ -90,25 +90,25 @@ BUILTIN = Builtin()
 
 def _check_step(step: Step, form: Form) -> None:
     if form.channels > MAX_PLANES:
-        raise Declined("the image has more channels than a GPU can launch for; transform it in parts")
+        raise Declined("the image has more channels than a GPU can launch for")
     if type(step) in _WITHOUT_OPERATOR:
         raise Declined(f"DALI has no match for {_WITHOUT_OPERATOR[type(step)]}")
     if type(step) is Mix and step.mixing is not Mixing.SUM:
-        raise Declined("DALI has no match for timm's AugMix; use torchvision's")
+        raise Declined("DALI has no match for timm's AugMix")
     if type(step) is Warp:
         side = maximum(maximum(form.height, form.width), maximum(step.height, step.width))
         require(side <= _MAX_WARPED_SIDE, "the image is too large")
     elif type(step) is Blur and max(step.height, step.width) > _MAX_BLUR_WINDOW:
-        raise Declined(f"DALI blurs with a window of at most {_MAX_BLUR_WINDOW}; use a smaller one")
+        raise Declined(f"DALI blurs with a window of at most {_MAX_BLUR_WINDOW}")
     elif type(step) is Resize and step.filter == "bicubic" and not step.antialias:
-        raise Declined("DALI has no match for bicubic without antialiasing; set antialias=True")
+        raise Declined("DALI has no match for bicubic without antialiasing")
     elif type(step) is Hue and step.arithmetic is Arithmetic.PIL:
-        raise Declined("DALI has no match for PIL's hue, which is in bytes; put v2.ToImage() first")
+        raise Declined("DALI has no match for PIL's hue, which is in bytes")
     elif isinstance(step, Convert | Normalize) and torch.bfloat16 in (
         form.dtype,
         getattr(step, "dtype", None),
     ):
-        raise Declined("DALI has no bfloat16; use float16, or convert after the Compose")
+        raise Declined("DALI has no bfloat16")
 
 
 def _compute(

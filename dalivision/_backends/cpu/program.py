@@ -12,7 +12,7 @@ from ..._ir.columns import Table, both, is_known, where
 from ..._ir.forms import form_after
 from ..._ir.passes import fuse
 from ..._ir.steps import Form, Step
-from .native.instructions import CROP, PIXELS, Instruction
+from .native.instructions import CROP, WORDS, Instruction
 from .native.kernels import blends, blur, box_blur, convert, hue, layout, mix, pil_warp, resize, tones, warp
 
 _WITH_TENSORS = frozenset({steps.Erase, steps.Mix, steps.Displace})
@@ -67,8 +67,11 @@ def _assemble(fused: Sequence[Step], form: Form) -> Iterator[tuple[bool, tuple[f
     # Frames that a kernel has written are planar, and only a crop can spoil that.
     is_unwritten, dtype = True, form.dtype
     for instruction in _encode(fused, form):
-        gathers = is_unwritten is not False and dtype in PIXELS
-        yield instruction.is_active, _words(instruction, layout.gather(PIXELS[dtype]) if gathers else 0)
+        gathers = is_unwritten is not False
+        yield (
+            instruction.is_active,
+            _words(instruction, layout.gather(WORDS[dtype.itemsize]) if gathers else 0),
+        )
         is_unwritten = where(instruction.is_active, instruction.kernel == CROP, is_unwritten)
         dtype = instruction.result.dtype
     if is_unwritten is not False:

@@ -25,7 +25,8 @@ def every_variant() -> Iterator[Variant]:
     )
     yield from _each([warp.warp], itertools.product(_PIXELS, _FLAGS))
     yield from _each([pil_warp.pil_warp], zip(pil_warp.TAPS.values()))
-    yield from _each([layout.gather, layout.flip, layout.pad, resize.nearest], zip([*_PIXELS, np.int64]))
+    yield from _each([layout.gather], zip([*_PIXELS, np.uint16, np.int64]))
+    yield from _each([layout.flip, layout.pad, resize.nearest], zip([*_PIXELS, np.int64]))
     by_pixel = [
         blur.blur,
         blends.brightness,

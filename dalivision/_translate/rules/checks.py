@@ -1,7 +1,8 @@
-"""Conditions that several ops share."""
+"""Conditions that several translators and ops share."""
 
+import math
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -20,10 +21,43 @@ from ..registry import Api
 Result = TypeVar("Result")
 
 
+def is_real(value: Any) -> bool:
+    """Whether it is one finite number, of any type."""
+    try:
+        return math.isfinite(value)
+    except (TypeError, ValueError, RuntimeError):
+        return False
+
+
+def are_reals(values: Any) -> bool:
+    return hasattr(values, "__len__") and getattr(values, "ndim", 1) == 1 and all(map(is_real, values))
+
+
+def is_pair(values: Any) -> bool:
+    return are_reals(values) and len(values) == 2
+
+
+def is_tensor_pair(values: object) -> bool:
+    return isinstance(values, torch.Tensor) and values.shape == (2,)
+
+
+def is_v1_fill(fill: object) -> bool:
+    """v1's warps and policies turn their fill into floats before a functional sees it."""
+    return isinstance(fill, int | float) or are_reals(fill)
+
+
+def is_dict(value: object) -> bool:
+    return isinstance(value, dict)
+
+
+def optional(check: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: value is None or check(value)
+
+
 def arithmetic_of(picture: Picture, api: Api) -> Arithmetic:
     """Whose arithmetic applies, for a picture whose dtype the kernels compute in."""
     if picture.form.dtype not in PIXEL_DTYPES and not picture.is_mask:
-        raise Declined(f"the dtype is {picture.form.dtype} by then, not uint8 or float32; convert it later")
+        raise Declined(f"the dtype is {picture.form.dtype} by then, not uint8 or float32")
     return Arithmetic.PIL if picture.kind is PIL_IMAGE else Arithmetic.V1 if api is Api.V1 else Arithmetic.V2
 
 
@@ -53,7 +87,7 @@ def require_full_precision(picture: Picture) -> None:
     """For functionals that convolve or multiply matrices, which autocast would narrow."""
     require(
         not torch.is_autocast_enabled(picture.device.type),
-        "autocast changes its result; call it outside autocast",
+        "autocast changes its result",
     )
 
 

@@ -23,7 +23,7 @@ from ..._ir.steps import Arithmetic, Channels, Copy, Step
 from .. import samplers
 from ..registry import Api, translates
 from ..tracer import Op, Tracer
-from .checks import arithmetic_of, require_full_precision, require_one_leading_dim, within
+from .checks import arithmetic_of, is_real, require_full_precision, require_one_leading_dim, within
 from .containers import translate_by_chance
 
 _GRAY_TO_RGB = Channels((0, 0, 0))
@@ -170,7 +170,7 @@ def _ranges(t: v1.ColorJitter | v2.ColorJitter | v2.RandomPhotometricDistort) ->
     return t.brightness, t.contrast, t.saturation, t.hue
 
 
-@translates(v2.RandomPhotometricDistort)
+@translates(v2.RandomPhotometricDistort, p=is_real)
 def _photometric_distort(t: v2.RandomPhotometricDistort, s: Tracer) -> None:
     channels = s.channels
     drawn = [s.draw(samplers.uniform_by_chance, t.p, bounds[0], bounds[1]) for bounds in _ranges(t)]
@@ -200,7 +200,7 @@ def _grayscale(t: v1.Grayscale | v2.Grayscale, s: Tracer) -> None:
     s.apply(rgb_to_grayscale, num_output_channels=t.num_output_channels)
 
 
-@translates(v1.RandomGrayscale, v2.RandomGrayscale)
+@translates(v1.RandomGrayscale, v2.RandomGrayscale, p=is_real)
 def _random_grayscale(t: v1.RandomGrayscale | v2.RandomGrayscale, s: Tracer) -> None:
     s.by_chance(t.p, lambda: s.apply(rgb_to_grayscale, num_output_channels=s.channels))
 

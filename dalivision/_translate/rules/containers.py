@@ -1,29 +1,37 @@
 """Transforms that hold others, and those that touch no pixels."""
 
 import functools
+import math
 import random
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torchvision import transforms as v1
+from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from ..._ir.picture import Picture
+from ..._base.versions import KeyPoints
+from ..._ir.picture import PIL_IMAGE, Picture
 from .. import masks, samplers
 from ..fallback import ANNOTATION_UTILITIES, Fallback
 from ..registry import Api, members, translates
 from ..sample import as_meta
 from ..tracer import Op, Tracer
+from .checks import is_real
+
+_ANNOTATION_KINDS = ((torch.Tensor, PIL_IMAGE), (tv_tensors.BoundingBoxes,), (KeyPoints,))
 
 
 def translate_by_chance(name: str, op: Op, *attributes: str) -> None:
     """Registers a class that, with probability `p`, passes its attributes to one functional."""
 
-    @translates(getattr(v1, name), getattr(v2, name))
+    @translates(getattr(v1, name), getattr(v2, name), p=is_real)
     def translate(t: v2.Transform, s: Tracer) -> None:
-        s.by_chance(
-            t.p, lambda: s.apply(op, **{attribute: getattr(t, attribute) for attribute in attributes})
-        )
+        chance = t.p
+        if s.api is Api.V1 and "Flip" not in name and torch.get_default_dtype() is torch.float32:
+            # These compare their draw, a multiple of 2**-24, with p in float64. Our coin compares in float32.
+            chance = math.ceil(float(chance) * 2**24) / 2**24
+        s.by_chance(chance, lambda: s.apply(op, **{each: getattr(t, each) for each in attributes}))
 
 
 def _takes_one_argument(s: Tracer) -> bool:
@@ -44,7 +52,7 @@ def _sequence(t: v1.Compose | torch.nn.Sequential, s: Tracer) -> None:
         s.trace(members(t))
 
 
-@translates(v1.RandomApply, v2.RandomApply, needs_picture=False)
+@translates(v1.RandomApply, v2.RandomApply, needs_picture=False, p=is_real)
 def _random_apply(t: v1.RandomApply | v2.RandomApply, s: Tracer) -> None:
     if s.api is Api.V2 or _takes_one_argument(s):
         s.by_chance(
@@ -82,7 +90,7 @@ def _module_identity(t: torch.nn.Identity, s: Tracer) -> None:
     _takes_one_argument(s)
 
 
-@translates(*ANNOTATION_UTILITIES, needs_picture=False)
+@translates(*ANNOTATION_UTILITIES, needs_picture=False, _transformed_types=_ANNOTATION_KINDS.__contains__)
 def _annotation_utility(t: v2.Transform, s: Tracer) -> None:
     """Runs the transform with meta tensors in place of the pictures, whose steps can then wait."""
     sample, fallback = s.sample, Fallback(ANNOTATION_UTILITIES[type(t)], by_design=True)

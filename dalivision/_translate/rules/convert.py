@@ -9,14 +9,14 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from ..._base.errors import Declined
-from ..._base.versions import optional_class
+from ..._base.versions import is_pure_tensor, optional_class
 from ..._io.frames import CPU
 from ..._ir.columns import require
 from ..._ir.picture import PIL_IMAGE, PIXEL_DTYPES, Picture
 from ..._ir.steps import Channels, Convert, Copy, Normalize, Step
 from .. import masks
 from ..fallback import Fallback
-from ..registry import Api, translates
+from ..registry import Api, acts_on, translates
 from ..sample import exact_type
 from ..tracer import Tracer
 from .reuse import reused
@@ -34,11 +34,11 @@ def to_dtype(picture: Picture, api: Api, dtype: torch.dtype, scale: bool) -> Seq
     if dtype is torch.uint8:
         require(
             current is torch.float32,
-            f"the conversion from {current} to uint8 is not translated; keep it float32 until then",
+            f"the conversion from {current} to uint8 is not translated",
         )
         return (Convert(dtype, 255.999 if scale else 1.0),)
     if dtype not in _FLOATS:
-        raise Declined(f"the conversion to {dtype} is not translated; convert after the Compose")
+        raise Declined(f"the conversion to {dtype} is not translated")
     if not scale or current is not torch.uint8:
         return (Convert(dtype),)
     return (Convert(dtype, divisor=255) if api is Api.V1 else Convert(dtype, 1 / 255),)
@@ -99,7 +99,12 @@ def _convert_image_dtype(t: v1.ConvertImageDtype, s: Tracer) -> None:
     s.apply(convert_image_dtype, dtype=t.dtype)
 
 
-@translates(v2.ToDtype, optional_class(v2, "ConvertImageDtype"))
+def _is_dtype(dtype: object) -> bool:
+    return isinstance(dtype, torch.dtype | dict)
+
+
+@translates(v2.ToDtype, dtype=_is_dtype, **acts_on(torch.Tensor))
+@translates(optional_class(v2, "ConvertImageDtype"), dtype=_is_dtype)
 def _to_dtype(t: v2.ToDtype, s: Tracer) -> None:
     scale = type(t) is not v2.ToDtype or t.scale
     for index in s.sample.targets:
@@ -169,14 +174,14 @@ def _kind_of(leaf: object) -> type | None:
 def _from_array(index: int, s: Tracer) -> Picture:
     array = s.sample.leaves[index]
     is_image = type(array) is np.ndarray and array.ndim in (2, 3) and array.dtype in (np.uint8, np.float32)
-    require(
-        is_image and min(array.strides) >= 0,
-        "the array is not HWC uint8 or float32 with positive strides; copy it to one that is",
-    )
+    require(is_image, "the array is not HWC uint8 or float32")
+    require(min(array.strides) >= 0, "the array has negative strides; pass its copy()")
     return s.open_array(index)
 
 
-@translates(v1.ToTensor, optional_class(v2, "ToTensor"), needs_picture=False)
+@translates(
+    v1.ToTensor, optional_class(v2, "ToTensor"), needs_picture=False, **acts_on(PIL_IMAGE, np.ndarray)
+)
 def _to_tensor(t: v1.ToTensor, s: Tracer) -> None:
     def change(picture: Picture, kind: type) -> None:
         is_byte = picture.form.dtype is torch.uint8
@@ -188,12 +193,12 @@ def _to_tensor(t: v1.ToTensor, s: Tracer) -> None:
     _change_kinds(t, s, (PIL_IMAGE, np.ndarray), change)
 
 
-@translates(v1.PILToTensor, v2.PILToTensor, needs_picture=False)
+@translates(v1.PILToTensor, v2.PILToTensor, needs_picture=False, **acts_on(PIL_IMAGE))
 def _pil_to_tensor(t: v1.PILToTensor | v2.PILToTensor, s: Tracer) -> None:
     _change_kinds(t, s, (PIL_IMAGE,), lambda picture, kind: picture.become(torch.Tensor))
 
 
-@translates(v2.ToImage, needs_picture=False)
+@translates(v2.ToImage, needs_picture=False, **acts_on(is_pure_tensor, PIL_IMAGE, np.ndarray))
 def _to_image(t: v2.ToImage, s: Tracer) -> None:
     def change(picture: Picture, kind: type) -> None:
         picture.become(tv_tensors.Image)
@@ -203,7 +208,9 @@ def _to_image(t: v2.ToImage, s: Tracer) -> None:
     _change_kinds(t, s, (PIL_IMAGE, np.ndarray, torch.Tensor), change)
 
 
-@translates(v1.ToPILImage, v2.ToPILImage, needs_picture=False)
+@translates(
+    v1.ToPILImage, v2.ToPILImage, needs_picture=False, **acts_on(is_pure_tensor, tv_tensors.Image, np.ndarray)
+)
 def _to_pil_image(t: v1.ToPILImage | v2.ToPILImage, s: Tracer) -> None:
     def change(picture: Picture, kind: type) -> None:
         channels, _, _, dtype = picture.form
@@ -219,7 +226,7 @@ def _to_pil_image(t: v1.ToPILImage | v2.ToPILImage, s: Tracer) -> None:
     _change_kinds(t, s, (np.ndarray, torch.Tensor, tv_tensors.Image), change)
 
 
-@translates(v2.ToPureTensor, needs_picture=False)
+@translates(v2.ToPureTensor, needs_picture=False, **acts_on(tv_tensors.TVTensor))
 def _to_pure_tensor(t: v2.ToPureTensor, s: Tracer) -> None:
     for index in s.sample.targets:
         leaf = s.sample.leaves[index]

@@ -21,7 +21,7 @@ from ..._ir.picture import PIL_IMAGE, PIXEL_DTYPES, Picture
 from ..._ir.steps import Arithmetic, Crop, Flip, Pad, Step
 from .. import samplers
 from ..fallback import Fallback
-from ..registry import Api, translates
+from ..registry import Api, acts_on, translates
 from ..sample import as_meta
 from ..tracer import Tracer
 from .checks import (
@@ -29,6 +29,9 @@ from .checks import (
     arithmetic_of,
     by_torchvision,
     fill_levels,
+    is_dict,
+    is_real,
+    optional,
     require_one_leading_dim,
     require_size,
 )
@@ -90,7 +93,7 @@ def pad(picture: Picture, api: Api, padding: object, fill: object, padding_mode:
         require_one_leading_dim(picture, arithmetic)
         require(
             functools.reduce(minimum, sides) >= 0,
-            "only constant padding is translated with negative sides; crop in a step of its own",
+            "only constant padding is translated with negative sides",
         )
         reach = maximum(maximum(left, right) - form.width, maximum(top, bottom) - form.height)
         require(
@@ -115,26 +118,21 @@ def _pad(t: v1.Pad | v2.Pad, s: Tracer) -> None:
     s.apply(pad, fill=t.fill, padding=t.padding, padding_mode=t.padding_mode)
 
 
-@translates(v2.RandomZoomOut)
+@translates(v2.RandomZoomOut, p=is_real, _fill=is_dict)
 def _zoom_out(t: v2.RandomZoomOut, s: Tracer) -> None:
     s.by_chance(t.p, lambda: s.apply(pad, fill=t.fill, **s.make_params(), padding_mode="constant"))
 
 
-def _has_plain_size(t: v1.RandomCrop | v2.RandomCrop, s: Tracer) -> bool:
+def _is_plain_size(size: object) -> bool:
     """Arithmetic on NumPy's integers wraps around, so torchvision gets those."""
-    is_plain = isinstance(t.size, list | tuple) and len(t.size) == 2 and all(map(is_int, t.size))
-    if not is_plain:
-        s.fall_back_transform(Fallback("the size is not two ints; convert it with int()"))
-    return is_plain
+    return isinstance(size, list | tuple) and len(size) == 2 and all(map(is_int, size))
 
 
-@translates(v1.RandomCrop)
+@translates(v1.RandomCrop, size=_is_plain_size)
 def _random_crop_v1(t: v1.RandomCrop, s: Tracer) -> None:
     def pad_by(padding: object) -> None:
         s.apply(pad, fill=t.fill, padding=padding, padding_mode=t.padding_mode)
 
-    if not _has_plain_size(t, s):
-        return
     height, width = t.size
     if t.padding is not None:
         pad_by(t.padding)
@@ -150,10 +148,8 @@ def _random_crop_v1(t: v1.RandomCrop, s: Tracer) -> None:
     s.apply(crop, top=top, left=left, height=height, width=width)
 
 
-@translates(v2.RandomCrop)
+@translates(v2.RandomCrop, size=_is_plain_size, padding=optional(lambda sides: are_numbers(sides, 4)))
 def _random_crop(t: v2.RandomCrop, s: Tracer) -> None:
-    if not _has_plain_size(t, s):
-        return
     (rows, columns), (height, width) = s.size, t.size
     left, right, top, bottom = t.padding or (0, 0, 0, 0)
     spare_rows, spare_columns = rows + (top + bottom - height), columns + (left + right - width)
@@ -199,7 +195,7 @@ def _five_or_ten_crops(t: v1.FiveCrop | v2.FiveCrop | v1.TenCrop | v2.TenCrop, s
     # Computed once here, or each crop would repeat the steps so far.
     for index, whole in zip(s.sample.targets, s.compute(pictures), strict=True):
         sides = [s.sample.picture(whole)]
-        if hasattr(t, "vertical_flip"):
+        if isinstance(t, v1.TenCrop | v2.TenCrop):
             flipped = s.sample.picture(whole)
             s.add(flipped, _VERTICAL if t.vertical_flip else _HORIZONTAL)
             sides.append(s.sample.picture(s.compute([flipped])[0]))
@@ -231,7 +227,7 @@ def _five_crops(picture: Picture, size: Sequence[int], s: Tracer) -> list[Pictur
     return parts
 
 
-@translates(v2.UniformTemporalSubsample)
+@translates(v2.UniformTemporalSubsample, **acts_on(torch.Tensor))
 def _temporal_subsample(t: v2.UniformTemporalSubsample, s: Tracer) -> None:
     for index in s.sample.targets:
         clip = s.sample.leaves[index]

@@ -19,7 +19,16 @@ from ..fallback import Fallback
 from ..registry import Api, translates
 from ..sample import as_meta
 from ..tracer import Tracer
-from .checks import are_numbers, arithmetic_of, require_full_precision, require_one_leading_dim, within
+from .checks import (
+    are_numbers,
+    arithmetic_of,
+    is_pair,
+    is_real,
+    is_tensor_pair,
+    require_full_precision,
+    require_one_leading_dim,
+    within,
+)
 from .convert import leaves_input_alone
 from .resizes import logarithms
 
@@ -68,7 +77,7 @@ def _jpeg(t: v2.JPEG, s: Tracer) -> None:
     s.apply(jpeg, **s.make_params())
 
 
-@translates(v2.RandomErasing)
+@translates(v2.RandomErasing, p=is_real, scale=is_pair, _log_ratio=is_tensor_pair)
 def _random_erasing(t: v2.RandomErasing, s: Tracer) -> None:
     def erase_somewhere() -> None:
         if t.value is not None and s.sample.only and len(t.value) in (1, s.channels):
@@ -80,7 +89,7 @@ def _random_erasing(t: v2.RandomErasing, s: Tracer) -> None:
         s.by_chance(t.p, erase_somewhere)
 
 
-@translates(v1.RandomErasing)
+@translates(v1.RandomErasing, p=is_real, scale=is_pair, ratio=is_pair)
 def _random_erasing_v1(t: v1.RandomErasing, s: Tracer) -> None:
     picture, value = s.sample.leaves[0], [t.value] if isinstance(t.value, int | float) else t.value
 

@@ -28,6 +28,7 @@ from ..fallback import Fallback
 from ..registry import Api, translates
 from ..tracer import Op, Tracer
 from . import color, warps
+from .checks import is_dict, is_v1_fill, optional
 
 Policy: TypeAlias = (
     v1.AugMix
@@ -81,9 +82,8 @@ class _Operations:
         if self.is_v1:
             self.table = self._v1_table(1, 1)
         else:
-            self.table = (
-                t._AUGMENTATION_SPACE if getattr(t, "all_ops", True) else t._PARTIAL_AUGMENTATION_SPACE
-            )
+            is_partial = type(t) is v2.AugMix and not t.all_ops
+            self.table = t._PARTIAL_AUGMENTATION_SPACE if is_partial else t._AUGMENTATION_SPACE
 
     def _v1_table(self, height: int, width: int) -> Space:
         arguments = (self.bins,) if type(self.t) is v1.TrivialAugmentWide else (self.bins, (height, width))
@@ -150,11 +150,14 @@ def _shear_angle(slope: float) -> tuple[float]:
     return (math.degrees(math.atan(slope)),)
 
 
-def _policy(*classes: type) -> Callable[[Callable[[Policy, Tracer, Picture], None]], None]:
+def _policy(
+    old: type, new: type, **expects: Any
+) -> Callable[[Callable[[Policy, Tracer, Picture], None]], None]:
     """Registers a translator for samples with a single image, which is all that these classes take."""
 
     def register(translate: Callable[[Policy, Tracer, Picture], None]) -> None:
-        @translates(*classes)
+        @translates(old, **expects, fill=optional(is_v1_fill))
+        @translates(new, **expects, _fill=is_dict)
         def guarded(t: Policy, s: Tracer) -> None:
             picture = s.sample.only
             if picture is None or picture.form.dtype not in PIXEL_DTYPES:
@@ -165,7 +168,7 @@ def _policy(*classes: type) -> Callable[[Callable[[Policy, Tracer, Picture], Non
     return register
 
 
-@_policy(v1.RandAugment, v2.RandAugment)
+@_policy(v1.RandAugment, v2.RandAugment, magnitude=lambda level: type(level) is int)
 def _rand_augment(t: Policy, s: Tracer, picture: Picture) -> None:
     operations = _Operations(t, s, picture, t.num_magnitude_bins)
     for _ in range(t.num_ops):
@@ -177,7 +180,11 @@ def _trivial_augment(t: Policy, s: Tracer, picture: Picture) -> None:
     _Operations(t, s, picture, t.num_magnitude_bins).apply_any(lambda: s.below(t.num_magnitude_bins))
 
 
-@_policy(v1.AutoAugment, v2.AutoAugment)
+def _are_policies(policies: object) -> bool:
+    return isinstance(policies, list | tuple) and set(map(type, policies)) in ({tuple}, {list}, {tuple, list})
+
+
+@_policy(v1.AutoAugment, v2.AutoAugment, policies=optional(_are_policies), _policies=optional(_are_policies))
 def _auto_augment(t: Policy, s: Tracer, picture: Picture) -> None:
     operations, policies = _Operations(t, s, picture, 10), t.policies if s.api is Api.V1 else t._policies
     chosen = s.below(len(policies))

@@ -9,6 +9,7 @@ from ..._ir.picture import PIL_IMAGE
 from ..fallback import Fallback
 from ..registry import translates
 from ..tracer import Tracer
+from .checks import are_reals, optional
 from .convert import convert_image_dtype, normalize
 from .crops import center_crop
 from .resizes import resize
@@ -29,11 +30,16 @@ def _detection(t: Any, s: Tracer) -> None:
     _to_float(s)
 
 
-@translates(versions.ImageClassification, versions.SemanticSegmentation)
+def _is_size(size: object) -> bool:
+    return isinstance(size, list) and are_reals(size) and min(size, default=0) > 0
+
+
+@translates(versions.ImageClassification, resize_size=_is_size, crop_size=_is_size)
+@translates(versions.SemanticSegmentation, resize_size=optional(_is_size))
 def _classification_or_segmentation(t: Any, s: Tracer) -> None:
     if t.resize_size is not None:
         s.apply(resize, size=t.resize_size, interpolation=t.interpolation, antialias=t.antialias)
-    if hasattr(t, "crop_size"):
+    if type(t) is versions.ImageClassification:
         s.apply(center_crop, output_size=t.crop_size)
     _to_float(s)
     s.apply(normalize, mean=t.mean, std=t.std)

@@ -19,7 +19,15 @@ from ..._ir.steps import Arithmetic, Crop, Resize, Step
 from .. import samplers
 from ..registry import Api, translates
 from ..tracer import Tracer
-from .checks import arithmetic_of, by_torchvision, interpolation_name, require_one_leading_dim, require_size
+from .checks import (
+    arithmetic_of,
+    by_torchvision,
+    interpolation_name,
+    is_pair,
+    is_tensor_pair,
+    require_one_leading_dim,
+    require_size,
+)
 from .crops import crop
 from .reuse import reused
 
@@ -82,7 +90,7 @@ def _scale(
         interpolation_name(interpolation, api),
         new,
     )
-    require(name in _FILTERS, "box and Hamming interpolation are not translated; use bilinear or bicubic")
+    require(name in _FILTERS, "box and Hamming interpolation are not translated")
     if arithmetic is Arithmetic.PIL:
         require(
             antialias is not False,
@@ -107,7 +115,7 @@ def _scale(
     if arithmetic is not Arithmetic.PIL and not name.startswith("nearest"):
         require(
             negated(both(both(width == 1, height > 1), height != old[0])),
-            "torch may give a one-column result one row's weights; make it wider",
+            "torch may give a one-column result one row's weights",
         )
     picture.check_size(height, width)
     return (Resize(height, width, name, bool(antialias), arithmetic, Crop(0, 0, height, width)),)
@@ -129,7 +137,8 @@ def _random_resize(t: v2.RandomResize | v2.RandomShortestSize | v2.ScaleJitter, 
     s.apply(resize, **s.make_params(), interpolation=t.interpolation, antialias=t.antialias)
 
 
-@translates(v1.RandomResizedCrop, v2.RandomResizedCrop)
+@translates(v1.RandomResizedCrop, scale=is_pair, ratio=is_pair)
+@translates(v2.RandomResizedCrop, scale=is_pair, ratio=is_pair, _log_ratio=is_tensor_pair)
 def _random_resized_crop(t: v1.RandomResizedCrop | v2.RandomResizedCrop, s: Tracer) -> None:
     log_ratio = t._log_ratio.tolist() if s.api is Api.V2 else logarithms(t.ratio)
     bounds = (t.scale[0], t.scale[1], min(t.ratio), max(t.ratio), log_ratio[0], log_ratio[1])

@@ -111,7 +111,7 @@ def _steps(picture: Picture, api: Api, call: _Call) -> Sequence[Step]:
     fill, filter_name = call.options.get("fillcolor"), _FILTERS.get(call.options.get("resample", 3))
     require(call.options.keys() <= {"fillcolor", "resample"} and filter_name, "PIL refuses or adds an option")
     is_colour = type(fill) is tuple and list(map(type, fill)) == [int] * channels
-    require(is_colour, "the fill is not a level for each channel; give timm a mean for each")
+    require(is_colour, "the fill is not a level for each channel")
     if name == "rotate":
         return pil_warps.rotate(picture, call.amounts[0], str(filter_name), fill)
     matrix, unit = [1, 0, 0, 0, 1, 0], {"translate_x_rel": width, "translate_y_rel": height}.get(name, 1)
@@ -126,7 +126,7 @@ def _has_pil_image(s: Tracer) -> bool:
 @translates_named(f"{_MODULE}.AugmentOp")
 def _operation(t: Any, s: Tracer) -> None:
     if not (_has_pil_image(s) and _is_known(t)):
-        reason = "it is not one of timm's own operations on a PIL image; put v2.ToPILImage() before it"
+        reason = "it is not one of timm's own operations on a PIL image"
         s.fall_back_transform(Fallback(reason, place="timm"))
     elif call := s.draw_with(lambda: _drawn(t)):
         picture = s.sample.leaves[0]

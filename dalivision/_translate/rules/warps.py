@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torchvision import transforms as v1
@@ -24,10 +25,15 @@ from ..tracer import Tracer
 from . import pil_warps
 from .checks import (
     are_numbers,
+    are_reals,
     arithmetic_of,
     by_torchvision,
     fill_levels,
     interpolation_name,
+    is_pair,
+    is_real,
+    is_v1_fill,
+    optional,
     require_full_precision,
     require_one_leading_dim,
     require_size,
@@ -157,7 +163,7 @@ def _warp(
     require_full_precision(picture)
     require(
         torch.get_default_dtype() is torch.float32,
-        "torch's default dtype is not float32; set it back for this call",
+        "torch's default dtype is not float32",
     )
     name = interpolation_name(interpolation, api)
     require(name in ("nearest", "bilinear"), f"tensors cannot be warped with {name} interpolation")
@@ -166,13 +172,23 @@ def _warp(
     return Warp(size[0], size[1], tuple(matrix), name == "bilinear", levels, arithmetic)
 
 
-@translates(v1.RandomRotation, v2.RandomRotation)
+@translates(v1.RandomRotation, degrees=is_pair, fill=is_v1_fill)
+@translates(v2.RandomRotation, degrees=is_pair)
 def _random_rotation(t: v1.RandomRotation | v2.RandomRotation, s: Tracer) -> None:
     options = {"interpolation": t.interpolation, "expand": t.expand, "center": t.center}
     s.apply(rotate, fill=t.fill, angle=s.uniform(t.degrees), **options)
 
 
-@translates(v1.RandomAffine, v2.RandomAffine)
+_RANGES: dict[str, Any] = {
+    "degrees": is_pair,
+    "translate": optional(is_pair),
+    "scale": optional(is_pair),
+    "shear": optional(are_reals),
+}
+
+
+@translates(v1.RandomAffine, **_RANGES, fill=is_v1_fill)
+@translates(v2.RandomAffine, **_RANGES)
 def _random_affine(t: v1.RandomAffine | v2.RandomAffine, s: Tracer) -> None:
     (height, width), angle = s.size, s.uniform(t.degrees)
     translate, shear = [0, 0], [0.0, 0.0]
@@ -186,7 +202,8 @@ def _random_affine(t: v1.RandomAffine | v2.RandomAffine, s: Tracer) -> None:
     s.apply(affine, fill=t.fill, **drawn, interpolation=t.interpolation, center=t.center)
 
 
-@translates(v1.RandomPerspective, v2.RandomPerspective)
+@translates(v1.RandomPerspective, p=is_real, fill=is_v1_fill)
+@translates(v2.RandomPerspective, p=is_real)
 def _random_perspective(t: v1.RandomPerspective | v2.RandomPerspective, s: Tracer) -> None:
     def distort() -> None:
         if s.api is Api.V1:

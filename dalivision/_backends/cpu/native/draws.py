@@ -27,7 +27,15 @@ HEADER = 4
 # `used` words of `count` are gone. A draw whose bounds torch may refuse sets `is_refused`: an exception in a
 # callback would be printed.
 STATE = record(
-    "words", "count", "used", "is_refused", "rounds_once", "exponentials", "exponential_count", "arguments"
+    "words",
+    "count",
+    "used",
+    "is_refused",
+    "rounds_once",
+    "wraps",
+    "exponentials",
+    "exponential_count",
+    "arguments",
 )
 # Each word as a draw from (low, high) that went through torch's `exp`, which is not libm's.
 EXPONENTIALS = np.dtype([("low", np.float64), ("high", np.float64), ("values", np.int64)])
@@ -129,9 +137,12 @@ def uniform(words: Words, low: float, high: float) -> float:
     if not -1e30 < low <= high < 1e30:
         _state(words).is_refused = True
     fraction, span = _fraction(_state(words)), f32(high) - f32(low)
-    if _state(words).rounds_once:
-        return f64(_fused_multiply_add(fraction, span, f32(low)))
-    return f64(fraction * span + f32(low))
+    value = (
+        _fused_multiply_add(fraction, span, f32(low))
+        if _state(words).rounds_once
+        else fraction * span + f32(low)
+    )
+    return f64(f32(low) if _state(words).wraps and value == f32(high) else value)
 
 
 @_method

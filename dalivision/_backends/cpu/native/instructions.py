@@ -15,6 +15,12 @@ from .jit import compiled, helper
 from .memory import FRAME, SIGNATURE, WORK, Frame, Work, view
 
 PIXELS = {torch.uint8: np.uint8, torch.float32: np.float32, torch.bool: np.uint8, torch.int64: np.int64}
+WORDS = {
+    1: np.uint8,
+    2: np.uint16,
+    4: np.float32,
+    8: np.int64,
+}  # by their size, for a kernel that only copies
 # In place of a kernel: narrow the view of the frame to (top, left).
 CROP = 0
 # What a kernel can read: contiguous planes, contiguous rows, rows without wide gaps, or any strides.

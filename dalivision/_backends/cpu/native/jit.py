@@ -1,14 +1,12 @@
 """Compiles a kernel when it is first needed, unless the store has it."""
 
-import contextlib
 import ctypes
 import functools
 import logging
 import pickle
 import re
-import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import llvmlite.binding
@@ -19,7 +17,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
 
-from ...._base.forks import no_fork
+from ...._base.threads import shielded
 from . import store
 
 # Without Numba's runtime, arrays are plain views that cost no reference counting. NumPy's error
@@ -83,11 +81,16 @@ def compiled(signature: Any) -> Callable[[Callable[..., Any]], Callable[..., int
         @functools.wraps(specialize)
         def address(*variant: Any) -> int:
             name = name_of(specialize, *variant)
-            with no_fork(), _lock:
-                if found := _load(name):
-                    return found
-                with store.locked(name):
-                    return _load(name) or _compile(name, specialize(*variant), signature)
+
+            def load_or_compile() -> int:
+                with _lock:
+                    if found := _load(name):
+                        return found
+                    with store.locked(name):
+                        return _load(name) or _compile(name, specialize(*variant), signature)
+
+            # An exception from a signal handler would be swallowed by Numba, or corrupt LLVM's memory.
+            return shielded(load_or_compile)
 
         return address
 
@@ -115,12 +118,9 @@ def _compile(name: str, function: Callable[..., Any], signature: Any) -> int:
     _announce()
     _log.info("compiling the kernel %s", name)
     function.__qualname__ = re.sub(r"\W", "_", name)  # so that kernels from different processes link together
-    with _uninterrupted():
-        callback = as_callback(function, signature)
-        _libraries.append((name, callback))
-        store.write(
-            name, pickle.dumps((callback.native_name, callback._library.serialize_using_object_code()))
-        )
+    callback = as_callback(function, signature)
+    _libraries.append((name, callback))
+    store.write(name, pickle.dumps((callback.native_name, callback._library.serialize_using_object_code())))
     return callback.address
 
 
@@ -136,24 +136,8 @@ def _load(name: str) -> int | None:
     if (payload := store.read(name)) is None:
         return None
     symbol, code = pickle.loads(payload)
-    with _uninterrupted(), global_compiler_lock:
+    with global_compiler_lock:
         rtsys.initialize(cpu_target.target_context)  # the error path of a callback links to it
         library = cpu_target.target_context.codegen().unserialize_library(code)
         _libraries.append((name, library))
         return library.get_pointer_to_function(symbol)
-
-
-@contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Holds Ctrl-C back until the end. Numba would swallow it, or be left unusable."""
-    handler, caught = signal.getsignal(signal.SIGINT), []
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if caught:
-            handler(*caught[0])

@@ -24,6 +24,10 @@ _DIGEST_SIZE = hashlib.sha256().digest_size
 _PLAINLY = os.O_NOFOLLOW | os.O_NONBLOCK  # neither through a link, nor waiting on a pipe
 
 
+class _UntrustedFolder(PermissionError):
+    pass
+
+
 def root() -> Path:
     if chosen := os.environ.get("DALIVISION_CACHE_DIR"):
         return Path(chosen)
@@ -51,7 +55,19 @@ def write(name: str, payload: bytes) -> None:
             file.write(_digest(path, payload) + payload)
         draft.replace(path)
     except OSError as error:
-        _report(str(root()), error.strerror or str(error))
+        _report(problem_with(error))
+
+
+def problem_with(error: OSError) -> str:
+    """Why the kernels cannot be kept, and what to do about it."""
+    cure = "Set DALIVISION_CACHE_DIR to a folder of your own."
+    if isinstance(error, _UntrustedFolder):
+        cure = (
+            "If you trust what it holds, have its owner run `chmod -R go-w` on it. Kubernetes' fsGroup "
+            "undoes that whenever it mounts a volume, so there set DALIVISION_CACHE_DIR to a folder outside "
+            "all volumes, which `dalivision compile` can fill when the image is built."
+        )
+    return f"cannot keep its kernels in {str(root())!r}: {error.strerror or error}. {cure}"
 
 
 def writable_folder() -> Path:
@@ -59,7 +75,7 @@ def writable_folder() -> Path:
     folder = root() / _fingerprint(processor.description())
     folder.mkdir(0o755, parents=True, exist_ok=True)
     if not _is_trusted(folder.stat()):
-        raise PermissionError("another user could write to it")
+        raise _UntrustedFolder("another user could write to it")
     if not os.access(folder, os.W_OK):
         raise PermissionError("it is read-only")
     return folder
@@ -81,12 +97,9 @@ def _is_trusted(status: os.stat_result) -> bool:
 
 
 @functools.cache
-def _report(folder: str, problem: str) -> None:
+def _report(problem: str) -> None:
     logging.getLogger("dalivision").warning(
-        "dalivision cannot keep its kernels in %r (%s), so each process compiles them again. "
-        "Set DALIVISION_CACHE_DIR to a folder of your own.",
-        folder,
-        problem,
+        "dalivision %s Until then, each process compiles them again.", problem
     )
 
 

@@ -7,7 +7,7 @@ from ....._ir import steps
 from ....._ir.forms import form_after
 from ....._ir.steps import Form
 from ..casts import u64
-from ..instructions import ANYTHING, CROP, LINES, PIXELS, Body, Instruction, NoArguments, kernel
+from ..instructions import ANYTHING, CROP, LINES, PIXELS, WORDS, Body, Instruction, NoArguments, kernel
 from ..jit import helper
 from ..memory import Array, Frame, Pixel, Work, copy_values, flat, line, plane, rgb, view
 from ..vector import LANES, reverse
@@ -59,7 +59,7 @@ def gather(pixel: Pixel) -> Body:
 
 
 def encode_copy(step: steps.Copy, form: Form) -> Iterator[Instruction]:
-    yield Instruction(gather(PIXELS[form.dtype]), (), form, ANYTHING)
+    yield Instruction(gather(WORDS[form.dtype.itemsize]), (), form, ANYTHING)
 
 
 class Corner(NamedTuple):

@@ -1,0 +1,136 @@
+"""Finds out whether calling a transform would run any code other than its library's own.
+
+A class is examined by following the names that its `__call__` and `forward` use, through its methods and
+into torchvision's functionals. So a patch is found even if it was made before dalivision was imported, and
+one that no call reaches, such as a `__repr__`, does no harm. Later calls only compare what was found.
+"""
+
+import operator
+import sys
+import types
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.modules import module as module_hooks
+
+ENTRY_POINTS = ("__call__", "_call_impl", "forward")
+_IMPORTED = sys.stdlib_module_names | {"torch"}
+
+
+class _Findings(NamedTuple):
+    patch: str | None  # the name of something that has been replaced
+    methods: frozenset[str]  # an instance attribute of one of these names would replace code too
+    watched: list[tuple[Callable[[Any], object], Any, object]]  # a getter, its class or module, and its value
+
+
+_findings: dict[type, _Findings] = {}
+
+
+def patch_of(transform: object, translated: type) -> str | None:
+    """How a call would differ from what the class `translated` does as its library ships it, if at all."""
+    cls, attributes = type(transform), transform.__dict__
+    if attributes.get("_forward_hooks") or attributes.get("_forward_pre_hooks"):
+        return "it has a hook"
+    has_global_hooks = module_hooks._global_forward_hooks or module_hooks._global_forward_pre_hooks
+    if has_global_hooks and isinstance(transform, torch.nn.Module):
+        return "a global hook is registered for all modules"
+    findings = _findings.get(cls)
+    if findings is None or not _still_hold(findings):
+        findings = _findings[cls] = _Examination(cls, translated).findings()
+    if not attributes.keys().isdisjoint(findings.methods):
+        return f"it has a replaced method, {min(findings.methods & attributes.keys())}"
+    return findings.patch and f"it has a replaced method or function, {findings.patch}"
+
+
+def _still_hold(findings: _Findings) -> bool:
+    try:
+        for fetch, owner, values in findings.watched:
+            if fetch(owner) != values:
+                return False
+    except AttributeError:  # something has been deleted
+        return False
+    return True
+
+
+class _Examination:
+    def __init__(self, cls: type, translated: type) -> None:
+        self._class, self._patches = cls, list[str]()
+        self._libraries = {_package(base.__module__) for base in translated.__mro__[:-1]} | {"torchvision"}
+        self._names: dict[Any, set[str]] = defaultdict(set)  # those that are used, of each class and module
+        for name in ENTRY_POINTS:
+            self._visit_method(name)
+
+    def findings(self) -> _Findings:
+        getters = {owner: operator.attrgetter(*names) for owner, names in self._names.items() if names}
+        watched: list[Any] = [(fetch, owner, fetch(owner)) for owner, fetch in getters.items()]
+        methods = frozenset({*self._names[self._class], "_compiled_call_impl"})
+        return _Findings(next(iter(self._patches), None), methods, watched)
+
+    def _visit_method(self, name: str) -> None:
+        if name in self._names[self._class]:
+            return
+        bases = [base for base in self._class.__mro__[:-1] if name in vars(base)]
+        # A name such as `to` or `type` is that of a tensor's method, not the module's.
+        if not bases or (bases[0] is torch.nn.Module and name not in ENTRY_POINTS):
+            return
+        base, value = bases[0], vars(bases[0])[name]
+        if not (callable(value) or hasattr(value, "__get__")):
+            return  # translators read plain data just as the class does
+        self._names[self._class].add(name)
+        function = value.__func__ if isinstance(value, staticmethod | classmethod) else value
+        is_in_place = getattr(function, "__qualname__", None) == f"{base.__qualname__}.{name}"
+        if _home(function) in self._libraries and (is_in_place or base is torch.nn.Module):
+            self._visit_code(function)
+        else:
+            self._patches.append(f"{base.__name__}.{name}")
+
+    def _visit_code(self, function: types.FunctionType) -> None:
+        if _home(function) in ("torch", "dalivision") or function.__module__ == "torchvision.utils":
+            return
+        names, module = set(_names_in(function.__code__)), sys.modules.get(function.__module__)
+        imported = [function.__globals__.get(name) for name in names]
+        modules = [each for each in (module, *imported) if self._is_library_module(each)]
+        for name in sorted(names):
+            self._visit_method(name)
+            for each in modules:
+                self._visit_function(each, name)
+
+    def _is_library_module(self, value: object) -> bool:
+        return isinstance(value, types.ModuleType) and _package(value.__name__) in self._libraries - {"torch"}
+
+    def _visit_function(self, module: Any, name: str) -> None:
+        value = vars(module).get(name)
+        if not callable(value) or isinstance(value, type) or name[0].isupper() or name in self._names[module]:
+            return
+        self._names[module].add(name)
+        home, has_its_name = _home(value), name[0] == "_" or getattr(value, "__name__", None) == name
+        if home in self._libraries - {"torch"} and has_its_name:
+            self._visit_code(value)  # type: ignore[arg-type]
+        elif not _is_import(value, name):
+            self._patches.append(f"{module.__name__}.{name}")
+
+
+def _is_import(value: object, name: str) -> bool:
+    """Whether it is a function of torch's or of Python's, under its own name or as in `torch_pad`."""
+    is_foreign = isinstance(value, types.BuiltinFunctionType) or _home(value) in _IMPORTED
+    return is_foreign and name.endswith(getattr(value, "__name__", ""))
+
+
+def _home(function: object) -> str | None:
+    """The package whose code a function is. `functools.wraps` copies `__module__`, but not the globals."""
+    if type(function) is not types.FunctionType:
+        return None
+    return _package(function.__globals__.get("__name__", "builtins"))
+
+
+def _package(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
