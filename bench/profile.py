@@ -9,11 +9,11 @@ import time
 from unittest import mock
 
 import torch
+from dalivision._backends.cpu.jobs import Jobs
+from dalivision._backends.cpu.lowered import LoweredPrograms
 
 from dalivision._api import compose
 from dalivision._backends.cpu.backend import Kernels
-from dalivision._backends.cpu.jobs import Jobs
-from dalivision._backends.cpu.lowered import LoweredPrograms
 from dalivision._translate.tracer import Tracer
 
 from .table import our_call

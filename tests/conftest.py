@@ -40,7 +40,7 @@ def one_torch_thread():
 @pytest.fixture
 def always_pipeline(monkeypatch):
     """Sends even the smallest call through DALI's threads, and cuts lone frames into bands."""
-    monkeypatch.setattr("dalivision._backends.cpu.jobs.MIN_PIPELINE_VALUES", 0)
+    monkeypatch.setattr("dalivision._backends.cpu.running.MIN_PIPELINE_VALUES", 0)
 
 
 @pytest.fixture
@@ -61,8 +61,8 @@ def runs(monkeypatch):
 @pytest.fixture(scope="session", autouse=True)
 def the_compile_command_knows_each_kernel_that_was_used():
     yield
-    from dalivision._backends.cpu.native import jit
     from dalivision._cli.compile import every_kernel
+    from dalivision._jit import compiler
 
-    known = {jit.name_of(kernel, *variant) for kernel, variant in every_kernel()}
-    assert not {name for name, _ in jit._libraries} - known
+    known = {compiler.name_of(kernel, *variant) for kernel, variant in every_kernel()}
+    assert not {name for name, _ in compiler._libraries} - known

@@ -18,9 +18,9 @@ import torch
 from torchvision.transforms import v2
 
 import dalivision
-from dalivision._backends.cpu.native import jit, processor, store
 from dalivision._cli import compile
 from dalivision._cli.main import main
+from dalivision._jit import compiler, processor, store
 
 from .inputs import photos
 from .oracle import ONE_LEVEL, assert_parity
@@ -115,14 +115,14 @@ def test_an_edited_kernel_is_not_taken_from_the_store(tmp_path, monkeypatch):
 
 
 def interrupt_each_compilation(cache):
-    os.environ["DALIVISION_CACHE_DIR"], compile_it, count = str(cache), jit.as_callback, 0
+    os.environ["DALIVISION_CACHE_DIR"], compile_it, count = str(cache), compiler.as_callback, 0
 
     def interrupted(*arguments):
         threading.Timer(0.01, os.kill, [os.getpid(), signal.SIGINT]).start()
         return compile_it(*arguments)
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    with mock.patch.object(jit, "as_callback", interrupted):
+    with mock.patch.object(compiler, "as_callback", interrupted):
         while True:
             try:
                 return count, torch.equal(INVERT(photos(1)), 255 - photos(1))
@@ -140,9 +140,9 @@ def alarms_while_loading(delay):
 
     compose, count = dalivision.Compose([v2.ColorJitter(0.4, 0.4), v2.RandomRotation(9), v2.Resize(9)]), 0
     signal.signal(signal.SIGALRM, ring)
-    load = jit._load
+    load = compiler._load
     with mock.patch.object(
-        jit, "_load", lambda name: (signal.setitimer(0, delay), load(name), time.sleep(delay))[1]
+        compiler, "_load", lambda name: (signal.setitimer(0, delay), load(name), time.sleep(delay))[1]
     ):
         for _ in range(8):
             try:
@@ -164,7 +164,7 @@ def compile_what_inverting_needs():
     few = [
         (kernel, variant)
         for kernel, variant in compile.every_kernel()
-        if jit.name_of(kernel, *variant) in names
+        if compiler.name_of(kernel, *variant) in names
     ]
     with mock.patch.object(compile, "every_kernel", lambda: few):
         assert main(["compile"]) == 0

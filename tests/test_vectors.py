@@ -9,10 +9,11 @@ import pytest
 import torch
 from torchvision.transforms import v2
 
-from dalivision._backends.cpu.native import jit, processor, vector
+from dalivision._backends.cpu.native import vector
 from dalivision._backends.cpu.native.kernels import resize
-from dalivision._backends.cpu.native.memory import SIGNATURE
 from dalivision._ir.steps import Arithmetic
+from dalivision._jit import compiler, processor
+from dalivision._jit.pointers import SIGNATURE
 
 from . import scenarios
 from .inputs import noise
@@ -100,7 +101,9 @@ def test_float_sums_match_their_scalar_version(source, target):
 def test_the_resize_is_neon_on_aarch64(monkeypatch):
     monkeypatch.setattr(processor, "is_x86", lambda: False)
     entry = resize.resample.__wrapped__.__wrapped__(np.uint8, Arithmetic.V2)
-    code = re.sub(r'"target-(cpu|features)"="[^"]*"', "", jit.as_callback(entry, SIGNATURE).inspect_llvm())
+    code = re.sub(
+        r'"target-(cpu|features)"="[^"]*"', "", compiler.as_callback(entry, SIGNATURE).inspect_llvm()
+    )
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machine, module = (

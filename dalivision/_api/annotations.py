@@ -83,10 +83,10 @@ def _draw_box(
 ) -> None:
     pen.polygon(corners, outline=colour, width=2)
     if label:
-        place, font = (max(corners[0], 0) + 2, max(corners[1], 0)), versions.default_font(11)
-        left, top, right, bottom = pen.textbbox(place, label, font)
+        corner, font = (max(corners[0], 0) + 2, max(corners[1], 0)), versions.default_font(11)
+        left, top, right, bottom = pen.textbbox(corner, label, font)
         pen.rectangle((left - 2, top - 2, right + 2, bottom + 2), fill=colour)
-        pen.text(place, label, "black" if max(colour) == 255 else "white", font)
+        pen.text(corner, label, "black" if max(colour) == 255 else "white", font)
 
 
 def _corners(boxes: tv_tensors.BoundingBoxes) -> list[list[float]]:

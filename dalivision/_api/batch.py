@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch.utils.data import default_collate
 
-from .._backends.groups import fault_of
+from .._backends.loading import fault_of
 from .._backends.render import render
 from .._base import availability
 from .._base.errors import NotStaged
@@ -21,7 +21,7 @@ from .._io.video.decode import DecodeVideo, index_ahead
 from .._ir.picture import Picture
 from .._translate.batch import Batch
 from .._translate.draws import Draws
-from .._translate.eager import Remembering
+from .._translate.eager import Eager
 from .._translate.sample import Sample
 from .collate import collate_pictures, has_custom_collation
 
@@ -34,7 +34,7 @@ MIN_STAGED_SAMPLES = 4
 _HELD = (list, tuple, torch.Tensor)
 
 
-Faults = dict[int, Exception]  # by the places of the samples that they befell
+Faults = dict[int, Exception]  # keyed by sample index
 FIRST_OF_MANY = object()  # as a key: the first item of a tuple or a list, and the whole of anything else
 
 
@@ -82,19 +82,19 @@ def draw(
     first = next(iter(transforms), None)
     if isinstance(samples, list | tuple) and type(first) is DecodeVideo:
         index_ahead(first, samples, settings.threads)
-    batch, places, count = Batch(settings, draws), [], 0
-    for place, value in enumerate(_rows(samples, settings) if isinstance(samples, torch.Tensor) else samples):
+    batch, indices, count = Batch(settings, draws), [], 0
+    for index, value in enumerate(_rows(samples, settings) if isinstance(samples, torch.Tensor) else samples):
         try:
             if for_loader and value is None:
                 batch.add(_traced((), value, batch, count, None))
             else:
                 batch.add(_traced(transforms, value, batch, count, _key_for(value, key)))
                 count += 1
-            places.append(place)
+            indices.append(index)
         except FILE_ERRORS as error:
             if faults is None:
                 raise
-            faults[place] = error.with_traceback(None)
+            faults[index] = error.with_traceback(None)
         except (TypeError, ValueError) as error:
             name_files(error, value)
             raise
@@ -102,7 +102,7 @@ def draw(
             batch.before_foreign_code()
     if for_loader and batch.has_run_foreign_code:  # the model may call it again while the batch is computed
         batch.before_foreign_code()
-    return EagerBatch(batch, places)
+    return EagerBatch(batch, indices)
 
 
 def _key_for(sample: object, key: Hashable) -> Hashable:
@@ -132,11 +132,11 @@ def _rows(stacked: torch.Tensor, settings: Settings) -> Iterator[torch.Tensor | 
         yield row if first is None else first.with_source(row)
 
 
-def _traced(transforms: Sequence[Transform], value: Any, batch: Batch, place: int, key: Hashable) -> Sample:
+def _traced(transforms: Sequence[Transform], value: Any, batch: Batch, index: int, key: Hashable) -> Sample:
     sample = Sample(value if key is None else item_of(value, key), batch.settings.device)
     if type(value) is Picture:
         sample.open()
-    Remembering(sample, batch, place).trace(transforms)
+    Eager(sample, batch, index).trace(transforms)
     sample.open()
     if key is not None:
         sample.open_as(with_item(value, key, sample.value()))
@@ -144,13 +144,13 @@ def _traced(transforms: Sequence[Transform], value: Any, batch: Batch, place: in
 
 
 class EagerBatch:
-    """`places` are those that its samples had among all that were given."""
+    """A batch that was traced sample by sample. `indices` says which of the given samples it still holds."""
 
-    def __init__(self, batch: Batch, places: list[int]) -> None:
-        self.batch, self.places = batch, places
+    def __init__(self, batch: Batch, indices: list[int]) -> None:
+        self.batch, self.indices = batch, indices
 
     def __len__(self) -> int:
-        return len(self.places)
+        return len(self.indices)
 
     def drop_bad_files(self) -> Faults:
         def first_fault(sample: Sample) -> Exception | None:
@@ -158,9 +158,9 @@ class EagerBatch:
             return next(filter(None, map(fault_of, sources.values())), None)
 
         found = map_on_threads(first_fault, self.batch.samples, self.batch.settings.threads)
-        faults = {place: fault for place, fault in zip(self.places, found, strict=True) if fault}
+        faults = {index: fault for index, fault in zip(self.indices, found, strict=True) if fault}
         self.batch.samples = [x for x, fault in zip(self.batch.samples, found, strict=True) if not fault]
-        self.places = [place for place in self.places if place not in faults]
+        self.indices = [index for index in self.indices if index not in faults]
         return faults
 
     def each(self) -> list[Any]:

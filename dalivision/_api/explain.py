@@ -19,7 +19,7 @@ from .._base.options import Settings, Transform
 from .._base.randomness import states_kept
 from .._io.encoded import Deferred, Encoded
 from .._io.frames import CPU, copied
-from .._ir.passes import split_decoded_window
+from .._ir.passes import split_leading_crop
 from .._ir.picture import PIL_IMAGE, Picture
 from .._ir.steps import NO_FLIP, Convert, Resize, Step
 from .._translate.batch import Batch
@@ -106,7 +106,7 @@ class _Notes:
 
     def fell_back(self, fallback: Fallback) -> None:
         reason, row = fallback.reason, self.rows[-1]
-        row.runs_in = fallback.place
+        row.runs_in = fallback.runs_in
         row.note = f"{reason[:1].upper()}{reason[1:]}." + " That is by design." * fallback.by_design
 
     def placed_masks(self, refusal: str | None) -> None:
@@ -158,11 +158,12 @@ def _describe_batching(
 def _describe_run(segment: Picture, schedule: Schedule) -> str:
     names = [_describe_step(step) for step in schedule.fused]
     if isinstance(source := segment.source, Encoded):
-        rest = split_decoded_window(schedule.fused, segment.start, source.is_progressive)[1]
-        names = ["decode+crop", *names[1:]] if len(rest) < len(names) else ["decode", *names]
+        window, rest = split_leading_crop(schedule.fused, segment.start)
+        is_fused = len(rest) < len(names) and source.allows_window(window.width)
+        names = ["decode+crop", *names[1:]] if is_fused else ["decode", *names]
     elif isinstance(source, Deferred):
         names = [f"decode by {source.library}", *names]
-    return f"{'masks, in ' * segment.is_mask}{schedule.place}: {' > '.join(names) or 'copy'}"
+    return f"{'masks, in ' * segment.is_mask}{schedule.where}: {' > '.join(names) or 'copy'}"
 
 
 def _describe_step(step: Step) -> str:

@@ -37,7 +37,7 @@ def _original_name(name: str) -> str:
 
 
 class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """A module that defines a Compose is mirrored. Any other is torchvision's very own."""
+    """A module that defines a Compose is mirrored. Any other is torchvision's own."""
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         is_below = name.startswith(f"{_OURS}.") and name != f"{_OURS}.v2"  # that one has a file

@@ -59,15 +59,15 @@ def _find_image(leaves: Sequence[object]) -> int:
     kinds = [leaf.kind if type(leaf) is Picture else type(leaf) for leaf in leaves]
     typed = [n for n, kind in enumerate(kinds) if issubclass(kind, (*_IMAGES, tv_tensors.TVTensor))]
     plain = [n for n, kind in enumerate(kinds) if issubclass(kind, torch.Tensor | np.ndarray)]
-    places = typed or plain[:1]
-    if len(places) != 1 or (typed and not issubclass(kinds[typed[0]], _IMAGES)):
+    found = typed or plain[:1]
+    if len(found) != 1 or (typed and not issubclass(kinds[typed[0]], _IMAGES)):
         raise TypeError(
             "Views takes one image, with plain labels if any, but the sample holds: "
             f"{', '.join(kind.__name__ for kind in kinds)}. A file needs a Decode before the Views."
         )
-    return places[0]
+    return found[0]
 
 
 @translates(Views, needs_picture=False)
 def _views(t: Views, s: Tracer) -> None:
-    s.fork(_find_image(s.sample.leaves), t.transforms)
+    s.trace_views(_find_image, t.transforms)

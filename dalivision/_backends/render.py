@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -10,14 +10,16 @@ from .._base import availability, cuda
 from .._base.forks import no_fork
 from .._base.options import Settings
 from .._io.frames import CPU, Pixels, as_pil
+from .._ir.columns import ONE_SAMPLE
 from .._ir.picture import PIL_IMAGE, Picture
 from .._ir.steps import Crop, Jpeg
-from .backend import Backend, Schedule
-from .groups import give_back_memory, groups_of, with_loaded
+from .backend import Backend, Group, Schedule, Tensors
+from .loading import give_back_memory, portions, write_loaded
 
 if availability.UNAVAILABLE_REASON is None:
     from .builtin.backend import BUILTIN
     from .cpu.backend import KERNELS
+    from .gpus import on_gpus
 
 Result = TypeVar("Result")
 
@@ -28,33 +30,36 @@ def backend_for(device: torch.device, settings: Settings) -> Backend:
 
 def render(pictures: Sequence[Picture], settings: Settings) -> list[object]:
     """What torchvision would return for each picture."""
-    with no_fork():  # from Python 3.12 on, Ctrl-C in a loop written here could leave the lock held
-        return _rendered(pictures, settings)
-
-
-def _rendered(pictures: Sequence[Picture], settings: Settings) -> list[object]:
-    results = [_without_computing(picture) for picture in pictures]
-    pending = [picture for picture, result in zip(pictures, results, strict=True) if result is None]
-    tensors = iter(_compute_each(pending, settings) if pending else ())
-    return [
-        as_kind(picture, next(tensors).contiguous()) if result is None else result
-        for picture, result in zip(pictures, results, strict=True)
-    ]
+    results = list(map(_without_computing, pictures))
+    if pending := [index for index, result in enumerate(results) if result is None]:
+        groups = [_alone(pictures[index]) for index in pending]
+        for index, (tensor,) in zip(pending, compute(groups, settings), strict=True):
+            results[index] = as_kind(pictures[index], tensor)
+    return results
 
 
 def render_stacked(pictures: Sequence[Picture], settings: Settings) -> torch.Tensor:
-    """Pictures of one shape, dtype and device as one batch, each written straight to its place."""
-    first, sources = pictures[0], [picture.first_source for picture in pictures]
-    run, groups = backend_for(first.device, settings).run_stacked, groups_of(sources, first.device, settings)
-    with no_fork():
-        if len(groups) == 1:
-            batch = _compute(run, pictures, settings)
-        else:
-            batch = torch.empty((len(pictures), *first.shape), dtype=first.form.dtype, device=first.device)
-            for group in groups:
-                _compute(functools.partial(run, out=batch[group]), pictures[group], settings)
-    give_back_memory(sources)
-    return batch
+    """Pictures of one shape, dtype and device as one batch, each written straight to its row."""
+
+    def write() -> torch.Tensor:
+        first = pictures[0]
+        batch = torch.empty((len(pictures), *first.shape), dtype=first.form.dtype, device=first.device)
+        _write([Group(*group[:3], [row]) for group, row in zip(groups, batch, strict=True)], settings)
+        return batch
+
+    groups = list(map(_alone, pictures))
+    return _on_their_devices(write, groups)
+
+
+def compute(groups: Sequence[Group], settings: Settings, stacked: bool = False) -> list[Tensors]:
+    """Each group's results: a tensor for each sample or, if they are of one size, the rows of one."""
+
+    def write() -> list[Tensors]:
+        ready = [_with_outputs(group, stacked) for group in groups]
+        _write(ready, settings)
+        return [group.outputs for group in ready]
+
+    return _on_their_devices(write, groups)
 
 
 def schedules(picture: Picture, settings: Settings) -> Iterator[tuple[Picture, Schedule]]:
@@ -70,12 +75,8 @@ def schedules(picture: Picture, settings: Settings) -> Iterator[tuple[Picture, S
 def as_kind(picture: Picture, tensor: torch.Tensor, source: object = None) -> Pixels:
     """Gives a result its type. `source` is for a picture that stands for many."""
     if picture.kind is PIL_IMAGE:
-        return as_pil(
-            tensor,
-            getattr(picture.first_source if source is None else source, "info", {})
-            if picture.keeps_info
-            else {},
-        )
+        source = picture.first_source if source is None else source
+        return as_pil(tensor, getattr(source, "info", {}) if picture.keeps_info else {})
     return tensor if picture.kind is torch.Tensor else tensor.as_subclass(picture.kind)
 
 
@@ -100,6 +101,52 @@ def _without_computing(picture: Picture) -> object:
     return None if is_uploaded else cuda.moved(result, picture.device)
 
 
+def _alone(picture: Picture) -> Group:
+    return Group(picture, [picture.first_source], ONE_SAMPLE)
+
+
+def _on_their_devices(write: Callable[[], Result], groups: Sequence[Group]) -> Result:
+    gpus = {device for group in groups for device in group.picture.devices if device != CPU}
+    with no_fork():
+        if not gpus:
+            return write()
+        return on_gpus(write, gpus, not any(getattr(group.sources[0], "is_cuda", False) for group in groups))
+
+
+def _with_outputs(group: Group, stacked: bool = False) -> Group:
+    picture, sources, table, _ = group
+    *lead, height, width = picture.shape
+    empty: Any = functools.partial(torch.empty, dtype=picture.form.dtype, device=picture.device)
+    if stacked:
+        return Group(
+            picture, sources, table, empty((table.count, *lead, table.first(height), table.first(width)))
+        )
+    return Group(picture, sources, table, [empty((*lead, *size)) for size in table.rows((height, width))])
+
+
+def _write(groups: Sequence[Group], settings: Settings) -> None:
+    """The passes, in order: portions of bounded memory, earlier segments, the loading of files, a backend."""
+    for portion in portions(groups, settings):
+        _write_segments(portion, settings)
+    give_back_memory(groups)
+
+
+def _write_segments(groups: Sequence[Group], settings: Settings) -> None:
+    earlier: dict[Picture, Group] = {}  # views share the segment before them
+    by_backend: dict[Backend, list[Group]] = {}
+    for group in groups:
+        picture = _segmented(group.picture, settings)
+        if type(source := picture.source) is Picture:
+            if source not in earlier:
+                earlier[source] = _with_outputs(group._replace(picture=source))
+            group = group._replace(picture=picture, sources=earlier[source].outputs)
+        by_backend.setdefault(_backend_of(picture, settings), []).append(group)
+    if earlier:
+        _write_segments(list(earlier.values()), settings)
+    for backend, own in by_backend.items():
+        write_loaded(backend, own, settings)
+
+
 def _segmented(picture: Picture, settings: Settings) -> Picture:
     """The kernels have no JPEG codec, so there such a step is a segment for DALI's operator."""
     has_jpeg = Jpeg in map(type, picture.steps)
@@ -109,43 +156,3 @@ def _segmented(picture: Picture, settings: Settings) -> Picture:
 def _backend_of(segment: Picture, settings: Settings) -> Backend:
     is_lone_jpeg = len(segment.steps) == 1 and type(segment.steps[0]) is Jpeg
     return BUILTIN if is_lone_jpeg else backend_for(segment.device, settings)
-
-
-def _compute_each(pictures: Sequence[Picture], settings: Settings) -> list[torch.Tensor]:
-    first = pictures[0]
-    if len(pictures) == 1 and isinstance(first.source, Pixels) and Jpeg not in map(type, first.steps):
-        return backend_for(first.device, settings).run(pictures, settings)  # the short way for the usual call
-    sources = [picture.first_source for picture in pictures]
-    groups = groups_of(sources, pictures[0].device, settings)
-    tensors = [tensor for group in groups for tensor in _compute(_run_each, pictures[group], settings)]
-    give_back_memory(sources)
-    return tensors
-
-
-def _compute(
-    run: Callable[[Sequence[Picture], Settings], Result], pictures: Sequence[Picture], settings: Settings
-) -> Result:
-    """Calls `run` once earlier segments are done, and files are loaded."""
-    ready = [_segmented(picture, settings) for picture in pictures]
-    if earlier := list(dict.fromkeys(p.source for p in ready if isinstance(p.source, Picture))):
-        done = dict(zip(earlier, _compute(_run_each, earlier, settings), strict=True))
-        ready = [p.with_source(done[p.source]) if isinstance(p.source, Picture) else p for p in ready]
-
-    def run_from(sources: Sequence[Pixels]) -> Result:
-        pairs = zip(ready, sources, strict=True)
-        return run([p if source is p.source else p.with_source(source) for p, source in pairs], settings)
-
-    return with_loaded(run_from, [picture.source for picture in ready], settings)
-
-
-def _run_each(pictures: Sequence[Picture], settings: Settings) -> list[torch.Tensor]:
-    backends = [_backend_of(picture, settings) for picture in pictures]
-    if len(set(backends)) == 1:
-        return backends[0].run(pictures, settings)
-    results = {
-        backend: iter(
-            backend.run([p for p, b in zip(pictures, backends, strict=True) if b is backend], settings)
-        )
-        for backend in set(backends)
-    }
-    return [next(results[backend]) for backend in backends]

@@ -5,7 +5,7 @@ import functools
 import inspect
 import numbers
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.utils.data import get_worker_info
@@ -62,7 +62,7 @@ def set_options(
     if (threads or 0) > _MAX_THREADS:
         raise ValueError(f"num_threads must be at most {_MAX_THREADS}, not {num_threads}")
     values = (_parse_device(device), threads, batch_limit, operators, strict)
-    vars(holder).update(zip(_attribute_names(type(holder)), values, strict=True))
+    vars(holder).update(zip(_attribute_names(cast(type, type(holder))), values, strict=True))
 
 
 def changed_options(holder: Options) -> dict[str, object]:
@@ -84,7 +84,7 @@ def _default_threads() -> int:
 
 def _values(holder: Options) -> Iterator[Any]:
     """A subclass that never calls our `__init__` has the defaults."""
-    return map(vars(holder).get, _attribute_names(type(holder)), DEFAULTS.values())
+    return map(vars(holder).get, _attribute_names(cast(type, type(holder))), DEFAULTS.values())
 
 
 @functools.cache

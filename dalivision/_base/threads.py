@@ -48,16 +48,16 @@ def map_on_threads(function: Callable[[Item], Result], items: Sequence[Item], th
             return list(map(function, items))
     results: list[Any] = [None] * len(items)
     errors: dict[int, Exception] = {}
-    places = iter(range(len(items)))
+    indices = iter(range(len(items)))
 
     def work() -> None:
         try:
-            for place in places:
-                results[place] = function(items[place])
+            for index in indices:
+                results[index] = function(items[index])
         except Exception as error:
-            errors[place] = error
+            errors[index] = error
         finally:
-            for _ in places:  # whatever ended this thread's work ends that of the others
+            for _ in indices:  # whatever ended this thread's work ends that of the others
                 pass
 
     with no_fork():

@@ -5,18 +5,30 @@ import multiprocessing
 import os
 import signal
 import sys
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from typing import Any
 
-from .._backends.cpu.native import draws, jit, processor, store
-from .._backends.cpu.variants import Variant, every_variant
+from .._backends.cpu.native import callbacks, interpreter
+from .._backends.cpu.native.instructions import IMPLEMENTATIONS
 from .._base import machine
-from .._translate import samplers
+from .._io.native import jpeg, reading
+from .._ir.steps import VARIANTS
+from .._jit import compiler, processor, store
+from .._translate import compiled_draws, samplers
 from .progress import show
 
 
-def every_kernel() -> list[Variant]:
+def every_kernel() -> list[tuple[Callable[..., int], tuple[Any, ...]]]:
+    """All that is ever compiled: a function that returns its address, and what that is specialized for."""
+    others = [interpreter.interpreter, callbacks.operator_setup, callbacks.operator_run]
+    others += [jpeg.jpeg_headers, reading.file_reader, reading.file_collector, compiled_draws.draw_loop]
     functions = [each.function for each in vars(samplers).values() if isinstance(each, samplers.Sampler)]
-    return [*every_variant(), *map(draws.sampler_variant, functions)]
+    return [
+        *((IMPLEMENTATIONS[kernel][0], variant) for kernel, variant in reversed(VARIANTS)),
+        *((each, ()) for each in others),
+        *((compiled_draws.sampler, (function,)) for function in functions),
+    ]
 
 
 def run(level: str | None) -> int:
@@ -37,7 +49,7 @@ def run(level: str | None) -> int:
         return _fail(error)
     kernels = every_kernel()
     _build_all(len(kernels))
-    if not all(store.read(jit.name_of(kernel, *variant)) for kernel, variant in kernels):
+    if not all(store.read(compiler.name_of(kernel, *variant)) for kernel, variant in kernels):
         return _fail(OSError("some are missing afterwards, perhaps because its disk is full"))
     print(f"{len(kernels)} kernels for {level} are in {str(store.root())!r}.")
     return 0
@@ -70,4 +82,4 @@ def _start_worker() -> None:
 def _build(number: int) -> str:
     kernel, variant = every_kernel()[number]
     kernel(*variant)
-    return jit.name_of(kernel, *variant)
+    return compiler.name_of(kernel, *variant)

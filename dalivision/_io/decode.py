@@ -88,7 +88,7 @@ def reading_of(t: Decode) -> Reading:
 def with_decoded(
     t: Decode,
     sample: Any,
-    place: int | None,
+    sample_index: int | None,
     open_file: Opener,
     finish: Callable[[File | Pixels, type], object],
 ) -> Any:
@@ -102,9 +102,9 @@ def with_decoded(
         )
 
     def decode(item: Any) -> object:
-        kind, name = tv_tensors.Image, name_of(item, place)
+        kind, name = tv_tensors.Image, name_of(item, sample_index)
         if isinstance(item, list | tuple):
-            kind, found = tv_tensors.Video, images.open_frames(item, place, reading)
+            kind, found = tv_tensors.Video, images.open_frames(item, sample_index, reading)
         elif not isinstance(item, PIL.Image.Image):
             found = open_file(item, name, reading)  # type: ignore[assignment]
         elif contents := images.unread_contents(item):

@@ -14,7 +14,8 @@ from .frames import Pixels
 
 FileItem = str | os.PathLike[str] | bytes | bytearray | memoryview | np.ndarray | torch.Tensor | io.IOBase
 FileBytes = bytes | memoryview
-Name = str | int | None  # a file's path, or else its sample's place in a batch
+Name = str | int | None  # a file's path, or else its sample's index in a batch
+_NARROWEST_WINDOW = 8  # libjpeg upsamples a narrower one in another way
 FILE_ERRORS = (OSError, PIL.Image.DecompressionBombError)
 
 
@@ -25,11 +26,16 @@ class Encoded(NamedTuple):
     name: Name
     height: int
     width: int
-    is_progressive: bool
+    # A progressive JPEG is. libjpeg smooths one that lacks scans, which goes differently at a window's edges.
+    is_decoded_whole: bool
 
     @property
     def shape(self) -> tuple[int, ...]:
         return 3, self.height, self.width
+
+    def allows_window(self, width: int) -> bool:
+        """Whether decoding just a window of this width gives the bits that decoding the whole file does."""
+        return width >= _NARROWEST_WINDOW and not self.is_decoded_whole
 
 
 class Deferred(NamedTuple):
@@ -84,10 +90,10 @@ def read(item: FileItem) -> bytes:
     return opened.read()
 
 
-def name_of(item: object, place: int | None = None) -> Name:
+def name_of(item: object, sample_index: int | None = None) -> Name:
     if not isinstance(item, str | os.PathLike):
         item = getattr(item, "filename", None) or getattr(item, "name", None)
-    return os.fsdecode(item) if isinstance(item, str | os.PathLike) else place
+    return os.fsdecode(item) if isinstance(item, str | os.PathLike) else sample_index
 
 
 class BadFileError(OSError):

@@ -4,7 +4,7 @@ import copy
 import ctypes
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeGuard, cast
+from typing import Any, cast
 
 import numpy as np
 import PIL.Image
@@ -16,14 +16,6 @@ from .._base.versions import PILLOW_LENDS_PIXELS
 CPU = torch.device("cpu")
 Pixels = torch.Tensor | PIL.Image.Image
 _BAND_PIXELS = 2**20
-
-
-class Memory(NamedTuple):
-    """Each frame's address, the byte strides of (channel, row, pixel), and what keeps them valid."""
-
-    frames: Sequence[int]
-    strides: tuple[int, ...]
-    owner: object
 
 
 class _ArrowArray(ctypes.Structure):
@@ -53,62 +45,6 @@ def split_evenly(count: int, parts: int) -> list[tuple[int, int]]:
     return list(itertools.pairwise(count * part // parts for part in range(parts + 1)))
 
 
-def locate(source: Pixels, selection: Sequence[int] | None = None) -> Memory:
-    """Where on the host the frames of `source` lie, or just those that `selection` lists."""
-    if not isinstance(source, torch.Tensor):
-        return _borrow_pixels(source) or locate(as_tensor(source))
-    if not source.is_cpu:
-        source = source.cpu()
-    size, strides, frames = source.itemsize, source.stride(), [source.data_ptr()]
-    if len(strides) > 3:
-        for count, stride in zip(source.shape[:-3], strides, strict=False):
-            frames = [address + index * stride * size for address in frames for index in range(count)]
-    if selection is not None:
-        frames = [frames[index] for index in selection]
-    return Memory(frames, (strides[-3] * size, strides[-2] * size, strides[-1] * size), source)
-
-
-def is_copied_to_be_read(source: object) -> TypeGuard[PIL.Image.Image]:
-    return isinstance(source, PIL.Image.Image) and not can_lend(source)
-
-
-def locate_window(image: PIL.Image.Image, top: int, left: int, height: int, width: int) -> Memory:
-    """Copies only this window. The frame's address is such that the window is in its place; read no more."""
-    (address,), strides, owner = locate(image.crop((left, top, left + width, top + height)))
-    return Memory([address - top * strides[1] - left * strides[2]], strides, owner)
-
-
-class Memories(NamedTuple):
-    """A `Memory` for each of many sources: a row of frame addresses, and a row of strides."""
-
-    frames: np.ndarray
-    strides: np.ndarray
-    owner: object
-
-
-def locate_all(
-    sources: Sequence[Pixels] | torch.Tensor, selection: Sequence[int] | None, windows: np.ndarray
-) -> Memories:
-    """`locate` for sources of one type and dtype, with the same leading dims. Only their windows are read."""
-    first = sources[0]
-    if isinstance(sources, torch.Tensor):
-        sources = sources.cpu()
-        one, starts = locate(sources[0], selection), np.arange(len(sources)) * sources.stride(0)
-        frames = np.add.outer(starts * sources.itemsize, one.frames)
-        return Memories(frames, np.broadcast_to(one.strides, (len(sources), 3)), sources)
-    is_usual = isinstance(first, torch.Tensor) and first.is_cpu and first.ndim == 3
-    if is_usual and len(set(map(type, sources))) == 1:  # no loop is needed
-        tensors = cast(Sequence[torch.Tensor], sources)
-        frames = np.fromiter(map(torch.Tensor.data_ptr, tensors), np.int64, len(tensors))[:, None]
-        return Memories(frames, as_rows(map(torch.Tensor.stride, tensors), 3) * tensors[0].itemsize, tensors)
-    memories = [
-        locate_window(source, *window) if is_copied_to_be_read(source) else locate(source, selection)
-        for source, window in zip(sources, windows.tolist(), strict=True)
-    ]
-    frames = as_rows((memory.frames for memory in memories), len(memories[0].frames))
-    return Memories(frames, as_rows((memory.strides for memory in memories), 3), memories)
-
-
 def as_rows(rows: Iterable[Sequence[int]], length: int) -> np.ndarray:
     """`np.array(list(rows))`, in a third of the time."""
     return np.fromiter(itertools.chain.from_iterable(rows), np.int64).reshape(-1, length)
@@ -121,8 +57,8 @@ def can_lend(image: PIL.Image.Image) -> bool:
     return image.width * image.height * (4 if image.mode == "RGB" else 1) <= PIL.Image.core.get_block_size()
 
 
-def _borrow_pixels(image: PIL.Image.Image) -> Memory | None:
-    """Pillow's own memory, four bytes to an RGB pixel."""
+def exported_pixels(image: PIL.Image.Image) -> tuple[int, int, object] | None:
+    """The address of Pillow's own memory, the bytes to a pixel, and what keeps the address valid."""
     if not can_lend(image):
         return None
     try:
@@ -135,7 +71,7 @@ def _borrow_pixels(image: PIL.Image.Image) -> Memory | None:
     step = 4 if image.mode == "RGB" else 1
     if pixels.offset or pixels.length != image.width * image.height * step:
         return None
-    return Memory([pixels.buffers[1]], (1, image.width * step, step), capsule)
+    return pixels.buffers[1], step, capsule
 
 
 def as_tensor(source: Pixels, mode: str | None = None) -> torch.Tensor:

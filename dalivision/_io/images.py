@@ -110,9 +110,11 @@ def unread_contents(image: PIL.Image.Image) -> bytes | None:
     return read(file) if is_untouched and file and image.format in ("JPEG", "MPO", "PNG") else None
 
 
-def open_frames(items: Sequence[FileItem], place: int | None, reading: Reading) -> Deferred | torch.Tensor:
+def open_frames(
+    items: Sequence[FileItem], sample_index: int | None, reading: Reading
+) -> Deferred | torch.Tensor:
     """A file for each frame of a clip."""
-    names = [name_of(item, place) for item in items]
+    names = [name_of(item, sample_index) for item in items]
     sources: list[Source] = [os.fsdecode(x) if isinstance(x, str | os.PathLike) else read(x) for x in items]
 
     def stacked() -> torch.Tensor:

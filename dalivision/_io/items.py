@@ -68,23 +68,23 @@ def replace_file(sample: Any, key: Hashable, decode: Callable[[Any], object], ow
 
 def find_file(leaves: Sequence[Any], owner: object = None) -> int:
     """The index of the first leaf that is a file, or failing that a PIL image."""
-    places = [index for index, leaf in enumerate(leaves) if is_file(leaf)]
-    if len(places) == 1 and not isinstance(leaves[places[0]], str):
-        return places[0]
+    files = [index for index, leaf in enumerate(leaves) if is_file(leaf)]
+    if len(files) == 1 and not isinstance(leaves[files[0]], str):
+        return files[0]
     images = [index for index, leaf in enumerate(leaves) if isinstance(leaf, PIL.Image.Image)]
-    if not places and not images:
+    if not files and not images:
         found = ", ".join(getattr(leaf, "kind", type(leaf)).__name__ for leaf in leaves) or "nothing"
         raise TypeError(
             "Decode needs a path, bytes, an open file, or a 1-D uint8 tensor or array, but the sample holds: "
             f"{found}. ImageFolder yields paths if it is given loader=pathlib.Path."
         )
-    candidates = places + images
+    candidates = files + images
     if len(candidates) == 1:
         return candidates[0]
     # A missing image must not be passed over for the path of its mask.
     has_contents = any(not isinstance(leaves[index], str | os.PathLike) for index in candidates)
     chosen = next((n for n in candidates if not _is_mere_text(leaves[n], has_contents)), candidates[0])
-    if owner is not None and any(_is_other_image(leaves[n], leaves[chosen]) for n in places if n != chosen):
+    if owner is not None and any(_is_other_image(leaves[n], leaves[chosen]) for n in files if n != chosen):
         warn_once(
             owner,
             "the sample holds several image files, and only one of them is decoded. Give each a Decode with "

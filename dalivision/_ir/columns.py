@@ -8,8 +8,9 @@ The functions here take plain numbers and columns alike, so that an op is writte
 
 import contextlib
 import operator
+import struct
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import numpy as np
 
@@ -67,8 +68,12 @@ class Column(_AnyNumber):
         self.scope, self.function, self.arguments = scope, function, arguments
         self.is_drawn: bool = is_drawn or any(type(each) is Column and each.is_drawn for each in arguments)
 
-    def __bool__(self) -> bool:
+    def _needs_a_value(self, *others: object) -> NoReturn:
         raise NotStaged("what it does depends on a drawn value, or on the image's size")
+
+    __bool__ = __int__ = __float__ = __index__ = __round__ = __trunc__ = __floor__ = __ceil__ = _needs_a_value
+    __abs__ = __invert__ = __pow__ = __rpow__ = __rfloordiv__ = __rmod__ = __xor__ = __rxor__ = _needs_a_value
+    __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _needs_a_value
 
     __hash__ = object.__hash__
     __add__, __radd__ = _binary(operator.add), _binary(operator.add, True)
@@ -110,20 +115,49 @@ class Table:
                 )
         return known[value]
 
-    def of_samples(self, places: np.ndarray) -> "Table":
+    def of_samples(self, indices: np.ndarray) -> "Table":
         """The table for some of the samples, which stay in order."""
-        if len(places) == self.count:
+        if len(indices) == self.count:
             return self
-        given = {column: array[places] for column, array in self.known.items() if column.function is None}
-        return Table(len(places), given)
+        given = {column: array[indices] for column, array in self.known.items() if column.function is None}
+        return Table(len(indices), given)
 
     def matrix(self, values: Sequence[float], dtype: type) -> np.ndarray:
         """A row of these values for each sample."""
         rows: np.ndarray = np.empty((self.count, len(values)), dtype)
         with np.errstate(all="ignore"):  # a sample outside a branch has arbitrary values there
-            for place, value in enumerate(values):
-                rows[:, place] = self[value]
+            for index, value in enumerate(values):
+                rows[:, index] = self[value]
         return rows
+
+    def rows(self, values: Sequence[int]) -> list[Any]:
+        return self.matrix(values, np.int64).tolist()
+
+    def packed(self, values: Sequence[int]) -> bytes:
+        """The rows as int64, end to end."""
+        return self.matrix(values, np.int64).tobytes()
+
+    def first(self, value: int) -> int:
+        return value if is_known(value) else int(self[value][0])
+
+    def total(self, value: int) -> int:
+        return value * self.count if is_known(value) else int(self[value].sum())
+
+    def is_uniform(self, *values: int) -> bool:
+        return all(is_known(value) or (self[value] == self[value][0]).all() for value in values)
+
+
+class _OneSample(Table):
+    """The table of a picture that was traced on its own. It has no columns, and needs no NumPy."""
+
+    def rows(self, values: Sequence[int]) -> list[Any]:
+        return [values]
+
+    def packed(self, values: Sequence[int]) -> bytes:
+        return struct.pack(f"{len(values)}q", *values)
+
+
+ONE_SAMPLE = _OneSample(1, {})
 
 
 def _two_cases(arguments: Sequence[Any]) -> tuple[bool, list[Any], list[Any]] | None:
@@ -234,9 +268,9 @@ def mapped(function: Callable[..., Sequence[Any]], kinds: Sequence[type], *argum
             results.T[chosen] = [by_key[key] for key in keys]
         return results
 
-    def part(results: np.ndarray, place: int) -> np.ndarray:
-        return results[place].astype(_RESULT_DTYPES[kinds[place]], copy=False)
+    def part(results: np.ndarray, index: int) -> np.ndarray:
+        return results[index].astype(_RESULT_DTYPES[kinds[index]], copy=False)
 
     whole = Column(scope, evaluate, (scope.active, *arguments))
     scope.calls.append(whole)
-    return [Column(scope, part, (whole, place)) for place in range(len(kinds))]
+    return [Column(scope, part, (whole, index)) for index in range(len(kinds))]

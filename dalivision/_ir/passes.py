@@ -3,10 +3,7 @@
 from collections.abc import Sequence
 
 from .columns import both, is_known, where
-from .forms import form_after, is_pointwise
-from .steps import Convert, Copy, Crop, Flip, Form, Normalize, Pad, Resize, Step, Switch
-
-_NARROWEST_WINDOW = 8
+from .steps import Convert, Copy, Crop, Flip, Form, Normalize, Pad, Resize, Step, Switch, form_after
 
 
 def fuse(steps: Sequence[Step], start: Form, *, into_resize: bool) -> list[Step]:
@@ -36,29 +33,10 @@ def split_leading_crop(fused: Sequence[Step], start: Form) -> tuple[Crop, Sequen
     return Crop(0, 0, start.height, start.width), fused
 
 
-def decodes_alike(window_width: int, is_progressive: bool) -> bool:
-    """Whether decoding just a window of a JPEG gives the bits that decoding all of it does.
-
-    libjpeg upsamples a very narrow window in another way. It also smooths a progressive file that
-    lacks scans, which goes differently at a window's edges.
-    """
-    return (window_width >= _NARROWEST_WINDOW) > is_progressive
-
-
-def split_decoded_window(
-    fused: Sequence[Step], start: Form, is_progressive: bool
-) -> tuple[Crop, Sequence[Step]]:
-    """The part of a file to decode, and the steps to run on that part."""
-    window, rest = split_leading_crop(fused, start)
-    if decodes_alike(window.width, is_progressive):
-        return window, rest
-    return Crop(0, 0, start.height, start.width), fused
-
-
 def is_divisible(steps: Sequence[Step]) -> bool:
     """Whether a crop after these steps saves the work for the rest of the frame."""
-    geometry = [type(step) for step in steps if not is_pointwise(step)]
-    return set(geometry) <= {Crop, Flip, Pad, Resize} and not {Pad, Resize} & set(geometry[:-1])
+    kept = [step for step in steps if not step.is_pointwise]
+    return all(step.passes_crops or (step.absorbs_crops and step is kept[-1]) for step in kept)
 
 
 def _simplified(switch: Switch, before: list[Step], start: Form, into_resize: bool) -> Step:
@@ -96,7 +74,7 @@ def _hoist_crop(steps: list[Step], crop: Crop, start: Form, into_resize: bool) -
             crop = _mirrored(crop, before.flip, before.window.height, before.window.width)
             steps[at - 1] = _with(before, _nested(crop, before.window), before.flip)
             return
-        elif not is_pointwise(before):
+        elif not before.is_pointwise:
             break
         at -= 1
     steps.insert(at, crop)
@@ -129,7 +107,7 @@ def _with_cropped_resizes(fused: Sequence[Step], start: Form) -> list[Step]:
 
 def _hoist_flip(steps: list[Step], flip: Flip, into_resize: bool) -> None:
     at = len(steps)
-    while at and is_pointwise(steps[at - 1]):
+    while at and steps[at - 1].is_pointwise:
         at -= 1
     before = steps[at - 1] if at else None
     if type(before) is Flip:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import PIL.Image
 import torch
@@ -11,9 +11,8 @@ from torchvision import tv_tensors
 from .._base import availability, machine
 from .._io.encoded import File
 from .._io.frames import CPU, Pixels, copied
-from .columns import is_known, require
-from .forms import form_after
-from .steps import Copy, Crop, Form, Mix, Step
+from .columns import require
+from .steps import Copy, Crop, Form, Mix, Step, form_after
 
 PIL_IMAGE = PIL.Image.Image
 PIXEL_DTYPES = (torch.uint8, torch.float32)
@@ -27,6 +26,7 @@ class Many(NamedTuple):
     """In place of a source: those of all the samples in a batch that is traced once."""
 
     are_tensors: bool
+    are_files: bool
 
 
 class Picture:
@@ -40,13 +40,14 @@ class Picture:
         kind, lead, form: the type, the leading dims and the frame of torchvision's result so far.
         device: where the steps run, and where the result lives.
         keeps_info: whether a PIL result gets the metadata of its source.
-        original: the caller's own object, for as long as torchvision would return that very object.
+        original: the caller's own object, for as long as torchvision would return that same object.
+        program: the lowered steps, if they hold columns and a plan keeps them for many batches.
         unsupported_reason: why it can take no steps. It then only holds its `original`.
     """
 
     __slots__ = (
-        "device", "form", "keeps_info", "kind", "lead", "original", "selection", "source", "start", "steps",
-        "unsupported_reason",
+        "device", "form", "keeps_info", "kind", "lead", "original", "program", "selection", "source", "start",
+        "steps", "unsupported_reason",
     )  # fmt: skip
 
     def __init__(self, value: Pixels | File, device: torch.device | None) -> None:
@@ -58,6 +59,7 @@ class Picture:
         self.selection: Sequence[int] | None = None
         self.keeps_info = isinstance(value, PIL_IMAGE)
         self.start = _NO_FORM
+        self.program: Any = None
         self.device = device or CPU
         if isinstance(value, torch.Tensor):
             self.unsupported_reason = self._take_tensor(value)
@@ -121,6 +123,16 @@ class Picture:
         return self.source.first_source if isinstance(self.source, Picture) else self.source
 
     @property
+    def starts_from_files(self) -> bool:
+        source = self.first_source
+        return source.are_files if type(source) is Many else isinstance(source, File)
+
+    @property
+    def devices(self) -> set[torch.device]:
+        """Those of all its segments."""
+        return {self.device, *self.source.devices} if type(self.source) is Picture else {self.device}
+
+    @property
     def is_view(self) -> bool:
         """Whether the result is just a window of a source tensor."""
         return isinstance(self.source, torch.Tensor) and all(type(step) is Crop for step in self.steps)
@@ -128,7 +140,7 @@ class Picture:
     def check_size(self, height: int, width: int) -> None:
         """Refuses a size that would get the process killed, with the error of a failed allocation."""
         pixel_size = self.frame_count * self.form.channels * self.form.dtype.itemsize
-        if not (is_known(height) and is_known(width)):
+        if type(self.source) is Many:
             require(1.0 * height * width <= machine.memory() / pixel_size, "an output is too large")
         elif (size := pixel_size * height * width) > machine.memory():
             error = MemoryError if self.kind is PIL_IMAGE else RuntimeError
@@ -146,7 +158,7 @@ class Picture:
         self.source, self.selection, self.start = other.source, other.selection, other.start
         self.steps, self.kind, self.lead, self.form = other.steps, other.kind, other.lead, other.form
         self.device, self.keeps_info, self.original = other.device, other.keeps_info, other.original
-        self.unsupported_reason = other.unsupported_reason
+        self.unsupported_reason, self.program = other.unsupported_reason, None
 
     def with_source(self, source: Pixels) -> "Picture":
         """The same steps, for another source of the same form."""
@@ -164,22 +176,25 @@ class Picture:
     def for_many(self, height: int, width: int) -> "Picture":
         """A picture with no steps yet that stands for all of a batch, whose sizes are these columns."""
         new = self.copy()
-        new.source, new.original = Many(isinstance(self.source, torch.Tensor)), None
+        new.source, new.original = Many(isinstance(self.source, torch.Tensor), self.starts_from_files), None
         new.start = new.form = self.form._replace(height=height, width=width)
         new.steps, new.selection = (), None
         return new
 
-    def extend(self, steps: Sequence[Step], form: Form | None = None) -> None:
-        """`form` is the one after the steps, if that is known."""
+    def continue_from(self, earlier: "Picture") -> None:
+        """Makes the result of `earlier` its source."""
+        self.source = earlier
+
+    def extend(self, steps: Sequence[Step]) -> None:
         self.steps, self.original = (*self.steps, *steps), None
-        self.form = form or form_after(self.form, steps)
+        self.form = form_after(self.form, steps)
 
     def become(self, kind: type) -> None:
         if kind is not self.kind:
             self.kind, self.original, self.keeps_info = kind, None, False
 
     def keep_frames(self, times: Sequence[int]) -> None:
-        """Keeps these places of the last leading dim."""
+        """Keeps these indices of the last leading dim."""
         if any(type(step) is Mix for step in self.steps):
             self.start_segment()  # its weights go by the old numbers of the frames
         length, frames = self.lead[-1], self.selection or range(self.frame_count)
@@ -192,7 +207,7 @@ class Picture:
         self.source, self.start, self.steps, self.selection = self.copy(), self.form, (), None
         self.device, self.original = device or self.device, None
 
-    def forks(self, count: int) -> list["Picture"]:
+    def branches(self, count: int) -> list["Picture"]:
         """Pictures that each go on from this one. What has been gathered so far is computed once for all."""
         first = self.copy()
         if self.steps or isinstance(self.source, File | Picture):

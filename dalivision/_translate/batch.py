@@ -1,10 +1,7 @@
 """What the samples of one call share."""
 
-from collections.abc import Hashable
-
 from .._base.options import Settings
 from .draws import Draws
-from .outcomes import Fork, Outcome
 from .sample import Sample
 
 
@@ -19,7 +16,6 @@ class Batch:
         self.settings, self.draws = settings, draws
         self.samples: list[Sample] = []
         self.has_run_foreign_code = False
-        self.outcomes: dict[Hashable, Fork | Outcome] = {}  # for each transform and form of picture
         self._snapshotted = 0
 
     def add(self, sample: Sample) -> None:
@@ -28,7 +24,6 @@ class Batch:
     def before_foreign_code(self) -> None:
         """The barrier: after it, no earlier sample depends on memory that others can write to."""
         self.has_run_foreign_code = True
-        self.outcomes.clear()  # it may edit a transform
         for sample in self.samples[self._snapshotted :]:
             for picture in sample.pictures():
                 picture.snapshot_input()

@@ -4,20 +4,21 @@ import functools
 import itertools
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from .._backends.cpu.native import draws as native
-from .._backends.cpu.native.jit import as_function
 from .._base.errors import NotStaged
 from .._ir.columns import Column, Scope, Table, is_known
+from .._jit.compiler import as_function
+from . import compiled_draws as native
 from . import samplers
 from .draws import Draws
 from .samplers import Sampler
 
 _MOST_ARGUMENTS = 16
+_UNKNOWN = "this build of torch draws in a way that dalivision does not know"
 
 
 class Rounding(NamedTuple):
@@ -41,7 +42,7 @@ class DrawProgram:
         registers = [self._register(argument) for argument in arguments]
         results = tuple(Column(self._scope, is_drawn=True) for _ in sampler.kinds)
         header = (
-            native.sampler_address(sampler.function),
+            native.sampler(sampler.function),
             len(tests) // 2,
             len(registers),
             len(self._inputs),
@@ -56,6 +57,18 @@ class DrawProgram:
                 raise NotStaged("its scale or its ratio is out of order, or out of range")
             self._log_ranges.add((log_low, log_high))
         return results
+
+    def choose(self, weights: Sequence[float]) -> Column:
+        """The index that `torch.multinomial` draws."""
+        if not _multinomial_is_a_race():
+            raise NotStaged(_UNKNOWN)
+        return self.race(weights)
+
+    def race(self, weights: Sequence[float]) -> Column:
+        leader: Sequence[Any] = (-1.0, 0)
+        for index, weight in enumerate(weights):
+            leader = self.add(samplers.race, (weight, index, *leader))
+        return leader[1]
 
     def _test(self, condition: Column) -> tuple[int, int]:
         """A register, and the value that it has where the condition holds."""
@@ -80,7 +93,7 @@ class DrawProgram:
         if not self._code:
             return np.empty(0, np.uint32)
         if (rounding := _rounding()) is None:
-            raise NotStaged("this build of torch draws in a way that dalivision does not know")
+            raise NotStaged(_UNKNOWN)
         return self.run_as(table, generator, rounding)
 
     def run_as(self, table: Table, generator: torch.Generator, rounding: Rounding) -> np.ndarray:
@@ -161,3 +174,16 @@ def _rounding() -> Rounding | None:
         if table.matrix(columns, np.float64).tolist() == expected and consume(generator, words):
             return candidate
     return None
+
+
+@functools.cache
+def _multinomial_is_a_race() -> bool:
+    """Some builds of torch leave its exponential draws to MKL, which has a generator of its own."""
+    weights, program, table = [0.2, 0.5, 0.3], DrawProgram(Scope()), Table(64, {})
+    ours, theirs = torch.Generator().manual_seed(0), torch.Generator().manual_seed(0)
+    winner = program.race(weights)
+    consume(ours, program.run(table, ours))
+    expected = [
+        int(torch.multinomial(torch.tensor(weights), 1, generator=theirs)) for _ in range(table.count)
+    ]
+    return table[winner].tolist() == expected and torch.equal(ours.get_state(), theirs.get_state())

@@ -66,6 +66,12 @@ class Draws:
             cell.uniform_(low, high, generator=self.generator).exp_()
         return float(values[0])
 
+    def exponential(self) -> float:
+        cell, values = _real_cell()
+        with no_fork():
+            cell.exponential_(generator=self.generator)
+        return float(values[0])
+
     def below(self, bound: int) -> int:
         with no_fork():
             if not has_usual_defaults():
@@ -75,7 +81,7 @@ class Draws:
         return values[0]
 
     def order(self, count: int) -> tuple[int, ...]:
-        """A permutation of up to four places, followed by those of the four that it leaves out."""
+        """A permutation of up to four indices, padded to four with the rest in order."""
         with no_fork():
             return (*torch.randperm(count, generator=self.generator).tolist(), *range(count, 4))
 
@@ -85,16 +91,16 @@ class Draws:
             cell.uniform_(low, high, generator=self.generator)
         return cell, float(values[0])
 
-    def lent(self) -> contextlib.AbstractContextManager[None]:
+    def as_global(self) -> contextlib.AbstractContextManager[None]:
         """A context in which other code, on this thread alone, draws from this generator too."""
         is_global = self.generator is None or self.generator is torch.default_generator
-        return contextlib.nullcontext() if is_global else self._lent()
+        return contextlib.nullcontext() if is_global else self._installed()
 
     @contextlib.contextmanager
-    def _lent(self) -> Iterator[None]:
+    def _installed(self) -> Iterator[None]:
         outer, _thread.generator = _thread.generator, self.generator
         try:
-            with _Lending():
+            with _UsingOwnGenerator():
                 yield
         finally:
             _thread.generator = outer
@@ -104,7 +110,7 @@ def _real_cell() -> tuple[torch.Tensor, Any]:
     return _thread.real if has_usual_defaults() else (fresh := torch.empty(1), fresh)
 
 
-class _Lending(TorchDispatchMode):
+class _UsingOwnGenerator(TorchDispatchMode):
     """Gives the thread's generator to each of torch's operators that would draw from the global one."""
 
     def __torch_dispatch__(

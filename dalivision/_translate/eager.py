@@ -20,24 +20,23 @@ from .._ir.picture import PIL_IMAGE, Picture
 from . import samplers
 from .batch import Batch
 from .fallback import Fallback, add_hint, describe
-from .outcomes import Drawn, Fork, Outcome, grown
-from .registry import Rule, is_transparent
-from .sample import Sample, exact_type
+from .registry import is_transparent
+from .sample import Sample
 from .samplers import Sampler
 from .tracer import Body, Observer, Result, Tracer
 
 if availability.UNAVAILABLE_REASON is None:
-    from .._backends.files import open_file
+    from .._io.files import open_file
 
 
 class Eager(Tracer):
     """Draws real numbers and takes one branch. It serves every sample, and every transform."""
 
     def __init__(
-        self, sample: Sample, batch: Batch, place: int | None = None, observer: Observer | None = None
+        self, sample: Sample, batch: Batch, index: int | None = None, observer: Observer | None = None
     ) -> None:
         super().__init__(sample, batch.settings, observer)
-        self._batch, self._place = batch, place
+        self._batch, self._index = batch, index
 
     def finish(self) -> Any:
         """Computes the sample, and returns its value as torchvision has it."""
@@ -55,7 +54,7 @@ class Eager(Tracer):
         return sampler.function(self._batch.draws, *arguments)
 
     def draw_with(self, function: Callable[[], Result]) -> Result:
-        with no_fork(), self._batch.draws.lent():
+        with no_fork(), self._batch.draws.as_global():
             return function()
 
     def draw_or_undo(self, function: Callable[[], Result], device: torch.device) -> Result:
@@ -82,9 +81,9 @@ class Eager(Tracer):
 
     def open_file(self, t: Decode | DecodeVideo) -> None:
         if isinstance(t, DecodeVideo):
-            self.sample.open_as(with_clip(t, self.unopened(), self._place, self.below, self.as_picture))
+            self.sample.open_as(with_clip(t, self.unopened(), self._index, self.below, self.as_picture))
         else:
-            self.sample.open_as(with_decoded(t, self.unopened(), self._place, open_file, self.as_picture))
+            self.sample.open_as(with_decoded(t, self.unopened(), self._index, open_file, self.as_picture))
 
     def unopened(self) -> Any:
         """The sample with the caller's own objects, and with PIL images, in place of their pictures."""
@@ -99,7 +98,7 @@ class Eager(Tracer):
     def as_picture(self, found: File | Pixels, kind: type) -> Picture | torch.Tensor:
         library = "DALI" if isinstance(found, Encoded) else getattr(found, "library", "PIL")
         if "DALI" not in library:
-            self.record_fallback(Fallback(f"{library} decodes this file", by_design=True, place=library))
+            self.record_fallback(Fallback(f"{library} decodes this file", by_design=True, runs_in=library))
         takes_it = (
             kind is not tv_tensors.Mask or backend_for(self.settings.device or CPU, self.settings).takes_masks
         )
@@ -109,11 +108,20 @@ class Eager(Tracer):
         picture.become(kind)
         return picture
 
-    def fork(self, index: int, views: Sequence[Transform]) -> None:
-        leaves = list(self.sample.leaves)
+    def trace_one_of(self, transforms: Sequence[Transform], weights: Sequence[float]) -> None:
+        choice = self.draw_with(lambda: int(torch.multinomial(torch.tensor(weights), 1)))
+        self.switch(choice, self.branches_of(transforms))
+
+    def trace_shuffled(self, transforms: Sequence[Transform]) -> None:
+        self.trace(
+            [transforms[index] for index in self.draw_with(lambda: torch.randperm(len(transforms)).tolist())]
+        )
+
+    def trace_views(self, find: Callable[[Sequence[object]], int], views: Sequence[Transform]) -> None:
+        leaves, index = list(self.leaves), find(self.leaves)
         if type(image := leaves[index]) is Picture and is_transparent(views):
-            pairs = zip(image.forks(len(views)), views, strict=True)
-            leaves[index] = [self.trace_apart(fork, view).value() for fork, view in pairs]
+            pairs = zip(image.branches(len(views)), views, strict=True)
+            leaves[index] = [self.trace_apart(*pair).value() for pair in pairs]
         else:  # a view may need the pixels, and may even change them for the next
             whole = self.whole(image)
             leaves[index] = [self._finished(self.trace_apart(whole, view)) for view in views]
@@ -143,7 +151,7 @@ class Eager(Tracer):
         value = self.finish()
         self._batch.before_foreign_code()
         try:
-            with self._batch.draws.lent():
+            with self._batch.draws.as_global():
                 self.sample.close_as(transform(*value) if self.sample.is_varargs else transform(value))
         except (TypeError, ValueError) as error:
             if not fallback.is_foreign:
@@ -151,62 +159,6 @@ class Eager(Tracer):
             raise
         if not fallback.is_foreign:
             self.record_fallback(fallback)  # afterwards, so that torchvision's own refusal comes first
-
-    def fall_back_leaf(self, index: int, function: Callable[[Any], object], fallback: Fallback) -> None:
-        self.sample.replace(index, function(self.whole(self.sample.leaves[index])))
-        self.record_fallback(fallback)
-        self.sample.retarget()
-
-
-class Remembering(Eager):
-    """For a sample of a batch: it takes an earlier sample's steps if it draws what that one drew."""
-
-    def __init__(self, sample: Sample, batch: Batch, place: int) -> None:
-        super().__init__(sample, batch, place)
-        self._path: list[Drawn] = []  # the current transform's draws
-        self._replayed = 0  # how many of those its translator has been given
-        self._is_plain = False  # whether it has done nothing but draw with samplers, and add steps
-
-    def translate(self, rule: Rule, transform: Transform) -> None:
-        picture, batch = self.sample.only, self._batch
-        if picture is None or not rule.needs_picture or vars(transform).get("inplace"):
-            self._is_plain = False
-            rule.translate(transform, self)
-            return
-        key = (id(transform), picture.form, picture.lead, exact_type(picture), picture.device)
-        node, path = batch.outcomes.get(key), []
-        while type(node) is Fork:
-            results = node.sampler.function(batch.draws, *node.arguments)
-            path.append((node.sampler, node.arguments, results))
-            node = node.following.get(results)
-        if type(node) is Outcome:
-            if node.steps:
-                picture.extend(node.steps, node.form)
-            picture.become(node.kind)
-            return
-        self._path, self._replayed, self._is_plain = path, 0, True
-        count, lead = len(picture.steps), picture.lead
-        rule.translate(transform, self)
-        if self._is_plain and self.sample.only is picture and picture.lead is lead:
-            outcome = Outcome(picture.steps[count:], picture.form, picture.kind)
-            batch.outcomes[key] = grown(batch.outcomes.get(key), path, outcome)
-        self._path, self._replayed, self._is_plain = [], 0, False
-
-    def draw(self, sampler: Sampler, *arguments: float) -> tuple[Any, ...]:
-        if self._replayed == len(self._path):
-            results = sampler.function(self._batch.draws, *arguments)
-            self._is_plain &= float not in sampler.kinds and not sampler.is_window  # or it will not recur
-            self._path.append((sampler, arguments, results))
-        self._replayed += 1
-        return self._path[self._replayed - 1][2]
-
-    def draw_with(self, function: Callable[[], Result]) -> Result:
-        self._is_plain = False
-        return super().draw_with(function)
-
-    def compute(self, pictures: Sequence[Picture]) -> list[Any]:
-        self._is_plain = False  # each fallback comes this way too
-        return super().compute(pictures)
 
 
 class EveryBranch(Eager):

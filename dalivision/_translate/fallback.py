@@ -23,7 +23,7 @@ class Fallback(NamedTuple):
     reason: str
     by_design: bool = False  # there is nothing to gain, so `strict` accepts it
     is_foreign: bool = False  # it is not torchvision's code, so `strict` stops it before it runs
-    place: str = "torchvision"
+    runs_in: str = "torchvision"
 
 
 UNPROFITABLE = Fallback("beside a fallback, a native run would cost more than it saves", by_design=True)

@@ -7,21 +7,24 @@ import torch
 from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode
 
-from .._base.versions import MASKS_HAVE_NEAREST_EXACT
+from .._base.versions import KERNEL_REGISTRY, MASKS_HAVE_NEAREST_EXACT
 from .._ir.columns import require
 from .._ir.picture import Picture
 from .._ir.steps import Convert, Step
 from .registry import Api
 
 _WARPS = frozenset({"affine", "rotate", "perspective", "elastic"})
-# v2's other functionals pass a mask through, but for `to_dtype`.
-GEOMETRY = _WARPS | {"crop", "center_crop", "pad", "hflip", "vflip", "resize", "resized_crop"}
 _WIDER = (torch.uint8, torch.int64, torch.float32)
 _EXACT = (InterpolationMode.NEAREST_EXACT, InterpolationMode.NEAREST_EXACT.value)
 
 
 def is_mask(leaf: object) -> bool:
     return type(leaf) is tv_tensors.Mask or (type(leaf) is Picture and leaf.is_mask)
+
+
+def is_changed_by(functional: Callable[..., object]) -> bool:
+    """v2 passes a mask through any functional that has no kernel for it."""
+    return tv_tensors.Mask in KERNEL_REGISTRY[functional]
 
 
 def steps_of(

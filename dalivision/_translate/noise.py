@@ -23,12 +23,12 @@ _INTERLEAVING = (v2.ToImage, v1.PILToTensor, v2.PILToTensor)
 
 
 def last_noise(transforms: Sequence[Transform]) -> int:
-    """The place of the last transform that is a GaussianNoise or holds one, or else -1."""
-    for place in reversed(range(len(transforms))):
-        each = transforms[place]
+    """The index of the last transform that is a GaussianNoise or holds one, or else -1."""
+    for index in reversed(range(len(transforms))):
+        each = transforms[index]
         is_container = "transforms" in getattr(each, "__dict__", ()) or type(each) is torch.nn.Sequential
         if type(each) is v2.GaussianNoise or (is_container and v2.GaussianNoise in map(type, walk([each]))):
-            return place
+            return index
     return -1
 
 

@@ -86,7 +86,7 @@ class _Examination:
         else:
             self._patches.append(f"{base.__name__}.{name}")
 
-    def _visit_code(self, function: types.FunctionType) -> None:
+    def _visit_code(self, function: Any) -> None:
         if _home(function) in ("torch", "dalivision") or function.__module__ == "torchvision.utils":
             return
         names, module = set(_names_in(function.__code__)), sys.modules.get(function.__module__)
@@ -107,7 +107,7 @@ class _Examination:
         self._names[module].add(name)
         home, has_its_name = _home(value), name[0] == "_" or getattr(value, "__name__", None) == name
         if home in self._libraries - {"torch"} and has_its_name:
-            self._visit_code(value)  # type: ignore[arg-type]
+            self._visit_code(value)
         elif not _is_import(value, name):
             self._patches.append(f"{module.__name__}.{name}")
 

@@ -12,8 +12,7 @@ import numpy as np
 import PIL.Image
 import torch
 
-from .._backends.backend import Lowered, Sources
-from .._backends.files import open_files
+from .._backends.backend import Sources
 from .._backends.render import backend_for
 from .._base.errors import Declined, NotStaged
 from .._base.forks import no_fork
@@ -21,11 +20,12 @@ from .._base.options import Settings, Transform
 from .._base.versions import must_return_subclass
 from .._io.decode import Decode, reading_of
 from .._io.encoded import FILE_ERRORS, is_file
+from .._io.files import open_files
 from .._io.frames import as_rows
 from .._io.items import find_file
 from .._ir.columns import Table, both, negated
-from .._ir.forms import takes_any
 from .._ir.picture import Picture
+from .._ir.steps import takes_any
 from . import bulk
 from .draws import Draws, has_usual_defaults
 from .fallback import describe, untranslated
@@ -54,7 +54,6 @@ class Output(NamedTuple):
     """The sample's image, or one of its views."""
 
     picture: Picture
-    lowered: Lowered
     is_untouched: bool  # which samples torchvision would return as they came
 
 
@@ -62,15 +61,14 @@ class Plan(NamedTuple):
     tracer: Staged
     seen: slice  # the fields that the transforms get
     outputs: list[Output]
-    shared: Lowered | None  # what is computed once for all the views
 
     @property
-    def place(self) -> int:
-        """That of the images among the fields."""
-        return self.seen.start + self.tracer.place
+    def field(self) -> int:
+        """The index of the field that holds the images."""
+        return self.seen.start + self.tracer.leaf_index
 
 
-class Drawn(NamedTuple):
+class DrawnSamples(NamedTuple):
     """A batch whose draws have been made."""
 
     plan: Plan
@@ -96,9 +94,9 @@ def plan_for(
         )
     recipe, fields = _values_of(transforms), fields_of(samples)
     firsts = [column[0] for column in fields.columns]
-    place = fields.place_of(item)
-    seen = slice(0, None) if place is None else slice(place, place + 1)
-    sample = Sample(fields.sample(firsts) if place is None else firsts[place], settings.device)
+    index = fields.index_of(item)
+    seen = slice(0, None) if index is None else slice(index, index + 1)
+    sample = Sample(fields.sample(firsts) if index is None else firsts[index], settings.device)
     sample.open()
     image = sample.only and (sample.targets[0], sample.only.lead, sample.only.form[::3], sample.only.device)
     context = (
@@ -108,7 +106,7 @@ def plan_for(
         torch.is_autocast_enabled("cuda"),
     )
     arrays = tuple((x.dtype, x.ndim, x.shape[2:]) for x in firsts if type(x) is np.ndarray)
-    key = (recipe, fields[1:], place, image, arrays, context)
+    key = (recipe, fields[1:], index, image, arrays, context)
     with no_fork(), _plans_lock:
         plan = _plans.pop(key, None)
     plan = plan or _trace(transforms, sample, firsts[seen], seen, settings)
@@ -130,34 +128,39 @@ def _trace(
     except (NotStaged, Declined) as refusal:
         return f"of {describe(tracer.transform)}: {refusal}"
     try:
-        pictures, whole, first = tracer.results(), cast(Picture, tracer.picture), firsts[tracer.place]
+        pictures, whole, first = tracer.results(), cast(Picture, tracer.picture), firsts[tracer.leaf_index]
         labels = [leaf for leaf in sample.leaves if not any(leaf is picture for picture in pictures)]
-        if list(map(id, labels)) != [id(own) for place, own in enumerate(firsts) if place != tracer.place]:
+        if list(map(id, labels)) != [
+            id(own) for index, own in enumerate(firsts) if index != tracer.leaf_index
+        ]:
             raise NotStaged("the sample is not one image with plain labels")
         sample.close_as(None)  # the plan must not keep the caller's data alive
-        lower = backend_for(whole.device, settings).lower
         is_shared = bool(tracer.views and (whole.steps or tracer.decodes))
 
         def output(picture: Picture) -> Output:
             is_as_given = type(first) is picture.kind and getattr(first, "device", None) == picture.device
             keeps_type = not is_shared and (picture.keeps_info or (is_as_given and not tracer.decodes))
-            return Output(picture, lower(picture), both(keeps_type, negated(takes_any(picture.steps))))
+            return Output(picture, both(keeps_type, negated(takes_any(picture.steps))))
 
-        return Plan(tracer, seen, list(map(output, pictures)), lower(whole) if is_shared else None)
+        for picture in pictures if is_shared else ():
+            picture.continue_from(whole)
+        for picture in (*pictures, *[whole] * is_shared):
+            backend_for(picture.device, settings).prepare(picture)
+        return Plan(tracer, seen, list(map(output, pictures)))
     except (NotStaged, Declined) as refusal:
         return str(refusal)
 
 
 def draw(
     plan: Plan, fields: Fields, transforms: Sequence[Transform], draws: Draws, settings: Settings
-) -> Drawn:
+) -> DrawnSamples:
     """Makes the draws of a loop over the samples. If it raises `NotStaged`, they are still to be made."""
     tracer, generator = plan.tracer, draws.generator or torch.default_generator
     if tracer.decodes:
         decode = next(each for each in walk(transforms) if type(each) is Decode)
-        sources, sizes = _files_of(fields.columns[plan.seen], tracer.place, decode, settings)
+        sources, sizes = _files_of(fields.columns[plan.seen], tracer.leaf_index, decode, settings)
     else:
-        sources, sizes = images_of(fields.columns[plan.place])
+        sources, sizes = images_of(fields.columns[plan.field])
     for _ in range(_MOST_TRIES):
         table = Table(len(sources), {tracer.height: sizes[:, 0], tracer.width: sizes[:, 1]})
         try:
@@ -171,27 +174,27 @@ def draw(
         if failures.any():
             raise NotStaged(tracer.scope.failures[failures.argmax()][1])
         if bulk.consume(generator, words):
-            return Drawn(plan, fields, sources, table)
+            return DrawnSamples(plan, fields, sources, table)
     raise NotStaged("other threads keep drawing from the same generator")
 
 
 def _files_of(
-    columns: list[Sequence[Any]], place: int, decode: Decode, settings: Settings
+    columns: list[Sequence[Any]], index: int, decode: Decode, settings: Settings
 ) -> tuple[Sources, np.ndarray]:
-    items = columns[place]
+    items = columns[index]
     if isinstance(items[0], torch.Tensor | np.ndarray) and not all(map(is_file, items)):
         raise NotStaged("a sample holds no file")
     if decode.key is None:
         # Only a file that comes earlier, or the first sample's warning, needs a second look.
-        count = len(items) if any(is_file(column[0]) for column in columns[:place]) else 1
-        if any(find_file([column[n] for column in columns], decode) != place for n in range(count)):
+        count = len(items) if any(is_file(column[0]) for column in columns[:index]) else 1
+        if any(find_file([column[n] for column in columns], decode) != index for n in range(count)):
             raise NotStaged("the samples hold their files in different places")
     try:
         files = open_files(items, reading_of(decode), settings.threads)
     except (*FILE_ERRORS, ValueError):
         raise NotStaged("a file is bad, and the samples before it draw first") from None
     sizes = (file.size[::-1] if isinstance(file, PIL.Image.Image) else file.shape[-2:] for file in files)
-    return files, as_rows(sizes, 2)  # type: ignore[return-value]
+    return files, as_rows(sizes, 2)
 
 
 def _values_of(transforms: Iterable[Transform]) -> Hashable:

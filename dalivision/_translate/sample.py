@@ -113,9 +113,13 @@ class Sample:
         computed = iter(results)
         return self.value([next(computed) if type(leaf) is Picture else leaf for leaf in self.leaves])
 
-    def replace(self, index: int, leaf: object) -> None:
-        """The targets stay as they were until `retarget`, as they do within one of v2's transforms."""
-        self.leaves[index] = leaf
+    def set_leaves(self, leaves: list[Any]) -> None:
+        """A leaf may have become a tuple of several."""
+        if tuple in map(type, leaves):
+            self.open_as(self.value(leaves))
+        else:
+            self.leaves = leaves
+            self.retarget()
 
     def retarget(self) -> None:
         """Finds the targets by v2's rule: only the first plain tensor counts, and only with no image."""

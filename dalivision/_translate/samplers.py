@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from .draws import Draws
 
 
@@ -47,6 +49,16 @@ def uniform_by_chance(draws: Draws, chance: float, low: float, high: float) -> t
 @sampler(int)
 def below(draws: Draws, bound: int) -> tuple[int]:
     return (draws.below(bound),)
+
+
+@sampler(float, int, most_words=2)
+def race(draws: Draws, weight: float, index: int, best: float, winner: int) -> tuple[float, int]:
+    """One turn of `torch.multinomial`, whose winner has the greatest weight over an exponential draw."""
+    score = float(np.float32(weight) / np.float32(draws.exponential()))
+    return (score, index) if score > best else (best, winner)
+
+
+LONGEST_ORDER = 4
 
 
 @sampler(int, int, int, int, most_words=3)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from .._base.errors import Declined, NotStaged
+from .._base.errors import NotStaged
 from .._base.options import Settings, Transform
 from .._io.decode import Decode
 from .._io.encoded import Encoded
@@ -18,6 +18,7 @@ from .._io.video.decode import DecodeVideo
 from .._ir.columns import Column, Scope, is_known, negated, require
 from .._ir.picture import PIL_IMAGE, Many, Picture
 from .._ir.steps import Crop, Resize, Step, Switch
+from . import samplers
 from .bulk import DrawProgram
 from .fallback import Fallback
 from .registry import Api
@@ -33,9 +34,9 @@ class Staged(Tracer):
 
     Attributes:
         height, width: the sizes of those images.
-        picture, place: that picture, once there is one, and the index of its leaf.
+        picture, leaf_index: that picture, once there is one, and the index of its leaf.
         decodes: whether the images are files.
-        views: the pictures that have taken that one's place, if it has been forked.
+        views: the pictures that have taken that one's place, if there are views.
     """
 
     def __init__(self, sample: Sample, settings: Settings) -> None:
@@ -47,16 +48,15 @@ class Staged(Tracer):
             Column(self.scope),
         )
         self.picture: Picture | None = None
-        self.place = 0
+        self.leaf_index = 0
         self.decodes = False
         self.views: list[Picture] = []
         self._current: Picture | None = None  # the view that is being traced
         if sample.only is not None:
-            sample.replace(sample.targets[0], self._stand_for_all(sample.only, sample.targets[0]))
-            sample.retarget()
+            self.map_targets(lambda image: self._stand_for_all(image, sample.targets[0]))
 
-    def _stand_for_all(self, example: Picture, place: int) -> Picture:
-        self.picture, self.place = example.for_many(self.height, self.width), place
+    def _stand_for_all(self, example: Picture, index: int) -> Picture:
+        self.picture, self.leaf_index = example.for_many(self.height, self.width), index
         return self.picture
 
     def only_picture(self) -> Picture:
@@ -97,19 +97,14 @@ class Staged(Tracer):
             body()
 
     def switch(self, index: int, branches: Sequence[Body]) -> None:
-        self._add_switch([self._branch(index == place, body) for place, body in enumerate(branches)])
+        self._add_switch([self._branch(index == own, body) for own, body in enumerate(branches)])
 
     def _branch(self, flag: Any, body: Body) -> tuple[bool, tuple[Step, ...]]:
         """The body's steps, which are taken off the picture again."""
         picture = self.only_picture()
         before = picture.copy()
         with self.scope.under(flag):
-            try:
-                body()
-            except (NotStaged, Declined):
-                raise
-            except Exception as error:  # Eager raises it, if a sample takes this branch
-                raise NotStaged(f"a branch raises {error!r}") from error
+            body()
         if _BESIDE_THE_STEPS(self.only_picture()) != _BESIDE_THE_STEPS(before):
             raise NotStaged("it changes the type or the frames of some samples only")
         steps = picture.steps[len(before.steps) :]
@@ -126,18 +121,20 @@ class Staged(Tracer):
     def shares_input(self) -> bool:
         # A sample may skip a switch, and a resize to the size that it has.
         return any(
-            (picture.source == Many(are_tensors=True) or bool(self.views))
+            (picture.source == Many(are_tensors=True, are_files=False) or bool(self.views))
             and all(isinstance(step, Crop | Switch | Resize) for step in picture.steps)
             for picture in self.results()
         )
 
-    def apply_to(self, index: int, op: Op, arguments: Mapping[str, object]) -> None:
+    def applied(self, op: Op, leaf: object, arguments: Mapping[str, object]) -> object:
         is_pil = any(picture.kind is PIL_IMAGE for picture in self.results())
         if is_pil and "fill" in arguments and self.api is Api.V2 and list(self.transform._fill) != ["others"]:
             raise NotStaged("its fill goes by the class of each PIL image")
-        super().apply_to(index, op, arguments)
+        return super().applied(op, leaf, arguments)
 
     def open_file(self, t: Decode | DecodeVideo) -> None:
+        if self.scope.conditions:
+            raise NotStaged("it is inside a random branch")
         if isinstance(t, DecodeVideo):
             raise NotStaged("each file's length decides its draw")
         if t.mode not in CHANNELS:
@@ -150,17 +147,28 @@ class Staged(Tracer):
             raise NotStaged("it is given a PIL image, not a path or a file's bytes")
         if not self.picture:
             marked = tree_leaves(replace_file(self.sample.value(leaves), t.key, lambda _: example))
-            index = next(place for place, leaf in enumerate(marked) if leaf is example)
+            index = next(index for index, leaf in enumerate(marked) if leaf is example)
         # Whether an array is a file depends on each one's shape.
         if self.picture or any(isinstance(leaf, torch.Tensor | np.ndarray) for leaf in leaves[:index]):
             raise NotStaged("the sample is not one file with plain labels")
         leaves[index], self.decodes = self._stand_for_all(example, index), True
         self.sample.open_as(self.sample.value(leaves))
 
-    def fork(self, index: int, views: Sequence[Transform]) -> None:
+    def trace_one_of(self, transforms: Sequence[Transform], weights: Sequence[float]) -> None:
+        if len(weights) != len(transforms):
+            raise NotStaged("it has not one weight for each transform")
+        self.switch(self.program.choose(weights), self.branches_of(transforms))
+
+    def trace_shuffled(self, transforms: Sequence[Transform]) -> None:
+        if not 0 < len(transforms) <= samplers.LONGEST_ORDER:
+            raise NotStaged(f"it holds more than {samplers.LONGEST_ORDER} transforms")
+        for index in self.draw(samplers.order, len(transforms))[: len(transforms)]:
+            self.switch(index, self.branches_of(transforms))
+
+    def trace_views(self, find: Callable[[Sequence[object]], int], views: Sequence[Transform]) -> None:
         if self.views or self.scope.conditions:
             raise NotStaged("it is inside another Views, or inside a random branch")
-        whole, leaves = self.only_picture(), list(self.sample.leaves)
+        whole, leaves, index = self.only_picture(), list(self.leaves), find(self.leaves)
         self.views = [whole.for_many(*whole.form[1:3]) for _ in views]
         for picture, view in zip(self.views, views, strict=True):
             self._current = picture
@@ -169,8 +177,9 @@ class Staged(Tracer):
         leaves[index], self._current = list(self.views), None
         self.sample.open_as(self.sample.value(leaves))
 
-    def open_array(self, index: int) -> Picture:
-        example = super().open_array(index)
+    def open_array(self, array: np.ndarray) -> Picture:
+        example = super().open_array(array)
+        index = list(map(id, self.leaves)).index(id(array))
         if self.picture or example.unsupported_reason:
             raise NotStaged("the sample is not one image with plain labels")
         return self._stand_for_all(example, index)
@@ -184,5 +193,5 @@ class Staged(Tracer):
     def fall_back_transform(self, fallback: Fallback) -> NoReturn:
         self.record_fallback(fallback)
 
-    def fall_back_leaf(self, index: int, function: Callable[[Any], object], fallback: Fallback) -> NoReturn:
+    def fall_back_leaf(self, leaf: object, function: Callable[[Any], object], fallback: Fallback) -> NoReturn:
         self.record_fallback(fallback)

@@ -1,4 +1,4 @@
-"""Looks over the samples of a batch, with no Python loop, to see whether one trace can stand for all."""
+"""Checks, with no Python loop, whether the samples of a batch are alike enough to be traced once."""
 
 import operator
 import os
@@ -22,7 +22,7 @@ _UNLIKE = "the samples differ in more than their heights and widths"
 
 
 class Fields(NamedTuple):
-    """A batch, turned on its side: for each leaf of a sample, that leaf of all the samples."""
+    """A batch stored as one list for each field, such as its images and its labels."""
 
     columns: list[Sequence[Any]]
     container: type | None  # None if each sample is a lone leaf
@@ -34,13 +34,13 @@ class Fields(NamedTuple):
             return dict(zip(self.keys, leaves, strict=True))
         return leaves[0] if self.container is None else self.container(leaves)
 
-    def place_of(self, key: Hashable) -> int | None:
+    def index_of(self, key: Hashable) -> int | None:
         if key is not None and self.container is None:
             raise NotStaged("the samples have no items")
         return None if key is None else item_of(self.sample(range(len(self.columns))), key)
 
-    def of_samples(self, places: Sequence[int]) -> "Fields":
-        return self._replace(columns=[tuple(column[place] for place in places) for column in self.columns])
+    def of_samples(self, indices: Sequence[int]) -> "Fields":
+        return self._replace(columns=[tuple(column[index] for index in indices) for column in self.columns])
 
 
 def fields_of(samples: Sequence[Any] | torch.Tensor) -> Fields:

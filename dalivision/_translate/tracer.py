@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
+import numpy as np
 import torch
 from torchvision.transforms import functional as v1_functional
 from torchvision.transforms.v2 import functional as v2_functional
@@ -17,11 +18,12 @@ from .._base.versions import fill_for_type, must_return_subclass
 from .._io.decode import Decode
 from .._io.frames import from_array
 from .._io.video.decode import DecodeVideo
+from .._ir.columns import require
 from .._ir.picture import PIL_IMAGE, Picture
 from .._ir.steps import Convert, Copy, Erase, Step, Switch
 from . import masks, noise, samplers
 from .fallback import UNPROFITABLE, Fallback, untranslated
-from .registry import Api, Rule, rule_of
+from .registry import Api, rule_of
 from .sample import Sample, as_meta, exact_type
 from .samplers import Sampler
 from .worth import has_fallback, unprofitable_end
@@ -84,13 +86,21 @@ class Tracer(abc.ABC):
     def open_file(self, t: Decode | DecodeVideo) -> None:
         """Puts a picture in the place of the sample's file."""
 
-    def open_array(self, index: int) -> Picture:
-        """The picture in the HWC array that is this leaf."""
-        return self.sample.picture(from_array(self.sample.leaves[index]))
+    def open_array(self, array: np.ndarray) -> Picture:
+        """The picture in an HWC array, which is a leaf of the sample."""
+        return self.picture_of(from_array(array))
 
     @abc.abstractmethod
-    def fork(self, index: int, views: Sequence[Transform]) -> None:
-        """Puts in the place of this picture a list of what each view makes of it."""
+    def trace_views(self, find: Callable[[Sequence[object]], int], views: Sequence[Transform]) -> None:
+        """Replaces the leaf whose index `find` returns with a list of what each view makes of it."""
+
+    @abc.abstractmethod
+    def trace_one_of(self, transforms: Sequence[Transform], weights: Sequence[float]) -> None:
+        """Draws one of the transforms as `torch.multinomial` does."""
+
+    @abc.abstractmethod
+    def trace_shuffled(self, transforms: Sequence[Transform]) -> None:
+        """Draws their order as `torch.randperm` does."""
 
     def trace_apart(self, value: object, transform: Transform) -> Sample:
         """Takes a sample of its own through the transform."""
@@ -113,17 +123,19 @@ class Tracer(abc.ABC):
     def fall_back_transform(self, fallback: Fallback) -> None:
         """Has the current transform do all its work itself."""
 
-    @abc.abstractmethod
-    def fall_back_leaf(self, index: int, function: Callable[[Any], object], fallback: Fallback) -> None:
-        """Has torchvision's `function` transform one leaf."""
+    def fall_back_leaf(self, leaf: object, function: Callable[[Any], object], fallback: Fallback) -> object:
+        """What torchvision's `function` makes of one leaf."""
+        result = function(self.whole(leaf))
+        self.record_fallback(fallback)
+        return result
 
     def trace(self, transforms: Iterable[Transform]) -> None:
         """Makes each transform's draws in turn, and gathers its steps in the sample's pictures."""
         listed, left_until = list(transforms), 0
         may_skip = has_fallback(listed) and self.settings.may_skip_runs
         is_before_noise, noise_at = self._is_before_noise, noise.last_noise(listed)
-        for place, transform in enumerate(listed):
-            self._is_before_noise = is_before_noise or place < noise_at
+        for index, transform in enumerate(listed):
+            self._is_before_noise = is_before_noise or index < noise_at
             rule, sample = rule_of(transform), self.sample
             self.transform = transform
             if self.observer is not None:
@@ -131,9 +143,9 @@ class Tracer(abc.ABC):
             if rule is None:
                 self.fall_back_transform(untranslated(transform))
                 continue
-            if may_skip and place >= left_until and sample.is_computed:
-                left_until = unprofitable_end(listed, place, as_meta(sample.value()))
-            if place < left_until:
+            if may_skip and index >= left_until and sample.is_computed:
+                left_until = unprofitable_end(listed, index, as_meta(sample.value()))
+            if index < left_until:
                 self.fall_back_transform(UNPROFITABLE)
                 continue
             self.api = rule.api
@@ -152,15 +164,15 @@ class Tracer(abc.ABC):
             elif rule.needs_picture and sample.only is None and (fallback := _lack_of_picture(sample)):
                 self.fall_back_transform(fallback)
             else:
-                self.translate(rule, transform)
+                rule.translate(transform, self)
         self._is_before_noise = is_before_noise
-
-    def translate(self, rule: Rule, transform: Transform) -> None:
-        rule.translate(transform, self)
 
     def runs_as(self, settings: Settings) -> bool:
         """Whether a nested Compose of these settings can be traced as part of this call."""
         return settings == self.settings
+
+    def branches_of(self, transforms: Iterable[Transform]) -> list[Body]:
+        return [functools.partial(self.trace, [transform]) for transform in transforms]
 
     def by_chance(self, chance: float, body: Body, coin: Sampler = samplers.coin) -> None:
         self.when(self.draw(coin, chance)[0], body)
@@ -174,6 +186,56 @@ class Tracer(abc.ABC):
     def make_params(self) -> dict[str, Any]:
         """The current v2 transform's own draws."""
         return self.draw_with(lambda: self.transform.make_params(self.sample.meta_targets()))
+
+    @property
+    def leaves(self) -> Sequence[Any]:
+        """All that the sample holds, with pictures in place of its images."""
+        return self.sample.leaves
+
+    @property
+    def targets(self) -> list[Any]:
+        """The leaves that a v2 transform acts on."""
+        return [self.sample.leaves[index] for index in self.sample.targets]
+
+    @property
+    def image(self) -> Picture | None:
+        """The only target, if that is an image or a clip that can take steps."""
+        return self.sample.only
+
+    @property
+    def argument(self) -> Any:
+        """What a v1 transform takes: the one leaf of a sample that is in no container, or else None."""
+        return self.sample.leaves[0] if self.sample.is_bare else None
+
+    def takes_one_argument(self) -> bool:
+        """If the call has several, the current transform is left to refuse them itself."""
+        if self.sample.is_varargs:
+            self.fall_back_transform(Fallback("it takes a single argument"))
+        return not self.sample.is_varargs
+
+    def call_with(self, leaves: Sequence[object]) -> Any:
+        """Calls the current transform on a sample that has these leaves in place of its own."""
+        value = self.sample.value(leaves)
+        return self.transform(*value) if self.sample.is_varargs else self.transform(value)
+
+    def go_on_with(self, value: object) -> None:
+        """Makes this the sample. It may hold pictures."""
+        self.sample.open_as(value)
+
+    def picture_of(self, value: object) -> Picture:
+        return self.sample.picture(value)
+
+    def map_targets(self, change: Callable[[Any], object], with_arrays: bool = False) -> None:
+        """Replaces each target, and perhaps each NumPy array, with what `change` returns for it."""
+        sample = self.sample
+        sample.set_leaves(
+            [
+                change(leaf)
+                if index in sample.targets or (with_arrays and isinstance(leaf, np.ndarray))
+                else leaf
+                for index, leaf in enumerate(sample.leaves)
+            ]
+        )
 
     @property
     def size(self) -> tuple[int, int]:
@@ -192,47 +254,45 @@ class Tracer(abc.ABC):
 
     def apply(self, op: Op, **arguments: object) -> None:
         """Applies a functional to every target. In v2, `fill` is looked up by the target's type."""
-        for index in self.sample.targets:
-            self.apply_to(index, op, arguments)
+        image = self.sample.only
+        if image is None:
+            self.map_targets(lambda leaf: self.applied(op, leaf, arguments))
+        elif (result := self.applied(op, image, arguments)) is not image:
+            self.map_targets(lambda _: result)
 
-    def apply_to(self, index: int, op: Op, arguments: Mapping[str, object]) -> None:
-        leaf = self.sample.leaves[index]
+    def applied(self, op: Op, leaf: object, arguments: Mapping[str, object]) -> object:
+        """What becomes of one leaf. A picture takes the op's steps, unless the op declines."""
         if "fill" in arguments:
             arguments = self.with_own_fill(leaf, arguments)
         if masks.is_mask(leaf):
-            self._apply_to_mask(index, op, arguments)
-            return
+            return self._applied_to_mask(op, leaf, arguments)
         if type(leaf) is not Picture:
-            self.sample.replace(index, self._call_functional(op, leaf, arguments))
-            return
+            return self._call_functional(op, leaf, arguments)
         try:
-            steps = self.steps_of(op, leaf, arguments)
+            self.add(leaf, self.steps_of(op, leaf, arguments))
+            return leaf
         except Declined as refusal:
             fallback = Fallback(str(refusal))
-        else:
-            self.add(leaf, steps)
-            return
-        self.fall_back_leaf(
-            index, functools.partial(self._call_functional, op, arguments=arguments), fallback
+        return self.fall_back_leaf(
+            leaf, functools.partial(self._call_functional, op, arguments=arguments), fallback
         )
 
-    def _apply_to_mask(self, index: int, op: Op, arguments: Mapping[str, object]) -> None:
-        leaf, reason = self.sample.leaves[index], None
-        if op.__name__ not in masks.GEOMETRY:
+    def _applied_to_mask(self, op: Op, leaf: object, arguments: Mapping[str, object]) -> object:
+        if not masks.is_changed_by(getattr(v2_functional, op.__name__)):
             self._call_functional(op, as_meta(leaf), arguments)  # which may warn
-            return
+            return leaf
+        mask, reason = self.picture_of(leaf), None
         try:
-            mask = self.sample.picture(leaf)
             if mask.unsupported_reason or not backend_for(mask.device, self.settings).takes_masks:
                 raise Declined(mask.unsupported_reason or "DALI's operators would break ties in another way")
             self.check(mask, steps := masks.steps_of(op, mask, arguments))
-        except Declined as refusal:
-            reason, mask = str(refusal), self._call_functional(op, self.whole(leaf), arguments)  # type: ignore[assignment]
-        else:
+            require(all(step.takes_masks for step in steps), "one of its steps has no rule for masks")
             mask.extend(steps)
-        self.sample.replace(index, mask)
+        except Declined as refusal:
+            reason = str(refusal)
         if self.observer is not None:
             self.observer.placed_masks(reason)
+        return mask if reason is None else self._call_functional(op, self.whole(leaf), arguments)
 
     def whole(self, leaf: object) -> Any:
         """The leaf as torchvision has it."""

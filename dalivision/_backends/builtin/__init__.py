@@ -1,1 +1,1 @@
-"""The GPU backend: steps as DALI's own operators. It also runs on the CPU, where its pixels are tested."""
+"""Steps as DALI's own operators, on a GPU or on the CPU."""

@@ -8,7 +8,6 @@ from typing import Literal, NamedTuple
 
 import torch
 from nvidia.dali import fn
-from nvidia.dali import math as dali_math
 from nvidia.dali.data_node import DataNode
 
 from ..._base import cuda
@@ -34,24 +33,16 @@ class Node(NamedTuple):
     inputs: tuple[tuple[str, bool], ...]  # the name of each parameter, and whether it is an operand
 
 
-class Block(NamedTuple):
-    """Operators in a row. If it is optional, a flag that is fed says which samples go through it."""
-
-    nodes: tuple[Node, ...]
-    is_optional: bool = False
-
-
 class Structure(NamedTuple):
     """All that a graph depends on."""
 
     device: str
     source: torch.dtype | Literal["files"]
-    blocks: tuple[Block, ...]
-    shares_draws: bool  # whether one input may be several samples of the run
+    nodes: tuple[Node, ...]
 
     @property
     def is_jpeg(self) -> bool:
-        return any(node.build is build_jpeg for block in self.blocks for node in block.nodes)
+        return any(node.build is build_jpeg for node in self.nodes)
 
 
 class MixStructure(NamedTuple):
@@ -82,12 +73,8 @@ def dali_device(device: torch.device) -> str:
     return "cpu" if device == CPU else "gpu"
 
 
-def input_name(block: int, position: int, name: str) -> str:
-    return f"{name}_{block}_{position}"
-
-
-def flag_name(block: int) -> str:
-    return f"flag_{block}"
+def input_name(position: int, name: str) -> str:
+    return f"{name}_{position}"
 
 
 def _frames_input(name: str, device: str, layout: str = "FCHW") -> DataNode:
@@ -103,25 +90,15 @@ def define(structure: Structure) -> DataNode:
         frames = _frames_input("frames", structure.device, "FHWC" if structure.is_jpeg else "FCHW")
     owners = fn.external_source(name="owners")
 
-    def parameter(name: str, flag: DataNode | None = None, is_operand: bool = False) -> DataNode:
+    def parameter(name: str, is_operand: bool) -> DataNode:
         is_uploaded = is_operand and structure.device == "gpu"
-        fed = fn.external_source(name=name, no_copy=not is_uploaded)
-        fed = pool.share_random_value(fed, owners) if structure.shares_draws else fed
-        fed = fed.gpu() if is_uploaded else fed  # after a split, the copy would make the host wait
-        return fed if flag is None else fn._conditional.split(fed, predicate=flag)[0]
+        shared = pool.share_random_value(fn.external_source(name=name, no_copy=not is_uploaded), owners)
+        return shared.gpu() if is_uploaded else shared
 
-    for number, block in enumerate(structure.blocks):
-        flag = parameter(flag_name(number)) if block.is_optional else None
-        if flag is not None:
-            frames, others = fn._conditional.split(frames, predicate=flag)
-        for position, (build, fixed, inputs) in enumerate(block.nodes):
-            drawn = {name: parameter(input_name(number, position, name), flag, on) for name, on in inputs}
-            frames = build(frames, *fixed, **drawn)
-        if flag is not None:
-            # Not every operator names the axes of its output.
-            frames = fn._conditional.merge(fn.reshape(frames, layout="FCHW"), others, predicate=flag)
-    # After a merge the samples lie apart, and DALI would join them with a copy for each.
-    return dali_math.max(frames, frames) if structure.blocks and structure.blocks[-1].is_optional else frames
+    for position, (build, fixed, inputs) in enumerate(structure.nodes):
+        drawn = {name: parameter(input_name(position, name), is_operand) for name, is_operand in inputs}
+        frames = build(frames, *fixed, **drawn)
+    return frames
 
 
 def define_mix(structure: MixStructure) -> DataNode:
@@ -152,7 +129,7 @@ def _read(output: pool.Output, device: torch.device) -> Frames:
     size = sum(map(math.prod, shapes))
     if device == CPU:
         return Frames(torch.from_dlpack(output.as_reshaped_tensor([size])), shapes)
-    # When a tensor that borrows DALI's GPU memory is freed, DALI makes the whole device synchronize.
+    # When a tensor that points into DALI's GPU memory is freed, DALI makes the whole device synchronize.
     flat = torch.empty(size, dtype=TORCH_DTYPES[output.dtype], device=device)
     stream = ctypes.c_void_p(cuda.current_stream(device).cuda_stream)
     output.copy_to_external(ctypes.c_void_p(flat.data_ptr()), stream, non_blocking=True)

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ..._ir import steps
-from ..._ir.forms import form_after
-from ..._ir.steps import Convert, Crop, Equalize, Flip, Form, Mix, Step, Switch
+from ..._ir.steps import Convert, Crop, Equalize, Flip, Form, Mix, Step, form_after
 from .ops import color, convert, geometry
 from .ops.operator import Operator
 
@@ -38,7 +37,7 @@ _OPERATORS: dict[type, Callable[[Any, Form], Operator]] = {
     steps.Blur: color.blur,
     steps.Jpeg: color.jpeg,
 }
-_PLACE_IN_CHAIN = {
+_ORDER_IN_CHAIN = {
     geometry.build_window: 1,
     geometry.build_resize: 2,
     geometry.build_mirror: 3,
@@ -49,41 +48,44 @@ _PLACE_IN_CHAIN = {
 
 def stages_of(fused: Sequence[Step], form: Form) -> list[Stage]:
     stages: list[Stage] = []
-    for item, _ in operators_of(fused, form):
-        assert not isinstance(item, Switch)
+    for item in _operators_of(fused, form):
         if not isinstance(item, Operator):
             stages.append(item)
-        elif stages and isinstance(last := stages[-1], tuple) and 0 < _place(last[-1]) < _place(item):
+        elif stages and isinstance(last := stages[-1], tuple) and 0 < _order(last[-1]) < _order(item):
             stages[-1] = (*last, item)
         else:
             stages.append((item,))
     return stages
 
 
+def has_operator(step: Step) -> bool:
+    return type(step) in _OPERATORS or isinstance(
+        step, steps.Copy | steps.Normalize | Mix | Equalize | steps.Switch
+    )
+
+
 def is_chained(stage: Stage) -> bool:
-    return isinstance(stage, tuple) and _place(stage[0]) > 0
+    return isinstance(stage, tuple) and _order(stage[0]) > 0
 
 
-def _place(operator: Operator) -> int:
-    return _PLACE_IN_CHAIN.get(operator.build, 0)
+def _order(operator: Operator) -> int:
+    return _ORDER_IN_CHAIN.get(operator.build, 0)
 
 
-def operators_of(
-    fused: Sequence[Step], form: Form
-) -> Iterator[tuple[Operator | Mix | Equalize | Switch, Form]]:
-    """The operators, and the steps that are none; each with the form that it takes."""
+def _operators_of(fused: Sequence[Step], form: Form) -> Iterator[Operator | Mix | Equalize]:
+    """The operators, and the two steps that are made of more than one run."""
     rest = list(fused)
     while rest:
         taken, operator = _finish(rest, form) or (1, None)
         step = rest[0]
         if operator is not None:
-            yield operator, form
-        elif isinstance(step, Mix | Equalize | Switch):
-            yield step, form
+            yield operator
+        elif isinstance(step, Mix | Equalize):
+            yield step
         elif type(step) is steps.Normalize:
-            yield convert.convert(Convert(form.dtype, normalize=step), form), form
+            yield convert.convert(Convert(form.dtype, normalize=step), form)
         else:
-            yield _OPERATORS[type(step)](step, form), form
+            yield _OPERATORS[type(step)](step, form)
         form, rest = form_after(form, rest[:taken]), rest[taken:]
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from nvidia.dali import Pipeline, backend, fn
 from nvidia.dali.data_node import DataNode
-from nvidia.dali.tensors import TensorCPU, TensorGPU, TensorListCPU, TensorListGPU
+from nvidia.dali.tensors import TensorCPU, TensorListCPU, TensorListGPU
 
 from ..._base import cuda
 from ..._base.forks import no_fork
@@ -26,7 +26,7 @@ MAX_IDLE_PIPELINES = 32
 os.environ.setdefault("DALI_MALLOC_POOL_THRESHOLD", "1000000M")
 
 Result = TypeVar("Result")
-Array: TypeAlias = np.ndarray | torch.Tensor | TensorGPU
+Array: TypeAlias = np.ndarray | torch.Tensor
 Input: TypeAlias = Array | Sequence[Array]  # a list of samples, or one array that stacks them
 Inputs = Mapping[str, Input]
 Output: TypeAlias = TensorListCPU | TensorListGPU
@@ -75,18 +75,18 @@ def run(
     graph: Graph,
     inputs: Inputs,
     read: Callable[[Output], Result],
-    borrowed: object = None,
+    keep_alive: object = None,
     meanwhile: Callable[[], None] | None = None,
 ) -> Result:
     """Runs `graph` once, and reads its output.
 
-    `borrowed` is whatever the run reads or writes by address. The pipeline holds on to it, so that
+    `keep_alive` is whatever the run reads or writes by address. The pipeline holds on to it, so that
     it outlives a run which an exception has left going. On the CPU, `meanwhile` is called during the run.
     """
     with no_fork():
         pipeline = _take(graph) or construct(graph)
         try:
-            pipeline.borrowed, pipeline.input_names = (inputs, borrowed), tuple(inputs)
+            pipeline.keep_alive, pipeline.input_names = (inputs, keep_alive), tuple(inputs)
             if graph.gpu is None:
                 (output,) = _run_on_cpu(pipeline, inputs, meanwhile)
             else:
@@ -95,7 +95,7 @@ def run(
         except BaseException:
             pipeline._shutdown()
             raise
-        pipeline.borrowed = None
+        pipeline.keep_alive = None
         _put_back(graph, pipeline)
     return result
 
@@ -107,8 +107,6 @@ def _run_on_stream(pipeline: Pipeline, inputs: Inputs, stream: cuda.Stream) -> S
         first = batch[0] if type(batch) is list else batch
         if isinstance(first, np.ndarray):
             _feed_from_host(pipeline, name, batch)
-        elif isinstance(first, TensorGPU):  # `feed_input` would examine each again
-            pipeline._pipe.SetExternalTensorInput(name, batch, ctypes.c_void_p(stream.cuda_stream), True)
         else:
             pipeline.feed_input(name, batch, cuda_stream=stream, use_copy_kernel=type(batch) is list)
     return pipeline.run(stream)

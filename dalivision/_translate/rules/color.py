@@ -17,9 +17,8 @@ from ..._ir.columns import (
     negated,
     require,
 )
-from ..._ir.forms import when
 from ..._ir.picture import PIL_IMAGE, Picture
-from ..._ir.steps import Arithmetic, Channels, Copy, Step
+from ..._ir.steps import Arithmetic, Channels, Copy, Step, when
 from .. import samplers
 from ..registry import Api, translates
 from ..tracer import Op, Tracer

@@ -1,6 +1,7 @@
 """Changes of type and dtype, decoding, and Normalize."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,15 +14,13 @@ from ..._base.versions import is_pure_tensor, optional_class
 from ..._io.frames import CPU
 from ..._ir.columns import require
 from ..._ir.picture import PIL_IMAGE, PIXEL_DTYPES, Picture
-from ..._ir.steps import Channels, Convert, Copy, Normalize, Step
+from ..._ir.steps import FLOATS, Channels, Convert, Copy, Normalize, Step
 from .. import masks
 from ..fallback import Fallback
 from ..registry import Api, acts_on, translates
 from ..sample import exact_type
 from ..tracer import Tracer
-from .reuse import reused
 
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _COPY = (Copy(),)
 _NO_ENTRY = object()
 
@@ -37,7 +36,7 @@ def to_dtype(picture: Picture, api: Api, dtype: torch.dtype, scale: bool) -> Seq
             f"the conversion from {current} to uint8 is not translated",
         )
         return (Convert(dtype, 255.999 if scale else 1.0),)
-    if dtype not in _FLOATS:
+    if dtype not in FLOATS:
         raise Declined(f"the conversion to {dtype} is not translated")
     if not scale or current is not torch.uint8:
         return (Convert(dtype),)
@@ -48,12 +47,11 @@ def convert_image_dtype(picture: Picture, api: Api, dtype: torch.dtype) -> Seque
     return to_dtype(picture, api, dtype, scale=True)
 
 
-@reused
 def normalize(
     picture: Picture, api: Api, mean: Sequence[float], std: Sequence[float], inplace: bool = False
 ) -> Sequence[Step]:
     channels, _, _, dtype = picture.form
-    require(dtype in _FLOATS, "Normalize takes floats")
+    require(dtype in FLOATS, "Normalize takes floats")
     mean, std = _numbers(mean), _numbers(std)
     is_widened = channels == 1 and api is Api.V2 and not inplace and len(mean) > 1  # by broadcasting
     count = len(mean) if is_widened and dtype is torch.float32 else channels
@@ -88,7 +86,7 @@ def leaves_input_alone(
 
 @translates(v1.Normalize, v2.Normalize)
 def _normalize(t: v1.Normalize | v2.Normalize, s: Tracer) -> None:
-    if any(picture.kind is PIL_IMAGE for picture in s.sample.pictures()):
+    if any(picture.kind is PIL_IMAGE for picture in s.leaves if type(picture) is Picture):
         s.fall_back_transform(Fallback("Normalize takes no PIL images"))
     elif leaves_input_alone(t, s):
         s.apply(normalize, mean=t.mean, std=t.std, inplace=t.inplace)
@@ -107,32 +105,33 @@ def _is_dtype(dtype: object) -> bool:
 @translates(optional_class(v2, "ConvertImageDtype"), dtype=_is_dtype)
 def _to_dtype(t: v2.ToDtype, s: Tracer) -> None:
     scale = type(t) is not v2.ToDtype or t.scale
-    for index in s.sample.targets:
-        leaf, dtype = s.sample.leaves[index], t.dtype
+
+    def converted(leaf: object) -> object:
         if type(leaf) is not Picture:
-            s.sample.replace(index, t.transform(leaf, {}))
-        elif leaf.is_mask:
-            _convert_mask(t, s, index)
-        elif leaf.kind is not PIL_IMAGE:
-            if isinstance(dtype, dict):
-                dtype = dtype.get(exact_type(leaf), dtype.get("others", _NO_ENTRY))
-            if dtype is _NO_ENTRY or (dtype is None and scale):  # torchvision raises, or warns
-                fallback = Fallback("no dtype is given for the image", by_design=True)
-                s.fall_back_leaf(index, lambda value: t.transform(value, {}), fallback)
-            elif dtype is not None:
-                s.apply_to(index, to_dtype, {"dtype": dtype, "scale": scale})
+            return t.transform(leaf, {})
+        if leaf.is_mask:
+            return _converted_mask(t, s, leaf)
+        dtype = t.dtype
+        if isinstance(dtype, dict):
+            dtype = dtype.get(exact_type(leaf), dtype.get("others", _NO_ENTRY))
+        if leaf.kind is PIL_IMAGE or (dtype is None and not scale):
+            return leaf
+        if dtype is _NO_ENTRY or dtype is None:  # torchvision raises, or warns
+            fallback = Fallback("no dtype is given for the image", by_design=True)
+            return s.fall_back_leaf(leaf, lambda value: t.transform(value, {}), fallback)
+        return s.applied(to_dtype, leaf, {"dtype": dtype, "scale": scale})
+
+    s.map_targets(converted)
 
 
-def _convert_mask(t: v2.ToDtype, s: Tracer, index: int) -> None:
+def _converted_mask(t: v2.ToDtype, s: Tracer, mask: Picture) -> object:
     """ToDtype reaches a mask only with a dict of dtypes, and one without an entry for it is an error."""
-    mask, dtypes = s.sample.leaves[index], t.dtype
-    if not isinstance(dtypes, dict):
-        dtypes = {"others": None if type(t) is v2.ToDtype else dtypes}
+    dtypes = t.dtype if isinstance(t.dtype, dict) else {"others": None if type(t) is v2.ToDtype else t.dtype}
     key = next((key for key in (tv_tensors.Mask, "others") if key in dtypes), None)
-    if key is not None and (steps := masks.conversion(mask, dtypes[key])) is not None:
-        mask.extend(steps)
-    else:
-        s.sample.replace(index, t.transform(s.whole(mask), {}))
+    if key is None or (steps := masks.conversion(mask, dtypes[key])) is None:
+        return t.transform(s.whole(mask), {})
+    mask.extend(steps)
+    return mask
 
 
 def _change_kinds(
@@ -140,27 +139,24 @@ def _change_kinds(
 ) -> None:
     """Calls `change` with each target or NumPy array that is of one of `kinds`, and with that kind."""
     is_v1 = s.api is Api.V1
-    taken = [
-        (index, kind)
-        for index, leaf in enumerate(s.sample.leaves)
-        if (kind := _kind_of(leaf)) in kinds and (kind is np.ndarray or index in s.sample.targets)
-    ]
-    if is_v1 and not (taken and s.sample.is_bare):
-        s.fall_back_transform(Fallback("it does not take this input"))
-        return
-    for index, kind in taken:
-        leaf = s.sample.leaves[index]
+
+    def changed(leaf: Any) -> object:
+        if (kind := _kind_of(leaf)) not in kinds:
+            return leaf
         try:
-            picture = _from_array(index, s) if kind is np.ndarray else leaf
+            picture = _from_array(leaf, s) if kind is np.ndarray else leaf
             if picture.unsupported_reason:
                 raise Declined(picture.unsupported_reason)
             change(picture, kind)
-            s.sample.replace(index, picture)
+            return picture
         except Declined as refusal:
-            s.fall_back_leaf(
-                index, t if is_v1 else lambda value: t.transform(value, {}), Fallback(str(refusal))
-            )
-    s.sample.retarget()
+            fallback = Fallback(str(refusal))
+        return s.fall_back_leaf(leaf, t if is_v1 else lambda value: t.transform(value, {}), fallback)
+
+    if is_v1 and _kind_of(s.argument) not in kinds:
+        s.fall_back_transform(Fallback("it does not take this input"))
+    else:
+        s.map_targets(changed, with_arrays=True)
 
 
 def _kind_of(leaf: object) -> type | None:
@@ -171,12 +167,11 @@ def _kind_of(leaf: object) -> type | None:
     return leaf.kind if leaf.kind in kinds else next(kind for kind in kinds if issubclass(leaf.kind, kind))
 
 
-def _from_array(index: int, s: Tracer) -> Picture:
-    array = s.sample.leaves[index]
+def _from_array(array: np.ndarray, s: Tracer) -> Picture:
     is_image = type(array) is np.ndarray and array.ndim in (2, 3) and array.dtype in (np.uint8, np.float32)
     require(is_image, "the array is not HWC uint8 or float32")
     require(min(array.strides) >= 0, "the array has negative strides; pass its copy()")
-    return s.open_array(index)
+    return s.open_array(array)
 
 
 @translates(
@@ -228,13 +223,12 @@ def _to_pil_image(t: v1.ToPILImage | v2.ToPILImage, s: Tracer) -> None:
 
 @translates(v2.ToPureTensor, needs_picture=False, **acts_on(tv_tensors.TVTensor))
 def _to_pure_tensor(t: v2.ToPureTensor, s: Tracer) -> None:
-    for index in s.sample.targets:
-        leaf = s.sample.leaves[index]
-        if type(leaf) is not Picture or leaf.is_mask:
-            s.sample.replace(index, t.transform(s.whole(leaf), {}))
-        elif issubclass(leaf.kind, tv_tensors.TVTensor):
-            if leaf.unsupported_reason is None:
-                leaf.become(torch.Tensor)
-            else:
-                s.sample.replace(index, t.transform(leaf.original, {}))
-    s.sample.retarget()
+    def unwrapped(leaf: object) -> object:
+        if type(leaf) is Picture and not issubclass(leaf.kind, tv_tensors.TVTensor):
+            return leaf
+        if type(leaf) is not Picture or leaf.is_mask or leaf.unsupported_reason:
+            return t.transform(s.whole(leaf), {})
+        leaf.become(torch.Tensor)
+        return leaf
+
+    s.map_targets(unwrapped)

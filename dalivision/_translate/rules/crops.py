@@ -11,6 +11,7 @@ from torchvision.transforms import v2
 from ..._base.versions import parse_crop_size, parse_padding
 from ..._ir.columns import (
     is_int,
+    mapped,
     maximum,
     minimum,
     require,
@@ -18,7 +19,7 @@ from ..._ir.columns import (
     where,
 )
 from ..._ir.picture import PIL_IMAGE, PIXEL_DTYPES, Picture
-from ..._ir.steps import Arithmetic, Crop, Flip, Pad, Step
+from ..._ir.steps import PADDING_MODES, Arithmetic, Crop, Flip, Pad, Step
 from .. import samplers
 from ..fallback import Fallback
 from ..registry import Api, acts_on, translates
@@ -30,16 +31,15 @@ from .checks import (
     by_torchvision,
     fill_levels,
     is_dict,
+    is_pair,
     is_real,
     optional,
     require_one_leading_dim,
     require_size,
 )
 from .containers import translate_by_chance
-from .reuse import reused
 
 _HORIZONTAL, _VERTICAL = (Flip(True, False),), (Flip(False, True),)
-_PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
 
 
 def hflip(picture: Picture, api: Api) -> Sequence[Step]:
@@ -64,7 +64,6 @@ def crop(picture: Picture, api: Api, top: int, left: int, height: int, width: in
     return (Pad(top, left, height, width, "constant", (0,) * form.channels),)
 
 
-@reused
 def center_crop(picture: Picture, api: Api, output_size: object) -> Sequence[Step]:
     size = by_torchvision(parse_crop_size, output_size)
     require(are_numbers(size, 2), "the size is not one or two ints")
@@ -76,12 +75,11 @@ def center_crop(picture: Picture, api: Api, output_size: object) -> Sequence[Ste
     return crop(picture, api, top, left, *size)
 
 
-@reused
 def pad(picture: Picture, api: Api, padding: object, fill: object, padding_mode: str) -> Sequence[Step]:
     arithmetic, form = arithmetic_of(picture, api), picture.form
     left, right, top, bottom = sides = by_torchvision(parse_padding, padding)
     require(all(map(is_int, sides)), "the padding is not made of ints")
-    require(padding_mode in _PADDING_MODES, "the padding mode is unknown")
+    require(padding_mode in PADDING_MODES, "the padding mode is unknown")
     if isinstance(fill, list | tuple) and arithmetic is not Arithmetic.PIL:
         require(api is Api.V2, "v1 pads a tensor with a single number")
         require(padding_mode == "constant" or len(fill) == 1, "only constant padding takes several fills")
@@ -118,9 +116,21 @@ def _pad(t: v1.Pad | v2.Pad, s: Tracer) -> None:
     s.apply(pad, fill=t.fill, padding=t.padding, padding_mode=t.padding_mode)
 
 
-@translates(v2.RandomZoomOut, p=is_real, _fill=is_dict)
+@translates(v2.RandomZoomOut, p=is_real, side_range=is_pair, _fill=is_dict)
 def _zoom_out(t: v2.RandomZoomOut, s: Tracer) -> None:
-    s.by_chance(t.p, lambda: s.apply(pad, fill=t.fill, **s.make_params(), padding_mode="constant"))
+    def padding(height: int, width: int, *fractions: float) -> tuple[int, ...]:
+        """In tensors, so that each product is rounded as torchvision's is."""
+        (least, most), (growth, across, down) = t.side_range, torch.tensor(fractions)
+        factor = least + growth * (most - least)
+        columns, rows = int(width * factor) - width, int(height * factor) - height
+        left, top = int(columns * across), int(rows * down)
+        return left, top, columns - left, rows - top
+
+    def zoom_out() -> None:
+        sides = mapped(padding, (int,) * 4, *s.size, *[s.uniform((0, 1)) for _ in range(3)])
+        s.apply(pad, fill=t.fill, padding=list(sides), padding_mode="constant")
+
+    s.by_chance(t.p, zoom_out)
 
 
 def _is_plain_size(size: object) -> bool:
@@ -141,9 +151,7 @@ def _random_crop_v1(t: v1.RandomCrop, s: Tracer) -> None:
         s.when(columns < width, lambda: pad_by([width - columns, 0]))
         s.when(rows < height, lambda: pad_by([0, height - rows]))
     rows, columns = s.size
-    s.refuse_if(
-        (rows < height) | (columns < width), lambda: t.get_params(as_meta(s.sample.leaves[0]), t.size)
-    )
+    s.refuse_if((rows < height) | (columns < width), lambda: t.get_params(as_meta(s.argument), t.size))
     top, left = s.draw(samplers.crop_corner, rows - height, columns - width, True)
     s.apply(crop, top=top, left=left, height=height, width=width)
 
@@ -175,32 +183,30 @@ def _random_crop(t: v2.RandomCrop, s: Tracer) -> None:
 
 @translates(v2.RandomIoUCrop)
 def _iou_crop(t: v2.RandomIoUCrop, s: Tracer) -> None:
-    s.draw_with(lambda: t.check_inputs([as_meta(leaf) for leaf in s.sample.leaves]))
+    s.draw_with(lambda: t.check_inputs([as_meta(leaf) for leaf in s.leaves]))
     window = s.make_params()
     if window:
         is_kept = window.pop("is_within_crop_area")
         s.apply(crop, **window)
-        for leaf in s.sample.leaves:
+        for leaf in s.leaves:
             if isinstance(leaf, tv_tensors.BoundingBoxes):
                 leaf[~is_kept] = 0
 
 
 @translates(v1.FiveCrop, v2.FiveCrop, v1.TenCrop, v2.TenCrop)
 def _five_or_ten_crops(t: v1.FiveCrop | v2.FiveCrop | v1.TenCrop | v2.TenCrop, s: Tracer) -> None:
-    pictures = [s.sample.leaves[index] for index in s.sample.targets]
-    if not all(_holds_crops(picture, t.size) for picture in pictures):
-        s.fall_back_transform(Fallback("the sample is not just images that the crops fit in"))
-        return
-    leaves = list(s.sample.leaves)
-    # Computed once here, or each crop would repeat the steps so far.
-    for index, whole in zip(s.sample.targets, s.compute(pictures), strict=True):
-        sides = [s.sample.picture(whole)]
+    def crops_of(picture: Picture) -> tuple[Picture, ...]:
+        sides = [s.picture_of(s.whole(picture))]  # computed once here, or each crop would repeat its steps
         if isinstance(t, v1.TenCrop | v2.TenCrop):
-            flipped = s.sample.picture(whole)
+            flipped = sides[0].copy()
             s.add(flipped, _VERTICAL if t.vertical_flip else _HORIZONTAL)
-            sides.append(s.sample.picture(s.compute([flipped])[0]))
-        leaves[index] = tuple(part for side in sides for part in _five_crops(side, t.size, s))
-    s.sample.open_as(s.sample.value(leaves))
+            sides.append(s.picture_of(s.whole(flipped)))
+        return tuple(part for side in sides for part in _five_crops(side, t.size, s))
+
+    if all(_holds_crops(picture, t.size) for picture in s.targets):
+        s.map_targets(crops_of)
+    else:
+        s.fall_back_transform(Fallback("the sample is not just images that the crops fit in"))
 
 
 def _holds_crops(picture: object, size: object) -> bool:
@@ -229,14 +235,13 @@ def _five_crops(picture: Picture, size: Sequence[int], s: Tracer) -> list[Pictur
 
 @translates(v2.UniformTemporalSubsample, **acts_on(torch.Tensor))
 def _temporal_subsample(t: v2.UniformTemporalSubsample, s: Tracer) -> None:
-    for index in s.sample.targets:
-        clip = s.sample.leaves[index]
+    def subsampled(clip: object) -> object:
         if type(clip) is not Picture or issubclass(clip.kind, (PIL_IMAGE, tv_tensors.Image, tv_tensors.Mask)):
-            continue
+            return clip
         if clip.unsupported_reason or not clip.lead or type(t.num_samples) is not int or t.num_samples < 1:
             fallback = Fallback(clip.unsupported_reason or "there are no frames")
-            s.fall_back_leaf(index, lambda value: t.transform(value, {}), fallback)
-        else:
-            clip.keep_frames(
-                torch.linspace(0, clip.lead[-1] - 1, t.num_samples, device="cpu").long().tolist()
-            )
+            return s.fall_back_leaf(clip, lambda value: t.transform(value, {}), fallback)
+        clip.keep_frames(torch.linspace(0, clip.lead[-1] - 1, t.num_samples, device="cpu").long().tolist())
+        return clip
+
+    s.map_targets(subsampled)

@@ -11,9 +11,8 @@ from ..._ir.columns import (
     negated,
     require,
 )
-from ..._ir.forms import when
 from ..._ir.picture import PIL_IMAGE, Picture
-from ..._ir.steps import Blur, Channels, Copy, Crop, Erase, Jpeg, Step
+from ..._ir.steps import Blur, Channels, Copy, Crop, Erase, Jpeg, Step, when
 from .. import samplers
 from ..fallback import Fallback
 from ..registry import Api, translates
@@ -80,7 +79,7 @@ def _jpeg(t: v2.JPEG, s: Tracer) -> None:
 @translates(v2.RandomErasing, p=is_real, scale=is_pair, _log_ratio=is_tensor_pair)
 def _random_erasing(t: v2.RandomErasing, s: Tracer) -> None:
     def erase_somewhere() -> None:
-        if t.value is not None and s.sample.only and len(t.value) in (1, s.channels):
+        if t.value is not None and s.image and len(t.value) in (1, s.channels):
             _erase_with(t.value, t._log_ratio.tolist(), t, s)
         elif (drawn := s.make_params())["v"] is not None:
             s.apply(erase, **drawn, inplace=t.inplace)
@@ -91,7 +90,7 @@ def _random_erasing(t: v2.RandomErasing, s: Tracer) -> None:
 
 @translates(v1.RandomErasing, p=is_real, scale=is_pair, ratio=is_pair)
 def _random_erasing_v1(t: v1.RandomErasing, s: Tracer) -> None:
-    picture, value = s.sample.leaves[0], [t.value] if isinstance(t.value, int | float) else t.value
+    picture, value = s.argument, [t.value] if isinstance(t.value, int | float) else t.value
 
     def erase_somewhere() -> None:
         if not isinstance(value, str):

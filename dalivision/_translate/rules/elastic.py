@@ -53,12 +53,12 @@ def elastic(
 @translates(v1.ElasticTransform, v2.ElasticTransform, needs_picture=False, alpha=is_pair, sigma=is_pair)
 def _elastic(t: Any, s: Tracer) -> None:
     leaves, options = (
-        [s.sample.leaves[index] for index in s.sample.targets],
+        s.targets,
         {"interpolation": t.interpolation, "fill": t.fill},
     )
     images = [leaf for leaf in leaves if type(leaf) is Picture and not leaf.is_mask]
     try:
-        require(images and (s.api is Api.V2 or s.sample.is_bare), "the sample is not one that it takes")
+        require(images and (s.api is Api.V2 or s.argument is not None), "the sample is not one that it takes")
         require(has_usual_defaults(), "torch's default dtype or device has been changed")
         for image in images:
             s.steps_of(elastic, image, s.with_own_fill(image, {**options, "displacement": None}))

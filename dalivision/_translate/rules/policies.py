@@ -142,8 +142,11 @@ class _Operations:
                 translate[name.endswith("Y")] = truncated(magnitude)
             geometry = {"translate": translate, "shear": shear, "center": [0, 0] if is_shear else None}
             apply(warps.affine, angle=0.0, scale=1.0, **geometry, **warping)
-        elif name != "Identity":
-            raise ValueError(f"{type(self.t).__name__} has no operation named {name!r}")
+        else:
+            self.s.refuse_if(name != "Identity", functools.partial(self._refuse, name))
+
+    def _refuse(self, name: str) -> None:
+        raise ValueError(f"{type(self.t).__name__} has no operation named {name!r}")
 
 
 def _shear_angle(slope: float) -> tuple[float]:
@@ -159,7 +162,7 @@ def _policy(
         @translates(old, **expects, fill=optional(is_v1_fill))
         @translates(new, **expects, _fill=is_dict)
         def guarded(t: Policy, s: Tracer) -> None:
-            picture = s.sample.only
+            picture = s.image
             if picture is None or picture.form.dtype not in PIXEL_DTYPES:
                 s.fall_back_transform(Fallback("the sample is not a single uint8 or float32 image or video"))
             else:

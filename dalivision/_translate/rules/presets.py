@@ -16,13 +16,9 @@ from .resizes import resize
 
 
 def _to_float(s: Tracer) -> None:
-    if s.sample.leaves[0].kind is PIL_IMAGE:
-        s.sample.leaves[0].become(torch.Tensor)
+    if s.argument.kind is PIL_IMAGE:
+        s.argument.become(torch.Tensor)
     s.apply(convert_image_dtype, dtype=torch.float32)
-
-
-def _computed(s: Tracer) -> torch.Tensor:
-    return s.compute(s.sample.leaves)[0]
 
 
 @translates(versions.ObjectDetection)
@@ -47,15 +43,15 @@ def _classification_or_segmentation(t: Any, s: Tracer) -> None:
 
 @translates(versions.VideoClassification)
 def _video_classification(t: Any, s: Tracer) -> None:
-    clips = s.sample.leaves[0]
+    clips = s.argument
     lead = clips.lead
     if len(lead) not in (1, 2) or len(t.crop_size) != 2:
         s.fall_back_transform(Fallback("the input is not a clip or a batch of clips"))
         return
     if len(lead) == 2:
-        s.sample.open_as(_computed(s).view(-1, *clips.form[:3]))
+        s.go_on_with(s.whole(s.argument).view(-1, *clips.form[:3]))
     s.apply(resize, size=t.resize_size, interpolation=t.interpolation, antialias=False)
     s.apply(center_crop, output_size=t.crop_size)
     _to_float(s)
     s.apply(normalize, mean=t.mean, std=t.std)
-    s.sample.open_as(_computed(s).unflatten(0, lead).transpose(-4, -3).contiguous())
+    s.go_on_with(s.whole(s.argument).unflatten(0, lead).transpose(-4, -3).contiguous())

@@ -10,6 +10,8 @@ from torchvision.transforms import InterpolationMode, v2
 from ..._base.versions import TENSORS_HAVE_LANCZOS, resized_size, resizes_bytes_in_fixed_point
 from ..._ir.columns import (
     both,
+    is_int,
+    is_known,
     mapped,
     negated,
     require,
@@ -20,22 +22,23 @@ from .. import samplers
 from ..registry import Api, translates
 from ..tracer import Tracer
 from .checks import (
+    are_reals,
     arithmetic_of,
     by_torchvision,
     interpolation_name,
     is_pair,
+    is_real,
     is_tensor_pair,
+    optional,
     require_one_leading_dim,
     require_size,
 )
 from .crops import crop
-from .reuse import reused
 
 _FILTERS = ("nearest", "nearest-exact", "bilinear", "bicubic", "lanczos")
 Size = Sequence[int] | int | None
 
 
-@reused
 def resize(
     picture: Picture, api: Api, size: Size, interpolation: object, antialias: object, max_size: object = None
 ) -> Sequence[Step]:
@@ -64,8 +67,10 @@ def resized_crop(
 
 
 def _new_size(old: Sequence[int], size: Size, max_size: object) -> Sequence[int]:
-    def compute(height: int, width: int) -> Sequence[int]:
-        new = by_torchvision(resized_size, (height, width), size, max_size)
+    is_drawn = isinstance(size, list) and len(size) == 1 and not is_known(size[0])
+
+    def compute(height: int, width: int, *drawn: int) -> Sequence[int]:
+        new = by_torchvision(resized_size, (height, width), list(drawn) or size, max_size)
         require_size(*new)
         return new
 
@@ -74,7 +79,7 @@ def _new_size(old: Sequence[int], size: Size, max_size: object) -> Sequence[int]
         return size
     is_one = size is None or isinstance(size, int) or (isinstance(size, list | tuple) and len(size) == 1)
     require(is_one, "the size is not one or two ints")
-    return mapped(compute, (int, int), *old)
+    return mapped(compute, (int, int), *old, *(size if is_drawn else ()))  # type: ignore[misc]
 
 
 def _scale(
@@ -132,9 +137,34 @@ def _resize(t: v1.Resize | v2.Resize, s: Tracer) -> None:
     s.apply(resize, size=t.size, interpolation=t.interpolation, max_size=t.max_size, antialias=t.antialias)
 
 
-@translates(v2.RandomResize, v2.RandomShortestSize, v2.ScaleJitter)
-def _random_resize(t: v2.RandomResize | v2.RandomShortestSize | v2.ScaleJitter, s: Tracer) -> None:
-    s.apply(resize, **s.make_params(), interpolation=t.interpolation, antialias=t.antialias)
+def _resize_to(size: Sequence[int], t: v2.Transform, s: Tracer) -> None:
+    s.apply(resize, size=list(size), interpolation=t.interpolation, antialias=t.antialias)
+
+
+@translates(v2.RandomResize, min_size=is_int, max_size=is_int)
+def _random_resize(t: v2.RandomResize, s: Tracer) -> None:
+    _resize_to([t.min_size + s.below(t.max_size - t.min_size)], t, s)
+
+
+@translates(v2.RandomShortestSize, min_size=are_reals, max_size=optional(is_real))
+def _random_shortest_size(t: v2.RandomShortestSize, s: Tracer) -> None:
+    def new_size(height: int, width: int, choice: int) -> tuple[int, int]:
+        factor = t.min_size[choice] / min(height, width)
+        factor = factor if t.max_size is None else min(factor, t.max_size / max(height, width))
+        return int(height * factor), int(width * factor)
+
+    _resize_to(mapped(new_size, (int, int), *s.size, s.below(len(t.min_size))), t, s)
+
+
+@translates(v2.ScaleJitter, target_size=is_pair, scale_range=is_pair)
+def _scale_jitter(t: v2.ScaleJitter, s: Tracer) -> None:
+    def new_size(height: int, width: int, fraction: float) -> tuple[int, int]:
+        least, most = t.scale_range
+        scale = least + torch.tensor(fraction) * (most - least)  # a tensor, to be rounded as torchvision's is
+        factor = min(t.target_size[1] / height, t.target_size[0] / width) * scale
+        return int(height * factor), int(width * factor)
+
+    _resize_to(mapped(new_size, (int, int), *s.size, s.uniform((0, 1))), t, s)
 
 
 @translates(v1.RandomResizedCrop, scale=is_pair, ratio=is_pair)

@@ -120,20 +120,20 @@ def _steps(picture: Picture, api: Api, call: _Call) -> Sequence[Step]:
 
 
 def _has_pil_image(s: Tracer) -> bool:
-    return s.sample.only is not None and s.sample.only.kind is PIL_IMAGE
+    return s.image is not None and s.image.kind is PIL_IMAGE
 
 
 @translates_named(f"{_MODULE}.AugmentOp")
 def _operation(t: Any, s: Tracer) -> None:
     if not (_has_pil_image(s) and _is_known(t)):
         reason = "it is not one of timm's own operations on a PIL image"
-        s.fall_back_transform(Fallback(reason, place="timm"))
+        s.fall_back_transform(Fallback(reason, runs_in="timm"))
     elif call := s.draw_with(lambda: _drawn(t)):
-        picture = s.sample.leaves[0]
+        picture = s.argument
         try:
             s.add(picture, s.steps_of(_steps, picture, {"call": call}))
         except Declined as refusal:
-            s.fall_back_leaf(0, call.apply, Fallback(str(refusal), place="timm"))
+            s.go_on_with(s.fall_back_leaf(picture, call.apply, Fallback(str(refusal), runs_in="timm")))
 
 
 def _operate(s: Tracer, *ops: Any) -> None:
@@ -160,7 +160,7 @@ def _auto_augment(t: Any, s: Tracer) -> None:
 
 @translates_named(f"{_MODULE}.AugMixAugment")
 def _aug_mix(t: Any, s: Tracer) -> None:
-    picture, states = s.sample.leaves[0], s.draw_with(randomness.global_states)
+    picture, states = s.argument, s.draw_with(randomness.global_states)
     try:
         require(
             _has_pil_image(s) and all(map(_is_known, t.ops)), "it is not timm's own operations on a PIL image"
@@ -170,7 +170,7 @@ def _aug_mix(t: Any, s: Tracer) -> None:
     except Declined as refusal:
         random.setstate(states["python"])
         np.random.set_state(states["numpy"])
-        s.fall_back_transform(Fallback(str(refusal), place="timm"))
+        s.fall_back_transform(Fallback(str(refusal), runs_in="timm"))
     else:
         s.add(picture, (mix,))
 

@@ -1,6 +1,7 @@
 """Rotations, and affine and perspective maps."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from ..._ir.columns import (
     negated,
     require,
     rounded,
+    truncated,
     where,
 )
 from ..._ir.picture import PIL_IMAGE, Picture
@@ -103,18 +105,29 @@ def rotate(
 def perspective(
     picture: Picture,
     api: Api,
-    startpoints: object,
-    endpoints: object,
+    startpoints: Any,
+    endpoints: Any,
     interpolation: object,
     fill: object,
     coefficients: Sequence[float] | None = None,
 ) -> Sequence[Step]:
-    matrix = coefficients or by_torchvision(versions.perspective_coefficients, startpoints, endpoints)
+    matrix = coefficients or _coefficients(startpoints, endpoints)
     return (_warp(picture, api, _finite(matrix), picture.form[1:3], interpolation, fill),)
 
 
+def _coefficients(startpoints: list[list[int]], endpoints: list[list[int]]) -> list[float]:
+    def solve(*numbers: int) -> Sequence[float]:
+        return versions.perspective_coefficients(_points(numbers[:8]), _points(numbers[8:]))
+
+    return list(mapped(solve, (float,) * 8, *itertools.chain(*startpoints, *endpoints)))
+
+
+def _points(numbers: Sequence[int]) -> list[list[int]]:
+    return [list(numbers[at : at + 2]) for at in range(0, len(numbers), 2)]
+
+
 def _finite(matrix: Sequence[float]) -> Sequence[float]:
-    require(all(map(math.isfinite, matrix)), "a parameter is not finite")
+    require(sum(each * each for each in matrix) < math.inf, "a parameter is not finite")
     return matrix
 
 
@@ -202,16 +215,19 @@ def _random_affine(t: v1.RandomAffine | v2.RandomAffine, s: Tracer) -> None:
     s.apply(affine, fill=t.fill, **drawn, interpolation=t.interpolation, center=t.center)
 
 
-@translates(v1.RandomPerspective, p=is_real, fill=is_v1_fill)
-@translates(v2.RandomPerspective, p=is_real)
+@translates(v1.RandomPerspective, p=is_real, distortion_scale=is_real, fill=is_v1_fill)
+@translates(v2.RandomPerspective, p=is_real, distortion_scale=is_real)
 def _random_perspective(t: v1.RandomPerspective | v2.RandomPerspective, s: Tracer) -> None:
     def distort() -> None:
-        if s.api is Api.V1:
-            height, width = s.size
-            start, end = s.draw_with(lambda: t.get_params(width, height, t.distortion_scale))
-            drawn = {"startpoints": start, "endpoints": end}
-        else:
-            drawn = {"startpoints": None, "endpoints": None, **s.make_params()}
+        (height, width), corners = s.size, []
+        for is_right, is_bottom in ((False, False), (True, False), (True, True), (False, True)):
+            for side, is_far in ((width, is_right), (height, is_bottom)):
+                reach = truncated(t.distortion_scale * (side // 2)) + 1
+                corners.append(s.below(reach) + (side - reach if is_far else 0))
+        start = [[0, 0], [width - 1, 0], [width - 1, height - 1], [0, height - 1]]
+        drawn: dict[str, Any] = {"startpoints": start, "endpoints": _points(corners)}
+        if s.api is Api.V2:  # it solves for them once, and not for each target
+            drawn = {**dict.fromkeys(drawn), "coefficients": _coefficients(**drawn)}
         s.apply(perspective, fill=t.fill, **drawn, interpolation=t.interpolation)
 
     s.by_chance(t.p, distort)

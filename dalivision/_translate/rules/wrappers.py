@@ -31,7 +31,7 @@ def _interpolation(t: Any, s: Tracer) -> object:
 
 def _measurable(s: Tracer) -> object:
     """Something of the image's size for a `get_params`, which in open_clip may have to be a PIL image."""
-    picture = s.sample.leaves[0]
+    picture = s.argument
     return PIL.Image.new("L", s.size[::-1], None) if picture.kind is PIL_IMAGE else as_meta(picture)
 
 
@@ -42,7 +42,7 @@ def _resized_crop(s: Tracer, window: Sequence[int], size: object, interpolation:
 
 @translates_named(f"{_TIMM}.RandomResizedCropAndInterpolation")
 def _random_resized_crop(t: Any, s: Tracer) -> None:
-    window = s.draw_with(lambda: t.get_params(as_meta(s.sample.leaves[0]), t.scale, t.ratio))
+    window = s.draw_with(lambda: t.get_params(as_meta(s.argument), t.scale, t.ratio))
     _resized_crop(s, window, t.size, _interpolation(t, s))
 
 
@@ -68,7 +68,7 @@ def _resize_to_sequence(t: Any, s: Tracer) -> None:
 @translates_named(f"{_NAFLEX}.Patchify", needs_picture=False)
 def _patchify(t: Any, s: Tracer) -> None:
     s.fall_back_transform(
-        Fallback("it is one or two tensor operations already", by_design=True, place="timm")
+        Fallback("it is one or two tensor operations already", by_design=True, runs_in="timm")
     )
 
 
@@ -113,18 +113,18 @@ def _trim_border(t: Any, s: Tracer) -> None:
     f"{_TIMM}.MaybeToTensor", f"{_TIMM}.MaybePILToTensor", f"{_CLIP}.MaybeToTensor", needs_picture=False
 )
 def _maybe_to_tensor(t: Any, s: Tracer) -> None:
-    first = s.sample.leaves[0] if s.sample.is_bare else None
+    first = s.argument
     if type(first) is not Picture or first.kind is PIL_IMAGE:
         RULES[v1.ToTensor if isinstance(t, v1.ToTensor) else v1.PILToTensor].translate(t, s)
     elif type(t).__module__ == _CLIP and first.form.dtype is not torch.float32:
         s.fall_back_transform(
-            Fallback("its releases differ on such a tensor", by_design=True, place="open_clip")
+            Fallback("its releases differ on such a tensor", by_design=True, runs_in="open_clip")
         )
 
 
 @translates_named(f"{_CLIP}.MaybeConvertMode", f"{_CLIP}._convert_to_rgb")
 def _convert_mode(t: Any, s: Tracer) -> None:
-    picture = s.sample.leaves[0]
+    picture = s.argument
     if picture.kind is PIL_IMAGE and getattr(t, "mode", "RGB") == "RGB":
         s.add(picture, (Copy() if s.channels == 3 else Channels((0, 0, 0)),))
     elif picture.kind is PIL_IMAGE or not hasattr(t, "mode"):
@@ -149,14 +149,14 @@ class _Canvas:
 
 @translates_named("timm.data.random_erasing.RandomErasing")
 def _random_erasing(t: Any, s: Tracer) -> None:
-    picture = s.sample.leaves[0]
+    picture = s.argument
     if (
         picture.kind is PIL_IMAGE
         or picture.lead
         or picture.form.dtype not in PIXEL_DTYPES
         or s.shares_input()
     ):
-        s.fall_back_transform(Fallback("it changes its input in place", by_design=True, place="timm"))
+        s.fall_back_transform(Fallback("it changes its input in place", by_design=True, runs_in="timm"))
         return
     canvas = _Canvas(picture)
     s.draw_with(lambda: t(canvas))

@@ -10,7 +10,7 @@ from nvidia.dali.data_node import DataNode
 from nvidia.dali.types import DALIDataType
 
 from ...._ir import steps
-from ...._ir.columns import as_float32, mapped
+from ...._ir.columns import as_float32
 from ...._ir.steps import Arithmetic, Form
 from .geometry import build_window
 from .operator import Operator, as_float, clamped, floats, ints, per_channel, rounded, scalar
@@ -87,9 +87,9 @@ def _build_hue(frames: DataNode, dtype: torch.dtype, phases: DataNode) -> DataNo
         + ((most != red) & (most != green)) * (red - green + 4.0 * spread)
     ) / (spread + (spread == 0.0))
     # Each channel is a trapezoid of the hue, a third of a turn from the next.
-    place = sixths + phases
-    place = place - 6.0 * math.floor(place / 6.0)
-    dip = math.clamp(math.min(place, 4.0 - place), 0.0, 1.0)
+    sector = sixths + phases
+    sector = sector - 6.0 * math.floor(sector / 6.0)
+    dip = math.clamp(math.min(sector, 4.0 - sector), 0.0, 1.0)
     if dtype is torch.uint8:
         return clamped((most - spread * dip) * 255.999, dtype)
     return (dip == 0.0) * most + (dip > 0.0) * clamped(most - spread * dip, dtype)
@@ -144,7 +144,7 @@ def _build_posterize(frames: DataNode, levels: DataNode) -> DataNode:
 
 
 def posterize(step: steps.Posterize, form: Form) -> Operator:
-    levels, mask = mapped(lambda bits: (1 << bits, 0xFF00 >> bits & 0xFF), (int, int), step.bits)
+    levels, mask = 1 << step.bits, 0xFF00 >> step.bits & 0xFF
     if form.dtype is torch.uint8:
         return Operator(_build_mask_bits, (), {"mask": scalar(mask, np.uint8)})
     return Operator(_build_posterize, (), {"levels": scalar(levels)})

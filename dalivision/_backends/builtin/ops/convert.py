@@ -5,7 +5,6 @@ from nvidia.dali import fn, math
 from nvidia.dali.data_node import DataNode
 from nvidia.dali.types import DALIDataType
 
-from ...._ir.columns import maximum
 from ...._ir.steps import Convert, Crop, Form
 from .operator import DTYPES, Operator, floats, ints, per_channel, scalar
 
@@ -37,8 +36,8 @@ def finish(step: Convert, form: Form, crop: Crop | None, mirror: bool) -> Operat
     }
     if crop is not None:
         drawn["crop"] = floats(crop.height, crop.width)
-        drawn["crop_pos_y"] = floats(crop.top / maximum(form.height - crop.height, 1))
-        drawn["crop_pos_x"] = floats(crop.left / maximum(form.width - crop.width, 1))
+        drawn["crop_pos_y"] = floats(crop.top / max(form.height - crop.height, 1))
+        drawn["crop_pos_x"] = floats(crop.left / max(form.width - crop.width, 1))
     return Operator(build_finish, (step.dtype,), drawn)
 
 

@@ -6,7 +6,7 @@ from nvidia.dali import fn
 from nvidia.dali.data_node import DataNode
 from nvidia.dali.types import DALIDataType, DALIInterpType
 
-from ...._ir.columns import as_float32, where
+from ...._ir.columns import as_float32
 from ...._ir.steps import Arithmetic, Crop, Erase, Flip, Form, Pad, Resize, Warp
 from .operator import DTYPES, Operator, Parameter, as_float, floats, ints, per_channel, rounded
 
@@ -49,7 +49,7 @@ def flip(step: Flip, form: Form) -> Operator:
     """`fn.flip` would make a launch for each sample. A resize flips an axis whose region is reversed."""
     if step.vertical is False:
         return Operator(build_mirror, (form.dtype,), {"mirror": ints(step.horizontal)})
-    top, left = where(step.vertical, form.height, 0), where(step.horizontal, form.width, 0)
+    top, left = step.vertical * form.height, step.horizontal * form.width
     region = {"roi_start": floats(top, left), "roi_end": floats(form.height - top, form.width - left)}
     return Operator(build_flip, (), {"size": floats(form.height, form.width), **region})
 

@@ -19,7 +19,7 @@ TORCH_DTYPES = {theirs: ours for ours, theirs in DTYPES.items()}
 
 
 class Parameter(NamedTuple):
-    """One sample's array for an input of the graph. Its values are flat, and may be columns."""
+    """One sample's array for an input of the graph. Its values are flat."""
 
     values: Sequence[float]
     dtype: type

@@ -1,1 +1,1 @@
-"""All that Numba compiles."""
+"""The CPU's kernels, and the interpreter that calls them."""

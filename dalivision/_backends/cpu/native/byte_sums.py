@@ -9,7 +9,8 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from . import emit, processor
+from ...._jit import processor
+from . import emit
 from .emit import I8, I16, I32, I64
 
 _BYTES = ir.VectorType(I8, 32)

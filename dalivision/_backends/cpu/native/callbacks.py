@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 from numba import types
 
-from .jit import compiled, view_helper
-from .memory import Array, call, view
+from ...._jit.compiler import compiled, view_helper
+from ...._jit.pointers import Array, call, view
 
 _ADDRESS, _COUNT = types.uint64, types.int32
 
@@ -41,7 +41,7 @@ def operator_run() -> Callable[..., None]:
     ) -> None:
         """The inputs are programs, a chunk and perhaps decoded pixels. The output counts finished jobs."""
         inputs = _words(in_data, ins)
-        entry = int(view(inputs[0], 1, np.float64)[0])
+        entry = view(inputs[1], 1, np.int64)[0]  # a chunk starts with the interpreter's address
         base = inputs[2] if ins > 2 else 0
         view(_words(out_data, outs)[0], 1, np.int64)[0] = call(entry, inputs[0], inputs[1], base, 0)
 

@@ -1,62 +1,44 @@
-"""What a kernel is, and the instruction that calls one."""
+"""How a kernel is implemented for the CPU."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ...._ir.steps import Form
-from .jit import compiled, helper
-from .memory import FRAME, SIGNATURE, WORK, Frame, Work, view
+from ...._base.records import record
+from ...._ir.steps import Constant, Kernel
+from ...._jit.compiler import compiled, helper
+from ...._jit.pointers import SIGNATURE, view
+from ...program.launch import FRAME
+from .memory import WORK, Frame, Work
 
-PIXELS = {torch.uint8: np.uint8, torch.float32: np.float32, torch.bool: np.uint8, torch.int64: np.int64}
-WORDS = {
-    1: np.uint8,
-    2: np.uint16,
-    4: np.float32,
-    8: np.int64,
-}  # by their size, for a kernel that only copies
-# In place of a kernel: narrow the view of the frame to (top, left).
-CROP = 0
 # What a kernel can read: contiguous planes, contiguous rows, rows without wide gaps, or any strides.
 PLANES, LINES, ROWS, ANYTHING = range(4)
-_SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
+ENTRY = record("address", "reads")  # of a kernel, in the interpreter's table
+# For each kernel: a function from a variant to the address of its machine code, and what it can read.
+IMPLEMENTATIONS: dict[Kernel, tuple[Callable[..., int], int]] = {}
+_SCALARS = {int: types.int64, float: types.float64, bool: types.boolean, Constant: types.int64}
 
 Body = Callable[[Frame, Frame, Any, Work], None]
 
 
-class Instruction(NamedTuple):
-    """A kernel's address, its record of arguments, and the frame that it writes."""
-
-    kernel: int
-    args: tuple[Any, ...]
-    result: Form
-    reads: int = PLANES
-    is_active: bool = True
-
-
-class NoArguments(NamedTuple):
-    pass
-
-
-def kernel(arguments: type) -> Callable[[Callable[..., Body]], Callable[..., int]]:
-    """Turns `specialize(*variant)`, which returns a kernel's body, into one that returns its address.
+def kernel(declared: Kernel, reads: int = PLANES) -> Callable[[Callable[..., Body]], Callable[..., int]]:
+    """Registers `specialize(*variant)`, which returns the body of that variant of the kernel.
 
     The body reads the source frame and writes all of the target, which is planar and lies apart. It gets
-    its `arguments` as that NamedTuple: ints, floats and bools, and last perhaps a sequence of floats.
-    Numba swallows an exception in a callback and returns 0, so success is 1.
+    its arguments as the kernel's NamedTuple. Numba swallows an exception in a callback and returns 0, so
+    success is 1.
     """
 
     def decorate(specialize: Callable[..., Body]) -> Callable[..., int]:
         @compiled(SIGNATURE)
         @functools.wraps(specialize)
-        def wrap(*variant: object) -> Callable[..., int]:
-            body, (read, scalars) = helper(specialize(*variant)), _reader(arguments)
+        def address_of(*variant: object) -> Callable[..., int]:
+            body, (read, scalars) = helper(specialize(*variant)), _reader(declared.arguments)
 
             def entry(frames_at: int, args_at: int, arg_count: int, work_at: int) -> int:
                 frames, work = view(frames_at, 2, FRAME), view(work_at, 1, WORK)[0]
@@ -67,7 +49,8 @@ def kernel(arguments: type) -> Callable[[Callable[..., Body]], Callable[..., int
 
             return entry
 
-        return wrap
+        IMPLEMENTATIONS[declared] = address_of, reads
+        return address_of
 
     return decorate
 
@@ -85,8 +68,8 @@ def _reader(arguments: type) -> tuple[Any, int]:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             data = context.make_array(words)(context, builder, args[0]).data
             values = [
-                context.cast(builder, builder.load(cgutils.gep(builder, data, place)), types.float64, kind)
-                for place, kind in enumerate(scalars)
+                context.cast(builder, builder.load(cgutils.gep(builder, data, index)), types.float64, kind)
+                for index, kind in enumerate(scalars)
             ]
             return context.make_tuple(builder, record, values + [args[1]] * has_sequence)
 

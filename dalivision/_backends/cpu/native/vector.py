@@ -15,11 +15,11 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from ...._jit.casts import f32, i32, u64
+from ...._jit.compiler import helper
+from ...._jit.pointers import Array, view
 from . import byte_sums, emit
-from .casts import f32, i32, u64
 from .emit import F32, I8, I32, I64
-from .jit import helper
-from .memory import Array, view
 
 LANES = 32  # values that one weighted sum yields
 TILE_BYTES = 16  # a transposed tile is this wide, and has twice as many rows as columns

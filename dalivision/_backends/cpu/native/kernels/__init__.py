@@ -1,1 +1,25 @@
-"""The kernels. Each stands beside its arguments, and the function that encodes a step as those."""
+"""The CPU's implementation of each kernel. Importing a module of this folder registers its own."""
+
+import importlib
+import pkgutil
+
+import numpy as np
+
+from ....._ir.steps import VARIANTS
+from ..instructions import ENTRY, IMPLEMENTATIONS
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
+
+_table, _loaded = np.zeros(len(VARIANTS), ENTRY), set[int]()
+_TABLE_AT = _table.ctypes.data
+
+
+def table_with(numbers: set[int]) -> int:
+    """The address of the table in which the interpreter looks up a kernel's number, once it has these."""
+    for number in numbers - _loaded:
+        kernel, variant = VARIANTS[number]
+        address_of, reads = IMPLEMENTATIONS[kernel]
+        _table[number] = address_of(*variant), reads
+        _loaded.add(number)
+    return _TABLE_AT

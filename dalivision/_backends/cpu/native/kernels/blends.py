@@ -1,17 +1,16 @@
 """Kernels that blend a frame with a duller one: black, grey, its mean or its blur."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ....._ir import steps
-from ....._ir.forms import form_after
-from ....._ir.steps import Arithmetic, Form
-from ..casts import f32, i32
-from ..instructions import PIXELS, Body, Instruction, NoArguments, kernel
-from ..jit import helper
-from ..memory import Array, Frame, Pixel, Work, flat, for_each_colour, plane, rgb
+from ....._ir.steps import Amount, Arithmetic, NoArguments
+from ....._jit.casts import f32, i32
+from ....._jit.compiler import helper
+from ....._jit.pointers import Array
+from ..instructions import Body, kernel
+from ..memory import Frame, Pixel, Work, flat, for_each_colour, plane, rgb
 from ..vector import multiply_add
 from .levels import clamper
 
@@ -47,7 +46,7 @@ def _blender(pixel: Pixel, arithmetic: Arithmetic) -> Any:
     return blend
 
 
-@kernel(NoArguments)
+@kernel(steps.GRAY)
 def gray(pixel: Pixel, arithmetic: Arithmetic) -> Body:
     luma, whole = _luma(pixel, arithmetic), i32 if pixel is np.uint8 else f32
 
@@ -59,20 +58,12 @@ def gray(pixel: Pixel, arithmetic: Arithmetic) -> Body:
     return run
 
 
-def encode_gray(step: steps.Gray, form: Form) -> Iterator[Instruction]:
-    yield Instruction(gray(PIXELS[form.dtype], step.arithmetic), (), form_after(form, (step,)))
-
-
-class Blend(NamedTuple):
-    factor: float
-
-
-@kernel(Blend)
+@kernel(steps.BRIGHTNESS)
 def brightness(pixel: Pixel) -> Body:
     finish = clamper(pixel)
 
-    def run(source: Frame, target: Frame, args: Blend, work: Work) -> None:
-        factor = f32(args.factor)
+    def run(source: Frame, target: Frame, args: Amount, work: Work) -> None:
+        factor = f32(args.value)
         for channel in range(source.channels):
             values, out = flat(source, channel, pixel), flat(target, channel, pixel)
             for i in range(len(out)):
@@ -81,11 +72,7 @@ def brightness(pixel: Pixel) -> Body:
     return run
 
 
-def encode_brightness(step: steps.Brightness, form: Form) -> Iterator[Instruction]:
-    yield Instruction(brightness(PIXELS[form.dtype]), Blend(step.factor), form)
-
-
-@kernel(Blend)
+@kernel(steps.SATURATION)
 def saturation(pixel: Pixel, arithmetic: Arithmetic) -> Body:
     luma, blend = _luma(pixel, arithmetic), _blender(pixel, arithmetic)
 
@@ -95,20 +82,16 @@ def saturation(pixel: Pixel, arithmetic: Arithmetic) -> Body:
         dull = luma(red, green, blue)
         return blend(red, dull, factor), blend(green, dull, factor), blend(blue, dull, factor)
 
-    def run(source: Frame, target: Frame, args: Blend, work: Work) -> None:
-        saturated(rgb(source, pixel), rgb(target, pixel), args.factor)
+    def run(source: Frame, target: Frame, args: Amount, work: Work) -> None:
+        saturated(rgb(source, pixel), rgb(target, pixel), args.value)
 
     return run
-
-
-def encode_saturation(step: steps.Saturation, form: Form) -> Iterator[Instruction]:
-    yield Instruction(saturation(PIXELS[form.dtype], step.arithmetic), Blend(step.factor), form)
 
 
 _BLOCK = 4096  # few enough levels for an int32 to add up
 
 
-@kernel(Blend)
+@kernel(steps.CONTRAST)
 def contrast(pixel: Pixel, arithmetic: Arithmetic) -> Body:
     luma, blend, is_pil = _luma(pixel, arithmetic), _blender(pixel, arithmetic), arithmetic is Arithmetic.PIL
     summand = i32 if pixel is np.uint8 else np.float64
@@ -130,8 +113,8 @@ def contrast(pixel: Pixel, arithmetic: Arithmetic) -> Body:
             total += part
         return f32(int(total / count + 0.5)) if is_pil else f32(total) / f32(count)
 
-    def run(source: Frame, target: Frame, args: Blend, work: Work) -> None:
-        factor, mean = args.factor, mean_gray(source)
+    def run(source: Frame, target: Frame, args: Amount, work: Work) -> None:
+        factor, mean = args.value, mean_gray(source)
         for channel in range(source.channels):
             values, out = flat(source, channel, pixel), flat(target, channel, pixel)
             for i in range(len(out)):
@@ -140,11 +123,7 @@ def contrast(pixel: Pixel, arithmetic: Arithmetic) -> Body:
     return run
 
 
-def encode_contrast(step: steps.Contrast, form: Form) -> Iterator[Instruction]:
-    yield Instruction(contrast(PIXELS[form.dtype], step.arithmetic), Blend(step.factor), form)
-
-
-@kernel(Blend)
+@kernel(steps.SHARPNESS)
 def sharpness(pixel: Pixel, arithmetic: Arithmetic) -> Body:
     blend, finish = _blender(pixel, arithmetic), clamper(pixel)
     is_byte, is_v1, is_v2 = pixel is np.uint8, arithmetic is Arithmetic.V1, arithmetic is Arithmetic.V2
@@ -158,8 +137,8 @@ def sharpness(pixel: Pixel, arithmetic: Arithmetic) -> Body:
     def three(row: Array, x: int) -> float:
         return f32(row[x]) + f32(row[x + 1]) + f32(row[x + 2])
 
-    def run(source: Frame, target: Frame, args: Blend, work: Work) -> None:
-        factor, height, width = args.factor, source.height, source.width
+    def run(source: Frame, target: Frame, args: Amount, work: Work) -> None:
+        factor, height, width = args.value, source.height, source.width
         for channel in range(source.channels):
             rows, outs = plane(source, channel, pixel), plane(target, channel, pixel)
             for y in range(height):
@@ -181,7 +160,3 @@ def sharpness(pixel: Pixel, arithmetic: Arithmetic) -> Body:
                         out[x + 1] = blend(value, dull, factor)
 
     return run
-
-
-def encode_sharpness(step: steps.Sharpness, form: Form) -> Iterator[Instruction]:
-    yield Instruction(sharpness(PIXELS[form.dtype], step.arithmetic), Blend(step.factor), form)

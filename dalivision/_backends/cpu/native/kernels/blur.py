@@ -1,28 +1,15 @@
 """A separable Gaussian blur."""
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
 from ....._ir import steps
-from ....._ir.steps import Form
-from ..instructions import PIXELS, Body, Instruction, kernel
-from ..jit import helper, view_helper
-from ..memory import (
-    TEMP_A,
-    TEMP_B,
-    TEMP_C,
-    Array,
-    Frame,
-    Pixel,
-    Work,
-    plane,
-    scratch,
-    scratch_array,
-    view,
-)
+from ....._ir.steps import Window
+from ....._jit.compiler import helper, view_helper
+from ....._jit.pointers import Array, view
+from ..instructions import Body, kernel
+from ..memory import TEMP_A, TEMP_B, TEMP_C, Frame, Pixel, Work, plane, scratch, scratch_array
 from ..vector import LANES, weigh_floats, whole_lanes
 from .levels import rounder
 
@@ -50,13 +37,7 @@ def _reflect(index: int, size: int) -> int:
     return size - 1 - abs(size - 1 - abs(index))
 
 
-class Window(NamedTuple):
-    height: int
-    width: int
-    sigma: float
-
-
-@kernel(Window)
+@kernel(steps.BLUR)
 def blur(pixel: Pixel) -> Body:
     # Floats keep every tap, since an infinity gets through any weight.
     finish, negligible = rounder(pixel), _NEGLIGIBLE if pixel is np.uint8 else 0.0
@@ -100,7 +81,3 @@ def blur(pixel: Pixel) -> Body:
                     out[x] = finish(done[x])
 
     return run
-
-
-def encode_blur(step: steps.Blur, form: Form) -> Iterator[Instruction]:
-    yield Instruction(blur(PIXELS[form.dtype]), Window(step.height, step.width, step.sigma), form)

@@ -1,27 +1,14 @@
 """Pillow's Gaussian blur: three passes of a box along each axis, each rounded to levels."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
-
 import numpy as np
 
 from ....._ir import steps
-from ....._ir.steps import Form
-from ..casts import f32, u32
-from ..instructions import Body, Instruction, kernel
-from ..jit import helper
-from ..memory import TEMP_A, TEMP_B, Array, Frame, Work, copy_values, plane, scratch_array
-
-_PASSES, _BITS = 3, 24
-
-
-class Box(NamedTuple):
-    """Values within `radius` have the `inner` weight, and the next to either side the `outer`."""
-
-    radius: int
-    inner: int
-    outer: int
-    is_vertical: bool
+from ....._ir.steps import BOX_BITS, Box
+from ....._jit.casts import u32
+from ....._jit.compiler import helper
+from ....._jit.pointers import Array, copy_values
+from ..instructions import Body, kernel
+from ..memory import TEMP_A, TEMP_B, Frame, Work, plane, scratch_array
 
 
 @helper
@@ -30,7 +17,7 @@ def _add(totals: Array, values: Array, weight: int) -> None:
         totals[x] = u32(totals[x] + u32(u32(values[x]) * u32(weight)))
 
 
-@kernel(Box)
+@kernel(steps.BOX_BLUR)
 def box_blur() -> Body:
     def run(source: Frame, target: Frame, args: Box, work: Work) -> None:
         height, width, reach = source.height, source.width, args.radius + 1
@@ -45,25 +32,13 @@ def box_blur() -> Body:
                 for x in range(reach):
                     padded[x], padded[reach + width + x] = rows[y, 0], rows[y, width - 1]
                 for x in range(width):
-                    totals[x] = 1 << _BITS - 1
+                    totals[x] = 1 << BOX_BITS - 1
                 for tap in range(-reach, reach + 1):
                     values = (
                         rows[min(max(y + tap, 0), height - 1)] if args.is_vertical else padded[reach + tap :]
                     )
                     _add(totals, values, args.outer if abs(tap) == reach else args.inner)
                 for x in range(width):
-                    outs[y, x] = totals[x] >> _BITS
+                    outs[y, x] = totals[x] >> BOX_BITS
 
     return run
-
-
-def encode_box_blur(step: steps.BoxBlur, form: Form) -> Iterator[Instruction]:
-    """The box has the Gaussian's variance (Gwosdek et al., 2011), worked out in Pillow's float32."""
-    variance, one = f32(step.sigma) * f32(step.sigma) / f32(_PASSES), f32(1)
-    whole = f32((float(f32((12 * float(variance) + 1) ** 0.5)) - 1) // 2)
-    part = (whole + whole + one) * (whole * (whole + one) - f32(3) * variance)
-    radius = whole + part / (f32(6) * (variance - (whole + one) * (whole + one)))
-    inner = int(f32(1 << _BITS) / (radius + radius + one))
-    outer = ((1 << _BITS) - (2 * int(radius) + 1) * inner) // 2
-    for is_vertical in (False,) * _PASSES + (True,) * _PASSES:
-        yield Instruction(box_blur(), Box(int(radius), inner, outer, is_vertical), form)

@@ -1,16 +1,15 @@
 """The kernel that changes the dtype and normalizes, in one pass."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from ....._ir import steps
-from ....._ir.steps import Form
-from ..casts import f32, i32, i64, u8, u16, u32
-from ..instructions import Body, Instruction, kernel
-from ..jit import helper
+from ....._ir.steps import Scaling
+from ....._jit.casts import f32, i32, i64, u8, u16, u32
+from ....._jit.compiler import helper
+from ..instructions import Body, kernel
 from ..memory import Frame, Work, flat
 
 
@@ -75,12 +74,7 @@ _DTYPES: dict[torch.dtype, tuple[Any, Any, Any, Any]] = {
 }
 
 
-class Scaling(NamedTuple):
-    scale: float
-    statistics: Sequence[float]  # each channel's mean, then each channel's std
-
-
-@kernel(Scaling)
+@kernel(steps.CONVERT)
 def convert(source_dtype: torch.dtype, target_dtype: torch.dtype, divides: bool, normalizes: bool) -> Body:
     """Rounds to the target's dtype after each operation, so that fusing changes no bit."""
     source_pixel, _, read, _ = _DTYPES[source_dtype]
@@ -102,17 +96,3 @@ def convert(source_dtype: torch.dtype, target_dtype: torch.dtype, divides: bool,
                 out[i] = result
 
     return run
-
-
-def encode_convert(step: steps.Convert, form: Form) -> Iterator[Instruction]:
-    divides, normalize = step.divisor != 1, step.normalize
-    statistics = () if normalize is None else normalize.mean + normalize.std
-    yield Instruction(
-        convert(form.dtype, step.dtype, divides, normalize is not None),
-        Scaling(step.divisor if divides else step.factor, statistics),
-        Form(form.channels, form.height, form.width, step.dtype),
-    )
-
-
-def encode_normalize(step: steps.Normalize, form: Form) -> Iterator[Instruction]:
-    return encode_convert(steps.Convert(form.dtype, normalize=step), form)

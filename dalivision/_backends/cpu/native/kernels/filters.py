@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..casts import f32, f64
-from ..jit import helper
-from ..memory import Array, Pixel, view
+from ....._jit.casts import f32, f64
+from ....._jit.compiler import helper
+from ....._jit.pointers import Array, view
+from ..memory import Pixel
 from ..vector import multiply_add
 
-FILTERS = ("bilinear", "bicubic", "lanczos")
-_BILINEAR, _BICUBIC, _LANCZOS = range(3)
+_BILINEAR, _BICUBIC, _LANCZOS = range(3)  # as in FILTERS
 PIL_BITS = 22
 
 
@@ -30,7 +30,7 @@ class Axis(NamedTuple):
     antialias: bool
 
 
-class Table(NamedTuple):
+class Weights(NamedTuple):
     """For each wanted output: where its taps start, how many there are, and their weights.
 
     Starts count from `summary[FIRST]`. `exact` holds the weights before they are rounded.
@@ -64,14 +64,14 @@ def table_size(axis: Axis) -> int:
 
 
 @helper
-def table_at(address: int, axis: Axis, weight: Pixel) -> Table:
+def table_at(address: int, axis: Axis, weight: Pixel) -> Weights:
     count, taps = axis.kept, _max_taps(axis)
     words = view(address, 3 + 2 * count, np.int64)
     exact_at = address + 8 * len(words)
     # The spare row is for outputs that are not wanted.
     exact = view(exact_at, (count + 1, taps), np.float64)
     weights = view(exact_at + 8 * (count + 1) * taps, (count, 2 * taps), weight)
-    return Table(words[:3], words[3 : 3 + count], words[3 + count :], exact, weights)
+    return Weights(words[:3], words[3 : 3 + count], words[3 + count :], exact, weights)
 
 
 @helper
@@ -133,7 +133,7 @@ def _interpolated(axis: Axis, output: int, weights: Array, is_single: bool) -> t
 
 
 @helper
-def _compute(axis: Axis, table: Table, real: Pixel, is_single: bool) -> float:
+def _compute(axis: Axis, table: Weights, real: Pixel, is_single: bool) -> float:
     """Fills all but the rounded weights, and returns the largest weight of any output, wanted or not."""
     largest, first, last = 0.0, axis.size, 0
     for output in range(axis.resized):
@@ -157,7 +157,7 @@ def _compute(axis: Axis, table: Table, real: Pixel, is_single: bool) -> float:
 
 
 @helper
-def fill_float_table(axis: Axis, table: Table, parts: int) -> None:
+def fill_float_table(axis: Axis, table: Weights, parts: int) -> None:
     _compute(axis, table, np.float32, True)
     for row in range(axis.kept):
         for tap in range(table.taps[row]):
@@ -165,7 +165,7 @@ def fill_float_table(axis: Axis, table: Table, parts: int) -> None:
 
 
 @helper
-def fill_fixed_table(axis: Axis, table: Table, parts: int) -> None:
+def fill_fixed_table(axis: Axis, table: Weights, parts: int) -> None:
     """Lays weights out for `weigh_bytes`: torch's int16 in one part, or Pillow's 22 bits in two."""
     largest = _compute(axis, table, np.float64, False)
     bits = 0

@@ -1,15 +1,12 @@
 """Hue shifts through HSV: torchvision's in floats, and Pillow's in bytes."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
-
 import numpy as np
 
 from ....._ir import steps
-from ....._ir.steps import Arithmetic, Form
-from ..casts import f32, f64, i32
-from ..instructions import PIXELS, Body, Instruction, kernel
-from ..jit import helper
+from ....._ir.steps import Amount, Arithmetic
+from ....._jit.casts import f32, f64, i32
+from ....._jit.compiler import helper
+from ..instructions import Body, kernel
 from ..memory import Frame, Pixel, Work, for_each_colour, rgb
 from .levels import clamp
 
@@ -44,11 +41,7 @@ def _pick(sector: float, falls_in: float, most: float, least: float, middle: flo
     return middle if (since == f32(0)) | (since == f32(3)) else value
 
 
-class Shift(NamedTuple):
-    turn: float
-
-
-@kernel(Shift)
+@kernel(steps.HUE)
 def hue(pixel: Pixel, arithmetic: Arithmetic) -> Body:
     is_byte, is_v1 = pixel is np.uint8, arithmetic is Arithmetic.V1
 
@@ -92,13 +85,13 @@ def hue(pixel: Pixel, arithmetic: Arithmetic) -> Body:
             red = green = blue = part  # v1 selects by multiplying, which spreads a NaN
         return write(red), write(green), write(blue)
 
-    def run(source: Frame, target: Frame, args: Shift, work: Work) -> None:
-        shifted(rgb(source, pixel), rgb(target, pixel), f32(args.turn))
+    def run(source: Frame, target: Frame, args: Amount, work: Work) -> None:
+        shifted(rgb(source, pixel), rgb(target, pixel), f32(args.value))
 
     return run
 
 
-@kernel(Shift)
+@kernel(steps.PIL_HUE)
 def pil_hue() -> Body:
     """Pillow rounds hue and saturation to bytes, and mixes float32 with float64 on the way."""
 
@@ -125,14 +118,7 @@ def pil_hue() -> Body:
         )
         return i32(red), i32(green), i32(blue)
 
-    def run(source: Frame, target: Frame, args: Shift, work: Work) -> None:
-        shifted(rgb(source, np.uint8), rgb(target, np.uint8), i32(args.turn * 255))
+    def run(source: Frame, target: Frame, args: Amount, work: Work) -> None:
+        shifted(rgb(source, np.uint8), rgb(target, np.uint8), i32(args.value * 255))
 
     return run
-
-
-def encode_hue(step: steps.Hue, form: Form) -> Iterator[Instruction]:
-    is_pil = step.arithmetic is Arithmetic.PIL
-    yield Instruction(
-        pil_hue() if is_pil else hue(PIXELS[form.dtype], step.arithmetic), Shift(step.turn), form
-    )

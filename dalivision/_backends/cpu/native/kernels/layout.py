@@ -1,19 +1,15 @@
 """Kernels that move pixels without computing with them."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
-
 from ....._ir import steps
-from ....._ir.forms import form_after
-from ....._ir.steps import Form
-from ..casts import u64
-from ..instructions import ANYTHING, CROP, LINES, PIXELS, WORDS, Body, Instruction, NoArguments, kernel
-from ..jit import helper
-from ..memory import Array, Frame, Pixel, Work, copy_values, flat, line, plane, rgb, view
+from ....._ir.steps import Axes, NoArguments, Padding, Patch, Picks
+from ....._jit.casts import u64
+from ....._jit.compiler import helper
+from ....._jit.pointers import Array, copy_values, view
+from ..instructions import ANYTHING, LINES, Body, kernel
+from ..memory import Frame, Pixel, Work, flat, line, plane, rgb
 from ..vector import LANES, reverse
 
-PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
-_CONSTANT, _EDGE, _REFLECT, _SYMMETRIC = range(4)
+_CONSTANT, _EDGE, _REFLECT, _SYMMETRIC = range(4)  # as in PADDING_MODES
 
 
 @helper
@@ -29,7 +25,7 @@ def _deinterleave(source: Frame, target: Frame, step: int, pixel: Pixel) -> None
             red[x], green[x], blue[x] = row[at], row[at + u64(1)], row[at + u64(2)]
 
 
-@kernel(NoArguments)
+@kernel(steps.GATHER, reads=ANYTHING)
 def gather(pixel: Pixel) -> Body:
     """Copies a frame of any strides."""
 
@@ -58,25 +54,7 @@ def gather(pixel: Pixel) -> Body:
     return run
 
 
-def encode_copy(step: steps.Copy, form: Form) -> Iterator[Instruction]:
-    yield Instruction(gather(WORDS[form.dtype.itemsize]), (), form, ANYTHING)
-
-
-class Corner(NamedTuple):
-    top: int
-    left: int
-
-
-def encode_crop(step: steps.Crop, form: Form) -> Iterator[Instruction]:
-    yield Instruction(CROP, Corner(step.top, step.left), form_after(form, (step,)))
-
-
-class Axes(NamedTuple):
-    horizontal: bool
-    vertical: bool
-
-
-@kernel(Axes)
+@kernel(steps.FLIP, reads=LINES)
 def flip(pixel: Pixel) -> Body:
     def run(source: Frame, target: Frame, args: Axes, work: Work) -> None:
         horizontal, vertical = args
@@ -98,11 +76,6 @@ def flip(pixel: Pixel) -> Body:
     return run
 
 
-def encode_flip(step: steps.Flip, form: Form) -> Iterator[Instruction]:
-    axes = Axes(step.horizontal, step.vertical)
-    yield Instruction(flip(PIXELS[form.dtype]), axes, form, LINES, is_active=axes.horizontal | axes.vertical)
-
-
 @helper
 def _fold(index: int, size: int, mode: int) -> int:
     """The index inside an axis that a padding mode puts at `index`."""
@@ -121,14 +94,7 @@ def _fill(values: Array, value: float) -> None:
         values[i] = value
 
 
-class Padding(NamedTuple):
-    top: int
-    left: int
-    mode: int
-    fills: Sequence[float]
-
-
-@kernel(Padding)
+@kernel(steps.PAD, reads=LINES)
 def pad(pixel: Pixel) -> Body:
     def run(source: Frame, target: Frame, args: Padding, work: Work) -> None:
         top, left, mode, fills = args
@@ -155,16 +121,7 @@ def pad(pixel: Pixel) -> Body:
     return run
 
 
-def encode_pad(step: steps.Pad, form: Form) -> Iterator[Instruction]:
-    args = Padding(step.top, step.left, PADDING_MODES.index(step.mode), step.fill)
-    yield Instruction(pad(PIXELS[form.dtype]), args, form_after(form, (step,)), LINES)
-
-
-class Picks(NamedTuple):
-    order: Sequence[float]
-
-
-@kernel(Picks)
+@kernel(steps.PICK_CHANNELS)
 def pick_channels(pixel: Pixel) -> Body:
     def run(source: Frame, target: Frame, args: Picks, work: Work) -> None:
         for channel in range(target.channels):
@@ -173,24 +130,15 @@ def pick_channels(pixel: Pixel) -> Body:
     return run
 
 
-def encode_channels(step: steps.Channels, form: Form) -> Iterator[Instruction]:
-    yield Instruction(pick_channels(PIXELS[form.dtype]), Picks(step.order), form_after(form, (step,)))
-
-
-class Patch(NamedTuple):
-    top: int
-    left: int
-    height: int
-    width: int
-    values_at: int
-    is_flat: bool  # one value for each channel
-
-
-@kernel(Patch)
+@kernel(steps.ERASE)
 def erase(pixel: Pixel) -> Body:
     def run(source: Frame, target: Frame, args: Patch, work: Work) -> None:
-        top, left, height, width, values_at, is_flat = args
-        values = view(values_at, (source.channels, 1 if is_flat else height, 1 if is_flat else width), pixel)
+        top, left, height, width, offset, is_flat = args
+        values = view(
+            work.constants + offset,
+            (source.channels, 1 if is_flat else height, 1 if is_flat else width),
+            pixel,
+        )
         for channel in range(source.channels):
             copy_values(flat(source, channel, pixel), flat(target, channel, pixel))
             rows, fill = plane(target, channel, pixel), values[channel, 0, 0]
@@ -202,9 +150,3 @@ def erase(pixel: Pixel) -> Body:
                     copy_values(values[channel, y], out)
 
     return run
-
-
-def encode_erase(step: steps.Erase, form: Form) -> Iterator[Instruction]:
-    window, is_flat = step.window, step.values.shape[1:] == (1, 1)
-    args = Patch(window.top, window.left, window.height, window.width, step.values.data_ptr(), is_flat)
-    yield Instruction(erase(PIXELS[form.dtype]), args, form)

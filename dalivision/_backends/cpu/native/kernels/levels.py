@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from ..casts import f32, i32, u8
-from ..jit import helper
+from ....._jit.casts import f32, i32, u8
+from ....._jit.compiler import helper
 from ..memory import Pixel
 
 

@@ -1,36 +1,17 @@
 """The kernel that stands before, between and after the branches of a `Mix`."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from ....._ir import steps
-from ....._ir.steps import Form
-from ..casts import f32
-from ..instructions import PIXELS, Body, Instruction, kernel
-from ..jit import helper
-from ..memory import (
-    MIX_ORIGINAL,
-    MIX_SUM,
-    Frame,
-    Pixel,
-    Work,
-    copy_values,
-    flat,
-    scratch,
-    view,
-)
+from ....._ir.steps import Term
+from ....._jit.casts import f32
+from ....._jit.compiler import helper
+from ....._jit.pointers import copy_values, view
+from ..instructions import Body, kernel
+from ..memory import MIX_ORIGINAL, MIX_SUM, Frame, Pixel, Work, flat, scratch
 from .levels import clamp
 
 _FADES, _SUM_THEN_FADE = steps.Mixing.FADES.value, steps.Mixing.SUM_THEN_FADE.value
-
-
-class Term(NamedTuple):
-    term: int
-    terms: int
-    weights_at: int  # a row for each frame
-    frames: int
-    mixing: int
 
 
 @helper
@@ -38,14 +19,13 @@ def _fade(start: float, end: float, share: float) -> float:
     return np.floor(clamp(start + share * (end - start), f32(255)))
 
 
-@kernel(Term)
+@kernel(steps.MIX)
 def mix(pixel: Pixel) -> Body:
-    """Adds the source to the sum. The target gets the original frame or, after the last term, the sum."""
     whole = np.int32 if pixel is np.uint8 else np.float32
 
     def run(source: Frame, target: Frame, args: Term, work: Work) -> None:
-        term, terms, weights_at, frames, mixing = args
-        weights = view(weights_at, (frames, terms), np.float32)[work.frame_index]
+        term, terms, offset, mixing = args
+        weights = view(work.constants + offset + 4 * terms * work.frame_index, terms, np.float32)
         weight = weights[term] if term or not mixing else f32(mixing == _FADES)
         shape = (source.channels, source.height * source.width)
         originals = view(scratch(work, MIX_ORIGINAL, shape[0] * shape[1] * source.itemsize), shape, pixel)
@@ -70,9 +50,3 @@ def mix(pixel: Pixel) -> Body:
                     out[i] = whole(total[i])
 
     return run
-
-
-def encode_term(step: steps.Mix, form: Form, term: int) -> Instruction:
-    frames, terms = step.weights.shape
-    args = Term(term, terms, step.weights.data_ptr(), frames, step.mixing.value)
-    return Instruction(mix(PIXELS[form.dtype]), args, form)

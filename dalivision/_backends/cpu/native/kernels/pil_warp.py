@@ -3,38 +3,21 @@
 The source is copied into a sheet of 32-bit words that repeats its edges, so that no fetch needs a test.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ....._ir import steps
-from ....._ir.forms import form_after
-from ....._ir.steps import Form
-from ..casts import f64, i32, u32, u64
-from ..instructions import Body, Instruction, kernel
-from ..jit import helper
-from ..memory import TEMP_A, TEMP_B, Array, Frame, Work, line, plane, scratch, view
+from ....._ir.steps import CornerMapping
+from ....._jit.casts import f64, i32, u32, u64
+from ....._jit.compiler import helper
+from ....._jit.pointers import Array, view
+from ..instructions import Body, kernel
+from ..memory import TEMP_A, TEMP_B, Frame, Work, line, plane, scratch
 from ..vector import load_pair
 
-TAPS = {"nearest": 1, "bilinear": 2, "bicubic": 4}  # along each axis
 _BORDER = 2
 _FIXED_ONE, _FIXED_LIMIT = 65536.0, 32768.0
-
-
-class CornerMapping(NamedTuple):
-    """The point (x, y) comes from (ax + by + c, dx + ey + f), over (gx + hy + 1) in perspective."""
-
-    a: float
-    b: float
-    c: float
-    d: float
-    e: float
-    f: float
-    g: float
-    h: float
-    is_perspective: bool
-    fills: Sequence[float]
 
 
 @helper
@@ -124,7 +107,7 @@ def _bicubic(rows: Array, x: int, shift: int, across: float, down: float) -> int
     return min(max(i32(_cubic(a, b, c, d, down)), i32(0)), i32(255))
 
 
-@kernel(CornerMapping)
+@kernel(steps.PIL_WARP)
 def pil_warp(taps: int) -> Body:
     interpolate: Any = {1: _nearest, 2: _bilinear, 4: _bicubic}[taps]
     centre, lead = (0.5, taps // 2 - 1) if taps > 1 else (0.0, 0)
@@ -139,7 +122,7 @@ def pil_warp(taps: int) -> Body:
         _fill_sheet(source, view(sheet_at, (size // pitch, pitch), u32))
         words, reals = view(sheet_at, size, u32), view(lines_at, (3, width), f64)
         marks, fetched_at = view(lines_at + 24 * width, (2, width), u32), lines_at + 32 * width
-        columns, xs, ys, places, is_inside = reals[0], reals[1], reals[2], marks[0], marks[1]
+        columns, xs, ys, offsets, is_inside = reals[0], reals[1], reals[2], marks[0], marks[1]
         rows = view(fetched_at, (taps, taps * width), u32)
         pairs = view(fetched_at, (taps, taps * width // 2), u64)
         for x in range(width):
@@ -161,13 +144,13 @@ def pil_warp(taps: int) -> Body:
                 across, down = xs[x] - centre if is_in else 0.0, ys[x] - centre if is_in else 0.0
                 column, row = np.floor(across), np.floor(down)
                 xs[x], ys[x], is_inside[x] = across - column, down - row, is_in
-                places[x] = i32(i32(i32(row) * i32(pitch)) + i32(column)) + origin
+                offsets[x] = i32(i32(i32(row) * i32(pitch)) + i32(column)) + origin
             for x in range(width):
                 if taps == 1:
-                    rows[0, x] = words[places[x]]
+                    rows[0, x] = words[offsets[x]]
                 for tap in range(taps * taps // 2):
                     tap_row, pair = tap * 2 // taps, tap * 2 % taps // 2
-                    at = places[x] + tap_row * pitch + 2 * pair
+                    at = offsets[x] + tap_row * pitch + 2 * pair
                     pairs[tap_row, u64(taps // 2 * x + pair)] = load_pair(words, at)
             for channel in range(source.channels):
                 out, fill = line(target, channel, y, np.uint8), i32(args.fills[channel])
@@ -176,9 +159,3 @@ def pil_warp(taps: int) -> Body:
                     out[x] = level if is_inside[x] else fill
 
     return run
-
-
-def encode_pil_warp(step: steps.PilWarp, form: Form) -> Iterator[Instruction]:
-    a, b, c, d, e, f, g, h = (*step.matrix, 0, 0)[:8]
-    args = CornerMapping(a, b, c, d, e, f, g, h, len(step.matrix) == 8, step.fill)
-    yield Instruction(pil_warp(TAPS[step.filter]), args, form_after(form, (step,)))

@@ -4,35 +4,15 @@ Both passes are one operation, a weighted sum of rows. For the width, a strip of
 first, which also makes interleaved channels a mere matter of addressing.
 """
 
-from collections.abc import Iterator
-from typing import NamedTuple
-
 import numpy as np
 
-from ....._base.versions import pillow_resizes_height_first
 from ....._ir import steps
-from ....._ir.columns import where
-from ....._ir.forms import form_after
-from ....._ir.steps import Arithmetic, Form
-from ..casts import f32, u64
-from ..instructions import ANYTHING, PIXELS, ROWS, Body, Instruction, kernel
-from ..jit import helper
-from ..memory import (
-    TABLES,
-    TEMP_A,
-    TEMP_B,
-    TEMP_C,
-    Array,
-    Frame,
-    Pixel,
-    Work,
-    copy_values,
-    flat,
-    plane,
-    scratch,
-    scratch_array,
-    view,
-)
+from ....._ir.steps import Arithmetic, Resizing
+from ....._jit.casts import f32, u64
+from ....._jit.compiler import helper
+from ....._jit.pointers import Array, copy_values, view
+from ..instructions import ANYTHING, ROWS, Body, kernel
+from ..memory import TABLES, TEMP_A, TEMP_B, TEMP_C, Frame, Pixel, Work, flat, plane, scratch, scratch_array
 from ..vector import (
     LANES,
     TILE_BYTES,
@@ -46,35 +26,20 @@ from ..vector import (
 from .filters import (
     BITS,
     EXTENT,
-    FILTERS,
     FIRST,
     Axis,
-    Table,
+    Weights,
     fill_fixed_table,
     fill_float_table,
     table_at,
     table_size,
 )
 
-NEAREST_RULES = ("nearest", "nearest-exact", "pil")
-_NEAREST, _NEAREST_EXACT, _PIL = range(3)
+_NEAREST, _NEAREST_EXACT, _PIL = range(3)  # as in NEAREST_RULES
 
 # `LANES` rows to prefetch: their address, their stride and their length in bytes.
 Block = tuple[int, int, int]
 _NOTHING, _LINE = (0, 0, 0), 64
-
-
-class Resizing(NamedTuple):
-    """The target is a window of the frame at this `height` and `width`, flipped."""
-
-    height: int
-    width: int
-    top: int
-    left: int
-    flips_rows: bool
-    flips_columns: bool
-    filter: int  # a place in FILTERS, or in NEAREST_RULES
-    antialias: bool
 
 
 @helper
@@ -110,7 +75,7 @@ def _transpose_block(
             )
 
 
-@kernel(Resizing)
+@kernel(steps.RESAMPLE, reads=ROWS)
 def resample(pixel: Pixel, arithmetic: Arithmetic) -> Body:
     """V1 sums in floats, and rounds bytes only at the end. The others sum bytes in fixed point."""
     is_float, parts = arithmetic is Arithmetic.V1, 2 if arithmetic is Arithmetic.PIL else 1
@@ -120,7 +85,7 @@ def resample(pixel: Pixel, arithmetic: Arithmetic) -> Body:
 
     @helper
     def weigh_rows(
-        rows: Array, stride: int, table: Table, out: Array, width: int, taps: int, upcoming: Block
+        rows: Array, stride: int, table: Weights, out: Array, width: int, taps: int, upcoming: Block
     ) -> None:
         bits, last = table.summary[BITS], width - LANES
         ahead, ahead_stride, ahead_bytes = upcoming
@@ -144,7 +109,7 @@ def resample(pixel: Pixel, arithmetic: Arithmetic) -> Body:
 
     @helper
     def resample_rows(
-        rows: Array, stride: int, table: Table, out: Array, width: int, upcoming: Block
+        rows: Array, stride: int, table: Weights, out: Array, width: int, upcoming: Block
     ) -> None:
         """Writes a weighted sum of `rows` for each entry of the table. `width` is at least `LANES`."""
         taps = table.taps[0]
@@ -224,11 +189,13 @@ def _nearest_offsets(axis: Axis, is_small: bool, stride: int, offsets: Array) ->
             index = int(position)
             position += axis.size / axis.resized  # Pillow's running sum decides its ties
         if output >= axis.first:
-            place = output - axis.first
-            offsets[axis.kept - 1 - place if axis.flipped else place] = min(index, axis.size - 1) * stride
+            kept_index = output - axis.first
+            offsets[axis.kept - 1 - kept_index if axis.flipped else kept_index] = (
+                min(index, axis.size - 1) * stride
+            )
 
 
-@kernel(Resizing)
+@kernel(steps.NEAREST, reads=ANYTHING)
 def nearest(pixel: Pixel) -> Body:
     carrier = f32 if pixel is np.int64 else pixel  # torchvision resizes int64 as float32
 
@@ -253,31 +220,3 @@ def nearest(pixel: Pixel) -> Body:
                         out[x] = carrier(row[u64(xs[x])])
 
     return run
-
-
-def encode_resize(step: steps.Resize, form: Form) -> Iterator[Instruction]:
-    pixel, window, result = PIXELS[form.dtype], step.window, form_after(form, (step,))
-    geometry = (step.height, step.width, window.top, window.left, step.flip.vertical, step.flip.horizontal)
-    if step.filter not in FILTERS:
-        rule = NEAREST_RULES.index("pil" if step.arithmetic is Arithmetic.PIL else step.filter)
-        yield Instruction(nearest(pixel), Resizing(*geometry, rule, False), result, ANYTHING)
-        return
-    args = Resizing(*geometry, FILTERS.index(step.filter), step.antialias)
-    if step.arithmetic is Arithmetic.PIL:
-        yield from _as_pillow(args, form, result)
-    else:
-        arithmetic = step.arithmetic if pixel is np.uint8 else Arithmetic.V1
-        yield Instruction(resample(pixel, arithmetic), args, result, ROWS)
-
-
-def _as_pillow(args: Resizing, form: Form, result: Form) -> Iterator[Instruction]:
-    """Where Pillow resizes the height first, that is a pass of its own."""
-    address = resample(np.uint8, Arithmetic.PIL)
-    is_split = pillow_resizes_height_first(form.height, form.width, args.height, args.width)
-    if is_split is not False:
-        first = Resizing(args.height, form.width, args.top, 0, False, False, args.filter, args.antialias)
-        yield Instruction(address, first, form._replace(height=result.height), ROWS, is_split)
-        args = args._replace(
-            height=where(is_split, result.height, args.height), top=where(is_split, 0, args.top)
-        )
-    yield Instruction(address, args, result, ROWS)

@@ -1,43 +1,23 @@
 """Kernels that map each level of a channel to another."""
 
-import math
-from collections.abc import Iterator
-from typing import NamedTuple
-
 import numpy as np
-import torch
 
 from ....._ir import steps
-from ....._ir.steps import Arithmetic, Form
-from ..casts import f32, f64, i32, u8, u64
-from ..instructions import PIXELS, Body, Instruction, NoArguments, kernel
-from ..jit import helper, view_helper
-from ..memory import (
-    TEMP_A,
-    Array,
-    Frame,
-    Pixel,
-    Work,
-    aligned_parts,
-    copy_values,
-    flat,
-    scratch,
-    view,
-)
-from .convert import encode_convert
+from ....._ir.steps import Amount, Arithmetic, NoArguments
+from ....._jit.casts import f32, f64, i32, u8, u64
+from ....._jit.compiler import helper, view_helper
+from ....._jit.pointers import Array, copy_values, view
+from ..instructions import Body, kernel
+from ..memory import TEMP_A, Frame, Pixel, Work, aligned_parts, flat, scratch
 from .levels import clamp, clamper
 
 
-class Threshold(NamedTuple):
-    level: float
-
-
-@kernel(Threshold)
+@kernel(steps.SOLARIZE)
 def solarize(pixel: Pixel) -> Body:
     top = pixel(255 if pixel is np.uint8 else 1)
 
-    def run(source: Frame, target: Frame, args: Threshold, work: Work) -> None:
-        threshold = pixel(args.level)
+    def run(source: Frame, target: Frame, args: Amount, work: Work) -> None:
+        threshold = pixel(args.value)
         for channel in range(source.channels):
             for values, out in aligned_parts(flat(source, channel, pixel), flat(target, channel, pixel)):
                 for i in range(len(out)):
@@ -46,24 +26,10 @@ def solarize(pixel: Pixel) -> Body:
     return run
 
 
-def encode_solarize(step: steps.Solarize, form: Form) -> Iterator[Instruction]:
-    yield Instruction(solarize(PIXELS[form.dtype]), Threshold(step.threshold), form)
-
-
-def encode_invert(step: steps.Invert, form: Form) -> Iterator[Instruction]:
-    yield Instruction(
-        solarize(PIXELS[form.dtype]), Threshold(0 if form.dtype is torch.uint8 else -math.inf), form
-    )
-
-
-class Amount(NamedTuple):
-    levels: int
-
-
-@kernel(Amount)
+@kernel(steps.LIFT)
 def lift() -> Body:
     def run(source: Frame, target: Frame, args: Amount, work: Work) -> None:
-        amount = u8(args.levels)
+        amount = u8(int(args.value))
         for channel in range(source.channels):
             values, out = flat(source, channel, np.uint8), flat(target, channel, np.uint8)
             for i in range(len(out)):
@@ -72,20 +38,12 @@ def lift() -> Body:
     return run
 
 
-def encode_lift(step: steps.Lift, form: Form) -> Iterator[Instruction]:
-    yield Instruction(lift(), Amount(step.amount), form)
-
-
-class Depth(NamedTuple):
-    bits: int
-
-
-@kernel(Depth)
+@kernel(steps.POSTERIZE)
 def posterize(pixel: Pixel) -> Body:
     is_byte = pixel is np.uint8
 
-    def run(source: Frame, target: Frame, args: Depth, work: Work) -> None:
-        mask, levels = u8(0xFF00 >> args.bits), f32(1 << args.bits)
+    def run(source: Frame, target: Frame, args: Amount, work: Work) -> None:
+        mask, levels = u8(0xFF00 >> int(args.value)), f32(1 << int(args.value))
         for channel in range(source.channels):
             for values, out in aligned_parts(flat(source, channel, pixel), flat(target, channel, pixel)):
                 for i in range(len(out)):
@@ -95,10 +53,6 @@ def posterize(pixel: Pixel) -> Body:
                         out[i] = clamp(np.floor(values[i] * levels), levels - f32(1)) * (f32(1) / levels)
 
     return run
-
-
-def encode_posterize(step: steps.Posterize, form: Form) -> Iterator[Instruction]:
-    yield Instruction(posterize(PIXELS[form.dtype]), Depth(step.bits), form)
 
 
 @helper
@@ -125,7 +79,7 @@ def _ordered(bits: int) -> int:
     return i32(bits ^ ((bits >> 31) & 0x7FFFFFFF))
 
 
-@kernel(NoArguments)
+@kernel(steps.AUTOCONTRAST)
 def autocontrast(pixel: Pixel, arithmetic: Arithmetic) -> Body:
     finish, is_pil, is_v1 = clamper(pixel), arithmetic is Arithmetic.PIL, arithmetic is Arithmetic.V1
     top, value_range = (255, _byte_range) if pixel is np.uint8 else (1, _float_range)
@@ -153,10 +107,6 @@ def autocontrast(pixel: Pixel, arithmetic: Arithmetic) -> Body:
     return run
 
 
-def encode_autocontrast(step: steps.Autocontrast, form: Form) -> Iterator[Instruction]:
-    yield Instruction(autocontrast(PIXELS[form.dtype], step.arithmetic), (), form)
-
-
 _WAYS = 4  # neighbours tend to be equal, and would wait for each other at a single counter
 
 
@@ -176,7 +126,7 @@ def _histogram(values: Array, counts: Array) -> Array:
     return counts[0]
 
 
-@kernel(NoArguments)
+@kernel(steps.EQUALIZE)
 def equalize() -> Body:
     def run(source: Frame, target: Frame, args: NoArguments, work: Work) -> None:
         table_at = scratch(work, TEMP_A, 256 + 8 * _WAYS * 256)
@@ -199,12 +149,3 @@ def equalize() -> Body:
                 out[i] = table[values[i]]
 
     return run
-
-
-def encode_equalize(step: steps.Equalize, form: Form) -> Iterator[Instruction]:
-    levels = form._replace(dtype=torch.uint8)
-    if form.dtype is not torch.uint8:
-        yield from encode_convert(steps.Convert(torch.uint8, 255.999), form)
-    yield Instruction(equalize(), (), levels)
-    if form.dtype is not torch.uint8:
-        yield from encode_convert(steps.Convert(form.dtype, 1 / 255), levels)

@@ -4,50 +4,26 @@ The source is copied into a sheet of 32-bit words with a border of zeros: one fl
 one or three channels, to a word. Then no fetch needs a test, and one fetch serves all those channels.
 """
 
-import functools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
-
 import numpy as np
-import torch
 
 from ....._ir import steps
-from ....._ir.forms import form_after
-from ....._ir.steps import Form
-from ..casts import f32, i32, u32
-from ..instructions import PIXELS, Body, Instruction, kernel
-from ..jit import helper
-from ..memory import TEMP_A, TEMP_B, Array, Frame, Pixel, Work, line, plane, scratch, view
+from ....._ir.steps import Mapping
+from ....._jit.casts import f32, i32, u32
+from ....._jit.compiler import helper
+from ....._jit.pointers import Array, view
+from ..instructions import Body, kernel
+from ..memory import TEMP_A, TEMP_B, Frame, Pixel, Work, line, plane, scratch
 from ..vector import load_pair, multiply_add
 from .levels import rounder
 
 _BORDER = 2
-# For each output pixel: the pairs of words north and south of it, its place among them, and their cover.
+# For each output pixel: the pairs of words north and south of it, its position among them, and their cover.
 Row = tuple[Array, Array, Array, Array, Array]
-
-
-class Mapping(NamedTuple):
-    """An output pixel (x, y) comes from (ax + by + c, dx + ey + f), over (gx + hy + 1) in perspective."""
-
-    a: float
-    b: float
-    c: float
-    d: float
-    e: float
-    f: float
-    g: float
-    h: float
-    is_perspective: bool
-    is_filled: bool
-    is_fused: bool  # whether torchvision's grid comes from fused multiply-adds
-    is_v1: bool  # which blends in the fill in another way
-    grid_at: int  # the address of a `Displace`'s grid, which then takes the place of the coefficients
-    fills: Sequence[float]
 
 
 @helper
 def _locate(
-    source: Frame, target: Frame, args: Mapping, columns: Array, y: int, xs: Array, ys: Array
+    source: Frame, target: Frame, args: Mapping, columns: Array, grid: Array, y: int, xs: Array, ys: Array
 ) -> None:
     """Where in the source each pixel of output row `y` lies."""
     half_width, half_height, one = f32(0.5 * source.width), f32(0.5 * source.height), f32(1)
@@ -56,10 +32,10 @@ def _locate(
     g, h, is_perspective = f32(args.g), f32(args.h), args.is_perspective
     left = f32(0.5) if is_perspective else f32(0.5 - 0.5 * target.width)
     row = f32(y + 0.5) if is_perspective else f32(y + 0.5 - 0.5 * target.height)
-    is_fused, grid = args.is_fused, view(args.grid_at, (2, target.height, len(xs)), f32)
-    for x in range(len(xs) if args.grid_at else 0):
+    is_fused = args.is_fused
+    for x in range(len(xs) if args.has_grid else 0):
         xs[x], ys[x] = grid[0, y, x], grid[1, y, x]
-    for x in range(0 if args.grid_at else len(xs)):
+    for x in range(0 if args.has_grid else len(xs)):
         column = left + columns[x]
         across, down = _dot(column, a, row, b, is_fused) + c, _dot(column, d, row, e, is_fused) + f
         if is_perspective:
@@ -95,7 +71,7 @@ def _bilinear(corners: tuple[float, ...], x: float, y: float) -> float:
     return multiply_add(corners[3], y * x, multiply_add(corners[2], y * left, total))
 
 
-@kernel(Mapping)
+@kernel(steps.WARP)
 def warp(pixel: Pixel, bilinear: bool) -> Body:
     is_byte, finish = pixel is np.uint8, rounder(pixel)
 
@@ -158,18 +134,19 @@ def warp(pixel: Pixel, bilinear: bool) -> Body:
             words[i] = 0
         # A word and its eastern neighbour are fetched as one.
         pairs, halves = view(lines_at, (2, width), np.uint64), view(lines_at, (2, 2 * width), u32)
-        reals, places = view(lines_at + 16 * width, (4, width), f32), view(lines_at + 32 * width, width, u32)
+        reals, offsets = view(lines_at + 16 * width, (4, width), f32), view(lines_at + 32 * width, width, u32)
         north, south, columns, xs, ys, cover = pairs[0], pairs[1], reals[0], reals[1], reals[2], reals[3]
         for x in range(width):
             columns[x] = x  # converting a 64-bit counter in each row would halve the lanes
         right, bottom = f32(source.width), f32(source.height)
+        grid = view(work.constants + args.grid, (2, target.height, width), f32)
 
         count = 3 if is_byte and source.channels >= 3 else 1
         for start in range(0, source.channels, count):
             first = min(start, source.channels - count)
             fill_sheet(source, first, count, view(sheet_at, (size // pitch, pitch), u32))
             for y in range(target.height):
-                _locate(source, target, args, columns, y, xs, ys)
+                _locate(source, target, args, columns, grid, y, xs, ys)
                 for x in range(width):
                     if bilinear:
                         column, row = np.floor(xs[x]), np.floor(ys[x])
@@ -182,12 +159,15 @@ def warp(pixel: Pixel, bilinear: bool) -> Body:
                     else:
                         column, row = np.rint(xs[x]), np.rint(ys[x])
                         cover[x] = _inside(column, right) * _inside(row, bottom)
-                    places[x] = i32(i32(i32(row) * i32(pitch)) + i32(column)) + origin
+                    offsets[x] = i32(i32(i32(row) * i32(pitch)) + i32(column)) + origin
                 for x in range(width):
                     if bilinear:
-                        north[x], south[x] = load_pair(words, places[x]), load_pair(words, places[x] + pitch)
+                        north[x], south[x] = (
+                            load_pair(words, offsets[x]),
+                            load_pair(words, offsets[x] + pitch),
+                        )
                     else:
-                        halves[0, x] = words[places[x]]
+                        halves[0, x] = words[offsets[x]]
                 fetched = (halves[0], halves[1], xs, ys, cover)
                 if is_byte and count == 3:
                     blend(target, first, 3, y, fetched, args)
@@ -195,38 +175,3 @@ def warp(pixel: Pixel, bilinear: bool) -> Body:
                     blend(target, first, 1, y, fetched, args)
 
     return run
-
-
-def encode_warp(step: steps.Warp, form: Form) -> Iterator[Instruction]:
-    yield _instruction(step, form, step.matrix, 0)
-
-
-def encode_displace(step: steps.Displace, form: Form) -> Iterator[Instruction]:
-    yield _instruction(step, form, (0,) * 6, step.grid.data_ptr())
-
-
-def _instruction(
-    step: steps.Warp | steps.Displace, form: Form, matrix: Sequence[float], grid_at: int
-) -> Instruction:
-    a, b, c, d, e, f, g, h = (*matrix, 0, 0)[:8]
-    flags = (
-        len(matrix) == 8,
-        step.fill is not None,
-        _bmm_rounds_once(),
-        step.arithmetic is steps.Arithmetic.V1,
-    )
-    args = Mapping(a, b, c, d, e, f, g, h, *flags, grid_at, step.fill or (0,) * form.channels)
-    return Instruction(warp(PIXELS[form.dtype], step.bilinear), args, form_after(form, (step,)))
-
-
-@functools.cache
-def _bmm_rounds_once() -> bool:
-    """Whether torchvision's grid comes from fused multiply-adds, which depends on the processor's maker.
-
-    In a large image, the last bit of a coordinate is worth more than the bound on floats.
-    """
-    root = 1 + 2**-12  # its square is 2**-24 more than a float32 holds
-    points = torch.tensor([1, root, 0], dtype=torch.float32, device="cpu").repeat(1, 4096, 1)
-    matrix = torch.tensor([[[-1 - 2**-11, root, 0]] * 2], dtype=torch.float32, device="cpu")
-    with torch.autocast("cpu", enabled=False):
-        return bool(points.bmm(matrix.transpose(1, 2)).any())

@@ -20,6 +20,15 @@ import numba
 
 from . import processor
 
+# Every file that compiled code takes a function or a number from.
+COMPILED_SOURCES = (
+    "_jit/*.py",
+    "**/native/**/*.py",
+    "_ir/steps/*.py",
+    "_backends/program/*.py",
+    "_translate/compiled_draws.py",
+    "_translate/samplers.py",
+)
 _DIGEST_SIZE = hashlib.sha256().digest_size
 _PLAINLY = os.O_NOFOLLOW | os.O_NONBLOCK  # neither through a link, nor waiting on a pipe
 
@@ -35,7 +44,7 @@ def root() -> Path:
 
 
 def read(name: str) -> bytes | None:
-    """The entry for this very processor, or else one that `dalivision compile` made for its level."""
+    """The entry for this exact processor, or else one that `dalivision compile` made for its level."""
     own = processor.description()
     for description in (own, *((own[0], level, "") for level in processor.levels())):
         path = root() / _fingerprint(description) / name
@@ -110,6 +119,7 @@ def _digest(path: Path, payload: bytes) -> bytes:
 @functools.cache
 def _fingerprint(description: tuple[str, str, str]) -> str:
     """Changes with anything that changes the machine code."""
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
+    package = Path(__file__).parents[1]
+    sources = [path.read_bytes() for pattern in COMPILED_SOURCES for path in sorted(package.glob(pattern))]
     toolchain = (sys.version_info[:2], numba.__version__, numba.config.BOUNDSCHECK, int(numba.config.OPT))
     return hashlib.sha256(repr((sources, description, toolchain)).encode()).hexdigest()[:16]

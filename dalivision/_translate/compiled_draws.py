@@ -5,10 +5,8 @@ each draw: a header, pairs of a register and the value that it must have, and th
 """
 
 import functools
-import hashlib
-import inspect
+import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,9 +16,10 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload_method, register_model
 from numba.np.unsafe.ndarray import to_fixed_tuple
 
-from .casts import f32, f64, i64
-from .jit import compiled, helper
-from .memory import SIGNATURE, Array, call, record, view
+from .._base.records import record
+from .._jit.casts import f32, f64, i64
+from .._jit.compiler import compiled, helper
+from .._jit.pointers import SIGNATURE, Array, call, view
 
 SAMPLER, CONDITION_COUNT, ARGUMENT_COUNT, FIRST_RESULT = range(4)
 HEADER = 4
@@ -93,11 +92,11 @@ def _store(typing: Any, address: Any, values: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         start = builder.inttoptr(args[0], ir.DoubleType().as_pointer())
-        for place, (value, kind) in enumerate(
+        for index, (value, kind) in enumerate(
             zip(cgutils.unpack_tuple(builder, args[1]), values, strict=True)
         ):
             builder.store(
-                context.cast(builder, value, kind, types.float64), cgutils.gep(builder, start, place)
+                context.cast(builder, value, kind, types.float64), cgutils.gep(builder, start, index)
             )
 
     return types.void(types.int64, values), generate
@@ -105,7 +104,7 @@ def _store(typing: Any, address: Any, values: Any) -> Any:
 
 @helper
 def _take(state: Array) -> int:
-    """The place of the next word."""
+    """The index of the next word."""
     if state.used >= state.count:
         raise IndexError
     state.used += 1
@@ -156,6 +155,12 @@ def log_uniform(words: Words, low: float, high: float) -> float:
 
 
 @_method
+def exponential(words: Words) -> float:
+    high, low = _word(_state(words)), _word(_state(words))
+    return f64(f32(-math.log1p(-(((high & 0x1FFFFF) << 32 | low) * 2.0**-53))))
+
+
+@_method
 def below(words: Words, bound: int) -> int:
     if not 1 <= bound < _TWO_WORDS:
         _state(words).is_refused = True
@@ -165,27 +170,16 @@ def below(words: Words, bound: int) -> int:
 
 @_method
 def order(words: Words, count: int) -> tuple[int, int, int, int]:
-    places = 0x3210  # four bits each, so that no array is needed
+    indices = 0x3210  # four bits each, so that no array is needed
     for first in range(int(count) - 1):
         other = first + _word(_state(words)) % (int(count) - first)
-        change = (places >> 4 * first ^ places >> 4 * other) & 15
-        places ^= change << 4 * first ^ change << 4 * other
-    return places & 15, places >> 4 & 15, places >> 8 & 15, places >> 12
-
-
-@functools.cache
-def sampler_variant(function: Callable[..., tuple[float, ...]]) -> tuple[Callable[..., int], tuple[Any, ...]]:
-    """A sampler's file lies outside this folder, so its name in the store vouches for that."""
-    return _sampler, (function, hashlib.sha256(Path(inspect.getfile(function)).read_bytes()).hexdigest()[:8])
-
-
-def sampler_address(function: Callable[..., tuple[float, ...]]) -> int:
-    kernel, variant = sampler_variant(function)
-    return kernel(*variant)
+        change = (indices >> 4 * first ^ indices >> 4 * other) & 15
+        indices ^= change << 4 * first ^ change << 4 * other
+    return indices & 15, indices >> 4 & 15, indices >> 8 & 15, indices >> 12
 
 
 @compiled(SIGNATURE)
-def _sampler(function: Callable[..., tuple[float, ...]], digest: str) -> Callable[..., int]:
+def sampler(function: Callable[..., tuple[float, ...]]) -> Callable[..., int]:
     body, arity = helper(function), function.__code__.co_argcount - 1
 
     def entry(state_at: int, results_at: int, unused: int, also_unused: int) -> int:
@@ -215,8 +209,8 @@ def draw_loop() -> Callable[..., int]:
                     is_due &= row[program[at]] == program[at + 1]
                     at += 2
                 arguments = view(state.arguments, header[ARGUMENT_COUNT], np.float64)
-                for place in range(len(arguments)):
-                    arguments[place] = row[program[at + place]]
+                for index in range(len(arguments)):
+                    arguments[index] = row[program[at + index]]
                 at += len(arguments)
                 if is_due and not call(header[SAMPLER], state_at, row_at + 8 * header[FIRST_RESULT], 0, 0):
                     return 0

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from .._base.threads import map_on_threads
-from .._io.encoded import Deferred, File, FileItem, Name, name_of, read
-from .._io.frames import Pixels
-from .._io.images import JpegHeader, Reading, inspect
-from .cpu.native.jit import as_function
-from .cpu.native.jpeg import HEADER, jpeg_headers
-from .cpu.native.reading import FILE, file_collector, file_reader
+from .._jit.compiler import as_function
+from .encoded import Deferred, File, FileItem, Name, name_of, read
+from .frames import Pixels
+from .images import JpegHeader, Reading, inspect
+from .native.jpeg import HEADER, jpeg_headers
+from .native.reading import FILE, file_collector, file_reader
 
 _FILES_PER_READER = 16  # fewer are read from the page cache sooner than a thread starts
 # Of a larger file only the header is read at first, so that a batch does not hold all of them at once.
@@ -31,11 +31,11 @@ def open_files(items: Sequence[FileItem], reading: Reading, threads: int) -> lis
     bounds, data = [0, *itertools.accumulate(sizes)], np.frombuffer(block, np.uint8).data
     headers = _headers(block, bounds, check)
 
-    def open_one(place: int) -> File | Pixels:
-        name = name_of(items[place], place)
-        if not sizes[place]:
-            return _open(items[place], name, reading, check)
-        return inspect(data[bounds[place] : bounds[place + 1]], name, headers[place], reading)
+    def open_one(index: int) -> File | Pixels:
+        name = name_of(items[index], index)
+        if not sizes[index]:
+            return _open(items[index], name, reading, check)
+        return inspect(data[bounds[index] : bounds[index + 1]], name, headers[index], reading)
 
     return map_on_threads(open_one, range(len(items)), min(threads, sizes.count(0)))
 

@@ -5,8 +5,9 @@ from collections.abc import Callable
 import numpy as np
 from numba import types
 
-from .jit import compiled, helper
-from .memory import SIGNATURE, Array, compare_and_swap, copy_values, free, malloc, record, view
+from ..._base.records import record
+from ..._jit.compiler import compiled, helper
+from ..._jit.pointers import SIGNATURE, Array, compare_and_swap, copy_values, free, malloc, view
 
 # `path` is a C string. `data` is malloc's, and stays 0 if the file is too large, or could not be read.
 FILE = record("is_taken", "path", "data", "size")

@@ -5,9 +5,10 @@ from collections.abc import Callable
 import numpy as np
 from numba import types
 
-from .casts import i64
-from .jit import compiled, helper
-from .memory import SIGNATURE, Array, record, view
+from ..._base.records import record
+from ..._jit.casts import i64
+from ..._jit.compiler import compiled, helper
+from ..._jit.pointers import SIGNATURE, Array, view
 
 # A height of 0 says that the file is something else.
 HEADER = record("height", "width", "is_progressive", "length")

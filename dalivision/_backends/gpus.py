@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import torch
 
-from ..._base import cuda
-from ..dali import pool
+from .._base import cuda
+from .dali import pool
 
 Result = TypeVar("Result")
 # From inside an operator, DALI raises this as a RuntimeError.
@@ -19,8 +19,6 @@ def on_gpus(compute: Callable[[], Result], gpus: Collection[torch.device], is_fr
 
     What starts from the host's memory needs nothing of the caller's stream, and runs beside it.
     """
-    if not gpus:
-        return compute()
     streams = [(cuda.side_stream if is_from_host else cuda.current_stream)(gpu) for gpu in gpus]
     with contextlib.ExitStack() as stack:
         for stream in streams:

@@ -17,7 +17,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
 
-from ...._base.threads import shielded
+from .._base.threads import shielded
 from . import store
 
 # Without Numba's runtime, arrays are plain views that cost no reference counting. NumPy's error

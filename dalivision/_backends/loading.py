@@ -1,0 +1,97 @@
+"""Takes files through a backend a few at a time, so that their decoded pixels fit in a bounded memory."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from .._base import availability
+from .._base.options import Settings
+from .._base.threads import map_on_threads
+from .._io import images
+from .._io.encoded import FILE_ERRORS, Deferred, Encoded, File, decoded_size
+from .._io.frames import CPU
+from .backend import Backend, Group
+
+if availability.UNAVAILABLE_REASON is None:
+    from .dali import decoder
+
+BYTES_PER_THREAD, _BYTES_ON_A_GPU = 2**26, 2**30
+_LARGE_PICTURE = 2**24  # after one of these, the memory that it took is given back
+
+
+def portions(groups: Sequence[Group], settings: Settings) -> Iterator[Sequence[Group]]:
+    """Each has a file for every thread, and more while they are small. Uses of one file stay together.
+
+    The groups are either pictures of their own, or the views of the same samples.
+    """
+    are_views = groups[0].table.count > 1
+    sources = _sources_of(groups[:1] if are_views else groups)
+    budget = max(
+        BYTES_PER_THREAD * settings.threads, 0 if groups[0].picture.device == CPU else _BYTES_ON_A_GPU
+    )
+    starts, count, total, previous = [0], 0, 0, None
+    for index, source in enumerate(sources):
+        if source is not previous and isinstance(source, File):
+            size, previous = decoded_size(source), source
+            if count >= settings.threads and total + size > budget:
+                starts, count, total = [*starts, index], 0, 0
+            count, total = count + 1, total + size
+    if len(starts) == 1:
+        yield groups
+        return
+    for part in itertools.starmap(slice, itertools.pairwise([*starts, len(sources)])):
+        yield [group.part(part) for group in groups] if are_views else groups[part]
+
+
+def write_loaded(backend: Backend, groups: Sequence[Group], settings: Settings) -> None:
+    """Gives the backend sources that it can read. PIL decodes the files that DALI refuses."""
+    sources = _sources_of(groups)
+    if Deferred in map(type, sources):
+        sources = map_on_threads(_loaded, sources, settings.threads)
+        groups = _with_sources(groups, sources)
+    try:
+        return backend.write(groups, settings)
+    except decoder.DALI_ERRORS:
+        is_refused = [type(each) is Encoded and decoder.is_refused(each) for each in sources]
+        if not any(is_refused):
+            raise
+    sources = [_by_pil(each) if flag else each for each, flag in zip(sources, is_refused, strict=True)]
+    return backend.write(_with_sources(groups, sources), settings)
+
+
+def give_back_memory(groups: Sequence[Group]) -> None:
+    for each in _sources_of(groups):
+        if isinstance(each, File) and each.shape[-1] * each.shape[-2] * 3 > _LARGE_PICTURE:
+            return decoder.release_memory()
+
+
+def fault_of(source: object) -> Exception | None:
+    """Why the source cannot be decoded, if it cannot. This takes as long as decoding it."""
+    try:
+        found = _loaded(source)
+        if type(found) is Encoded:
+            _by_pil(found)
+    except FILE_ERRORS as error:
+        return error.with_traceback(None)
+    return None
+
+
+def _sources_of(groups: Sequence[Group]) -> list[Any]:
+    """Those of all samples, or none if no group starts from files."""
+    for group in groups:
+        if group.picture.starts_from_files:
+            return [source for group in groups for source in group.sources]
+    return []
+
+
+def _with_sources(groups: Sequence[Group], sources: Sequence[Any]) -> list[Group]:
+    rest = iter(sources)
+    return [group._replace(sources=list(itertools.islice(rest, group.table.count))) for group in groups]
+
+
+def _loaded(source: object) -> object:
+    return source.load() if type(source) is Deferred else source
+
+
+def _by_pil(file: Encoded) -> object:
+    return images.decode(file.data, file.name, images.Reading())

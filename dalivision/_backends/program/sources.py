@@ -1,0 +1,77 @@
+"""Where in memory the sources of a group lie."""
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..._io.encoded import Encoded
+from ..._io.frames import as_rows, as_tensor, exported_pixels
+from ..._ir.columns import Table
+from ..._ir.steps import Crop
+
+Window = tuple[int, int, int, int]  # a top, a left, a height and a width
+
+
+class Memory(NamedTuple):
+    """Each number is an int, or an array with one for each sample. Strides are in bytes."""
+
+    address: Any
+    channel_stride: Any
+    row_stride: Any
+    pixel_stride: Any
+    frames: np.ndarray | None  # the offsets of a sample's frames from its address, if it has leading dims
+    files: Mapping[int, tuple[Encoded, Window]]  # what is yet to be decoded, keyed by sample index
+    keep_alive: object
+
+
+def locate(sources: Any, selection: Sequence[int] | None, window: Crop, table: Table) -> Memory:
+    """For sources of one dtype and with the same leading dims. Only `window` of each frame may be read."""
+    if isinstance(sources, torch.Tensor):
+        first = _of_tensor(sources[0], selection)
+        return first._replace(
+            address=first.address + np.arange(len(sources)) * sources.stride(0) * sources.itemsize
+        )
+    if table.count > 1 and set(map(type, sources)) == {torch.Tensor} and sources[0].ndim == 3:  # with no loop
+        strides = as_rows(map(torch.Tensor.stride, sources), 3).T * sources[0].itemsize
+        addresses = np.fromiter(map(torch.Tensor.data_ptr, sources), np.int64)
+        return Memory._make((addresses, *strides, None, {}, sources))
+    windows = table.rows((window.top, window.left, window.height, window.width))
+    each = list(map(_of_source, sources, windows, itertools.repeat(selection)))
+    if len(each) == 1:
+        return each[0]
+    frames = None if each[0].frames is None else np.stack([memory.frames for memory in each])  # type: ignore[misc]
+    files = {index: memory.files[0] for index, memory in enumerate(each) if memory.files}
+    return Memory._make((*as_rows((memory[:4] for memory in each), 4).T, frames, files, each))
+
+
+def _of_source(source: Any, window: Window, selection: Sequence[int] | None) -> Memory:
+    if isinstance(source, torch.Tensor):
+        return _of_tensor(source, selection)
+    top, left, height, width = window
+    if type(source) is Encoded:  # DALI decodes it to HWC
+        if not source.allows_window(width):
+            top, left, height, width = window = (0, 0, source.height, source.width)
+        return Memory(-3 * (top * width + left), 1, 3 * width, 3, None, {0: (source, window)}, None)
+    if exported := exported_pixels(source):
+        address, pixel_stride, capsule = exported
+        return Memory(address, 1, source.width * pixel_stride, pixel_stride, None, {}, capsule)
+    copy = _of_tensor(as_tensor(source.crop((left, top, left + width, top + height))), None)
+    return copy._replace(address=copy.address - top * copy.row_stride - left * copy.pixel_stride)
+
+
+def _of_tensor(tensor: torch.Tensor, selection: Sequence[int] | None) -> Memory:
+    size, strides, frames = tensor.itemsize, tensor.stride(), None
+    if len(strides) > 3:
+        axes = [
+            np.arange(count) * stride * size
+            for count, stride in zip(tensor.shape[:-3], strides, strict=False)
+        ]
+        frames = functools.reduce(np.add.outer, axes).ravel()
+        frames = frames if selection is None else frames[list(selection)]
+    return Memory(
+        tensor.data_ptr(), strides[-3] * size, strides[-2] * size, strides[-1] * size, frames, {}, tensor
+    )

@@ -1,0 +1,128 @@
+"""What a step is, and what a kernel is."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from enum import Enum
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+
+
+class Arithmetic(Enum):
+    """Whose way of rounding a step follows: torchvision's for tensors, old or new, or Pillow's."""
+
+    V1 = 1
+    V2 = 2
+    PIL = 3
+
+
+# Kernels compute on bytes and on float32. Those that masks go through also move int64.
+PIXELS = (np.uint8, np.float32)
+PIXELS_OR_LABELS = (*PIXELS, np.int64)
+_PIXEL_TYPES = {torch.uint8: np.uint8, torch.float32: np.float32, torch.bool: np.uint8, torch.int64: np.int64}
+
+
+class Form(NamedTuple):
+    """The shape and type of one frame."""
+
+    channels: int
+    height: int
+    width: int
+    dtype: torch.dtype
+
+    @property
+    def values(self) -> int:
+        return self.channels * self.height * self.width
+
+    @property
+    def pixel(self) -> type:
+        """The type that a kernel is specialized for."""
+        return _PIXEL_TYPES[self.dtype]
+
+    def with_size(self, height: int, width: int) -> "Form":
+        return tuple.__new__(Form, (self[0], height, width, self[3]))  # twice as fast as Form(...)
+
+
+class NoArguments(NamedTuple):
+    pass
+
+
+# A field of a kernel's arguments that is given as a tensor. The kernel gets its offset among the constants.
+Constant = Any
+
+
+class Kernel:
+    """A function from one frame to another, which each device implements under this name.
+
+    `arguments` is a NamedTuple of ints, floats, bools and constants, and last perhaps a sequence of floats.
+    A kernel is compiled once for each of its variants, such as a pixel type, and each variant has a number.
+    """
+
+    def __init__(
+        self, name: str, arguments: type, *choices: Iterable[Any], variants: Iterable[Any] = ()
+    ) -> None:
+        """The variants are all combinations of the `choices`, unless they are listed."""
+        self.name, self.arguments = name, arguments
+        self._numbers: dict[tuple[Any, ...], int] = {}
+        for variant in variants or itertools.product(*choices):
+            self._numbers[variant] = len(VARIANTS)
+            VARIANTS.append((self, variant))
+
+    def __call__(self, *variant: object) -> int:
+        return self._numbers[variant]
+
+
+VARIANTS: list[tuple[Kernel, tuple[Any, ...]]] = []  # of all kernels, by number
+
+
+class Instruction(NamedTuple):
+    """A kernel's number, its arguments, the frame that it writes, and whether it runs for a sample."""
+
+    kernel: int
+    args: tuple[Any, ...]
+    result: Form
+    is_active: bool = True
+
+
+class Step:
+    """Acts on each frame on its own. When a batch is traced once, a step's numbers may be columns.
+
+    No step is ever changed. They are not frozen only because that triples the time to make one.
+
+    Attributes:
+        is_pointwise: each output pixel depends on the input pixel at the same position, and on no other.
+        passes_crops, absorbs_crops: a later crop can be moved before it, or made a part of it.
+        is_warp: it samples the frame at computed positions.
+        takes_masks: it keeps labels as they are, so masks may go through it. Otherwise they fall back.
+        is_as_fast_as_a_copy: its time is that of moving the bytes.
+        holds_tensors: so it is neither compared by its values, nor worth keeping for a later call.
+    """
+
+    __slots__ = ()
+    is_pointwise: ClassVar[bool] = False
+    passes_crops: ClassVar[bool] = False
+    absorbs_crops: ClassVar[bool] = False
+    is_warp: ClassVar[bool] = False
+    takes_masks: ClassVar[bool] = False
+    is_as_fast_as_a_copy: ClassVar[bool] = False
+    holds_tensors: ClassVar[bool] = False
+
+    def form_after(self, form: Form) -> Form:
+        return form
+
+    def encode(self, form: Form) -> Iterator[Instruction]:
+        """The instructions that carry it out on frames of this form."""
+        raise NotImplementedError(f"{type(self).__name__} has no kernel")
+
+
+def form_after(form: Form, steps: Iterable[Step]) -> Form:
+    for step in steps:
+        form = step.form_after(form)
+    return form
+
+
+def encode(steps: Iterable[Step], form: Form) -> Iterator[Instruction]:
+    for step in steps:
+        yield from step.encode(form)
+        form = step.form_after(form)

@@ -1,0 +1,110 @@
+"""Steps that hold other steps."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+import torch
+
+from ..._base.errors import NotStaged
+from ..columns import both, is_known, where
+from .base import PIXELS, Constant, Form, Instruction, Kernel, Step, encode, form_after
+
+
+class Mixing(Enum):
+    """A fade goes a weight's share of the way from one image to another, and truncates to a level."""
+
+    SUM = 0
+    FADES = 1  # from the frame to each branch in turn
+    SUM_THEN_FADE = 2  # from the frame, by its weight, to the branches' sum
+
+
+class Term(NamedTuple):
+    term: int
+    terms: int
+    weights: Constant  # a row for each frame
+    mixing: int
+
+
+# It stands before, between and after the branches, and adds its source to a sum that it keeps. Its target
+# gets the original frame or, after the last term, the sum.
+MIX = Kernel("mix", Term, PIXELS)
+
+
+@dataclass(slots=True, eq=False)
+class Mix(Step):
+    """A weighted sum of the frame and of what each branch makes of it.
+
+    `weights` has a row for each frame: the frame's own weight, then one for each branch.
+    """
+
+    holds_tensors = True
+    branches: tuple[tuple[Step, ...], ...]
+    weights: torch.Tensor
+    mixing: Mixing = Mixing.SUM
+
+    def encode(self, form: Form) -> Iterator[Instruction]:
+        for term, branch in enumerate(((), *self.branches)):
+            yield from encode(branch, form)
+            args = Term(term, len(self.branches) + 1, self.weights, self.mixing.value)
+            yield Instruction(MIX(form.pixel), args, form)
+
+
+@dataclass(slots=True, eq=False)
+class Switch(Step):
+    """Each sample of a batch goes through the branch whose flag is true for it, if any. At most one is."""
+
+    branches: tuple[tuple[bool, tuple[Step, ...]], ...]
+
+    @property
+    def is_pointwise(self) -> bool:  # type: ignore[override]
+        return all(step.is_pointwise for _, branch in self.branches for step in branch)
+
+    @property
+    def is_warp(self) -> bool:  # type: ignore[override]
+        return any(step.is_warp for _, branch in self.branches for step in branch)
+
+    def form_after(self, form: Form) -> Form:
+        height, width = form.height, form.width
+        for flag, branch in self.branches:
+            after = form_after(form, branch)
+            if (after.channels, after.dtype) != (form.channels, form.dtype):
+                raise NotStaged("it changes the channels or the dtype of some samples only")
+            height = height if after.height is form.height else where(flag, after.height, height)
+            width = width if after.width is form.width else where(flag, after.width, width)
+        return form.with_size(height, width)
+
+    def encode(self, form: Form) -> Iterator[Instruction]:
+        for flag, branch in self.branches:
+            for instruction in encode(branch, form):
+                yield instruction._replace(is_active=both(flag, instruction.is_active))
+
+
+def when(flag: bool, *steps: Step) -> tuple[Step, ...]:
+    """These steps, for the samples whose flag is true."""
+    if is_known(flag):
+        return steps if flag else ()
+    return (Switch(((flag, steps),)),)
+
+
+def takes_any(steps: Iterable[Step]) -> bool:
+    """Which samples go through any of these steps."""
+    flag = False
+    for step in steps:
+        if type(step) is not Switch:
+            return True
+        for own, branch in step.branches:
+            flag = flag | both(own, takes_any(branch))
+    return flag
+
+
+def with_forms(steps: Iterable[Step], form: Form) -> Iterator[tuple[Step, Form]]:
+    """Each step, those in a switch's branches too, and the form that it takes."""
+    for step in steps:
+        if type(step) is Switch:
+            for _, branch in step.branches:
+                yield from with_forms(branch, form)
+        else:
+            yield step, form
+        form = step.form_after(form)

@@ -1,0 +1,1 @@
+"""Compiles Python to machine code with Numba, and keeps that on disk."""
