@@ -9,10 +9,9 @@ import time
 from unittest import mock
 
 import torch
-from dalivision._backends.cpu.jobs import Jobs
-from dalivision._backends.cpu.lowered import LoweredPrograms
 
 from dalivision._api import compose
+from dalivision._backends.cpu import running
 from dalivision._backends.cpu.backend import Kernels
 from dalivision._translate.tracer import Tracer
 
@@ -39,10 +38,8 @@ def split(call, value, is_batch, rounds):
     with contextlib.ExitStack() as stack:
         for phase, owner, name in (
             ("drawing", compose, "draw") if is_batch else ("drawing", Tracer, "trace"),
-            ("lowering", Kernels, "run"),
-            ("lowering", LoweredPrograms, "run_stacked"),
-            ("running", Jobs, "run"),
-            ("running", Jobs, "run_on_files"),
+            ("lowering", Kernels, "write"),
+            ("running", running, "run"),
         ):
             stack.enter_context(mock.patch.object(owner, name, timed(phase, getattr(owner, name))))
         for seed in range(rounds):
@@ -70,10 +67,9 @@ def main():
         images = len(output) if output.ndim > 3 else 1
         floor = race({"fill": functools.partial(output.fill_, 1)}, 31)["fill"]
         phases = split(call, value, WORKLOADS[name].call == "each", 41)
-        running = phases[PHASES.index("running")]
-        serial = sum(phases) - running
+        serial = sum(phases) - phases[PHASES.index("running")]
         times = (f"{seconds * 1e6 / images:,.1f}" for seconds in (*phases, floor, serial))
-        print_row(name, *times, f"{(serial + running) / serial:.0f}")
+        print_row(name, *times, f"{sum(phases) / serial:.0f}")
 
 
 if __name__ == "__main__":

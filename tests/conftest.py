@@ -6,6 +6,8 @@ import torch
 
 # torch's idle threads spin, which starves other tests. This reaches the programs that tests start.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+# On a processor with AVX512-FP16, oneDNN never returns from torchvision's blur of a float16 image.
+os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX512_CORE_BF16"
 
 
 def pytest_addoption(parser):

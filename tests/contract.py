@@ -95,9 +95,35 @@ def _check_slope(case, value, lowering, seed):
     if isinstance(value, PIL.Image.Image):
         slope = v2.functional.to_pil_image(slope.byte())
     ((mine, other),) = image_pairs(*both([case.transform], slope, lowering=lowering, seed=seed))
-    # DALI repeats an edge where torchvision renormalizes. With Lanczos that makes 0.175 of a pixel.
-    for error, old, new in zip(error_of(mine, other), (height, width), other.shape[1:], strict=False):
-        assert error.max() <= 0.175 * max(old / new, 1) + (other.dtype.kind != "f")
+    sizes = zip(_source_size(case, slope, seed), other.shape[1:], strict=True)
+    for axis, (old, new) in enumerate(sizes):
+        shift = np.expand_dims(_shift_at_the_edges(old, new, case.transform.interpolation), 1 - axis)
+        error = np.abs(mine[axis].astype(float) - other[axis] - shift)
+        assert error.max() <= 0.1 * max(old / new, 1) + (other.dtype.kind != "f")
+
+
+def _shift_at_the_edges(old, new, interpolation):
+    """Where a filter reaches outside, DALI repeats the edge and torchvision renormalizes the weights.
+
+    That moves an output pixel's centre of mass by this many source pixels.
+    """
+    scale, centres = max(old / new, 1), (np.arange(new)[:, None] + 0.5) * old / new - 0.5
+    taps = np.arange(-int(3 * scale) - 1, old + int(3 * scale) + 1)
+    x = np.abs(taps - centres) / scale
+    if interpolation in (v2.InterpolationMode.BICUBIC, PIL.Image.BICUBIC):
+        weights = np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, (((x - 5) * x + 8) * x - 4) * -0.5 * (x < 2))
+    else:
+        weights = np.sinc(x) * np.sinc(x / 3) * (x < 3)
+    inside = weights * (taps >= 0) * (taps < old)
+    return weights @ taps.clip(0, old - 1) / weights.sum(1) - inside @ taps / inside.sum(1)
+
+
+def _source_size(case, image, seed):
+    """That of the window which the transform resizes."""
+    t = case.transform
+    if hasattr(t, "get_params"):
+        return attempt(t.get_params, [image, t.scale, t.ratio], seed).value[2:]
+    return v2.functional.get_size(image)
 
 
 def _check_chain(levels, share):
@@ -141,13 +167,10 @@ def _distance_from_tie(case, ramp, mine, other, lowering, seed):
 
 
 def _resize_tie_distance(case, ramp, size, seed):
-    source = v2.functional.get_size(ramp)
-    if hasattr(case.transform, "get_params"):
-        t = case.transform
-        source = attempt(t.get_params, [ramp, t.scale, t.ratio], seed).value[2:]
+    source = _source_size(case, ramp, seed)
     is_exact = (
         isinstance(ramp, PIL.Image.Image)
         or case.transform.interpolation is v2.InterpolationMode.NEAREST_EXACT
     )
-    places = [(np.arange(new) + 0.5 * is_exact) * old / new for old, new in zip(source, size, strict=True)]
-    return np.stack(np.meshgrid(*[np.abs(place - place.round()) for place in places], indexing="ij"))
+    positions = [(np.arange(new) + 0.5 * is_exact) * old / new for old, new in zip(source, size, strict=True)]
+    return np.stack(np.meshgrid(*[np.abs(each - each.round()) for each in positions], indexing="ij"))

@@ -137,11 +137,27 @@ def assert_same(ours, theirs):
 
 
 def assert_batch_ends_as_the_loop(compose, samples, seed):
-    """Uncollated, `batch` gives the results and the random state of a loop, or its type of error."""
+    """Uncollated, `batch` ends as a loop over torchvision's Compose, and has the bits of a loop over ours.
+
+    Most values are within a level of torchvision's, which is all that holds for any chain of transforms.
+    """
     batched = attempt(lambda: compose.batch(samples, collate=False), [], seed)
-    looped = attempt(lambda: [compose(sample) for sample in samples], [], seed)
-    assert (type(batched.error), batched.state) == (type(looped.error), looped.state)
+    looped = attempt(lambda: list(map(compose, samples)), [], seed)
+    there = moved(samples, "cuda" if compose.device else "kernels")
+    theirs = attempt(lambda: list(map(v2.Compose(compose.transforms), there)), [], seed)
+    for other in (theirs, looped):
+        assert (type(batched.error), batched.state) == (type(other.error), other.state), other.error
     assert_same(batched.value, looped.value)
+    if levels := [_levels_apart(*pair) for pair in image_pairs(batched.value, theirs.value)]:
+        share = 0.995 if compose.operators == "auto" else 0.5
+        assert (np.concatenate(levels) > 1.001).sum() <= (1 - share) * sum(map(len, levels))
+
+
+def _levels_apart(mine, other):
+    """Floats that have been normalized, or never scaled, span more than 1."""
+    finite = other[np.isfinite(other)].astype(np.float64)
+    span = max(finite.max(initial=0) - finite.min(initial=0), 1) if other.dtype.kind == "f" else 255
+    return error_of(mine, other).ravel() * 255 / span
 
 
 def assert_parity(transforms, *inputs, bound=IDENTICAL, scale=1, lowering="kernels", **options):

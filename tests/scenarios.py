@@ -25,7 +25,7 @@ from torchvision.transforms import InterpolationMode as Mode
 from torchvision.transforms import v2
 
 import dalivision
-from dalivision._backends.cpu import jobs
+from dalivision._backends.cpu import running
 
 from .catalogue import CASES, MEAN, STD
 from .inputs import as_pil, noise, photo, photos
@@ -85,7 +85,7 @@ def _settle():
 
 def through_pipeline(transforms, lowering, **options):
     """A Compose whose every call goes through DALI's threads, however small."""
-    mock.patch.object(jobs, "MIN_PIPELINE_VALUES", 0).start()
+    mock.patch.object(running, "MIN_PIPELINE_VALUES", 0).start()
     return dalivision.Compose(transforms, **{"num_threads": 2, **LOWERINGS[lowering], **options})
 
 
@@ -186,10 +186,10 @@ def threads(lowering):
                 wrong.append((number, call))
         finished.append(number)
 
-    finished, running = [], [threading.Thread(target=work, args=[number]) for number in range(4)]
-    for thread in running:
+    finished, pool = [], [threading.Thread(target=work, args=[number]) for number in range(4)]
+    for thread in pool:
         thread.start()
-    for thread in running:
+    for thread in pool:
         thread.join()
     assert (wrong, len(finished)) == ([], 4)
 
@@ -256,7 +256,7 @@ def guard_pages():
                 expected = attempt(compose, [plain], 1)
                 if expected.error is None:
                     with mock.patch(
-                        "dalivision._backends.cpu.backend.torch",
+                        "dalivision._backends.render.torch",
                         mock.Mock(wraps=torch, empty=fenced_empty, Tensor=torch.Tensor),
                     ):
                         assert_same(attempt(compose, [fenced], 1).value, expected.value)

@@ -101,17 +101,17 @@ def test_a_group_writable_store_gets_a_cure_that_works(tmp_path, monkeypatch, ca
     assert store.read("kernel") == b"code"
 
 
-def test_an_edited_kernel_is_not_taken_from_the_store(tmp_path, monkeypatch):
+def test_an_edit_to_any_compiled_source_is_not_taken_from_the_store(tmp_path, monkeypatch):
     fingerprint, description = store._fingerprint.__wrapped__, processor.description()
-    before, copy = (
-        fingerprint(description),
-        shutil.copytree(os.path.dirname(store.__file__), tmp_path / "kernels"),
-    )
-    monkeypatch.setattr(store, "__file__", str(copy / "store.py"))
-    assert fingerprint(description) == before
-    with open(copy / "kernels" / "levels.py", "a") as callee:
-        callee.write("# edited\n")
-    assert fingerprint(description) != before
+    seen, package = [fingerprint(description)], Path(dalivision.__file__).parent
+    copy = shutil.copytree(package, tmp_path / "dalivision", ignore=shutil.ignore_patterns("*.pyc"))
+    monkeypatch.setattr(store, "__file__", str(copy / "_jit" / "store.py"))
+    assert fingerprint(description) == seen[0]
+    marks = re.compile(r"^@(\w*helper|compiled|kernel|intrinsic|sampler)\b|= Kernel\(", re.MULTILINE)
+    for path in filter(lambda path: marks.search(path.read_text()), copy.rglob("*.py")):
+        path.write_text(path.read_text() + "# edited\n")
+        seen.append(fingerprint(description))
+    assert len(set(seen)) == len(seen) > 25
 
 
 def interrupt_each_compilation(cache):

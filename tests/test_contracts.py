@@ -79,6 +79,12 @@ def hooks_are_recorded():
     return len(vars(module)["_forward_hooks"]) == len(vars(module)["_forward_pre_hooks"]) == 1
 
 
+def global_hooks_are_recorded():
+    hooks = torch.nn.modules.module
+    with hooks.register_module_forward_hook(print), hooks.register_module_forward_pre_hook(print):
+        return len(hooks._global_forward_hooks) == len(hooks._global_forward_pre_hooks) == 1
+
+
 def dual_level():
     with torch.autograd.forward_ad.dual_level():
         inside = torch.autograd.forward_ad._current_level
@@ -126,7 +132,6 @@ CONTRACTS = {
     ),
     "_optimize_final_module _final_module _shared_module": helpers_can_skip_the_optimizer,
     "_getvalue": lambda: callable(numba.core.cgutils._StructProxy._getvalue),
-    "_conditional": lambda: callable(fn._conditional.split) and callable(fn._conditional.merge),
     "_python_dispatch _schema": lambda: (
         hasattr(torch.utils._python_dispatch, "TorchDispatchMode")
         and "generator" in [argument.name for argument in torch.ops.aten.rand.generator._schema.arguments]
@@ -145,6 +150,12 @@ CONTRACTS = {
     "_current_level": dual_level,
     "_is_in_bad_fork": lambda: torch.cuda._is_in_bad_fork() is False,
     "_forward_hooks _forward_pre_hooks": hooks_are_recorded,
+    "_global_forward_hooks _global_forward_pre_hooks": global_hooks_are_recorded,
+    "_call_impl _compiled_call_impl": lambda: (
+        "self._compiled_call_impl(" in (source := inspect.getsource(torch.nn.Module.__call__))
+        and "self._call_impl(" in source
+    ),
+    "_transformed_types": lambda: v2.Transform._transformed_types == (torch.Tensor, PIL.Image.Image),
     "_torch_function_helpers _must_return_subclass": return_type,
     "_presets": lambda: _presets.ImageClassification(crop_size=8).crop_size == [8],
     "_fill _get_fill": lambda: _utils._get_fill(v2.Pad(1, {int: 3, "others": 4})._fill, str) == 4,
@@ -212,13 +223,13 @@ def test_no_private_name_is_used_without_a_contract():
     assert private - {"_replace", "_make", "_getframe"} <= set(" ".join(CONTRACTS).split())
 
 
-@pytest.mark.skipif(not versions.PILLOW_LENDS_PIXELS, reason="this Pillow has no Arrow interface")
+@pytest.mark.skipif(not versions.PILLOW_EXPORTS_PIXELS, reason="this Pillow has no Arrow interface")
 @pytest.mark.parametrize("channels", [1, 3])
-def test_pillow_lends_its_pixels(channels):
+def test_pillow_exports_its_pixels(channels):
     image = as_pil(photo()[:channels]).copy()
-    memory = frames.locate(image)
-    assert type(memory.owner).__name__ == "PyCapsule"
-    at = memory.frames[0] + 5 * memory.strides[1] + 7 * memory.strides[2]
+    address, pixel_stride, capsule = frames.exported_pixels(image)
+    assert type(capsule).__name__ == "PyCapsule"
+    at = address + (5 * image.width + 7) * pixel_stride
     assert list(ctypes.string_at(at, channels)) == photo()[:channels, 5, 7].tolist()
 
 

@@ -15,6 +15,7 @@ from torchvision.transforms import InterpolationMode as Mode
 from torchvision.transforms import v2
 
 import dalivision
+from dalivision._backends.cpu.native.interpreter import CHUNK
 from dalivision._io.frames import split_evenly
 
 from . import scenarios
@@ -141,7 +142,7 @@ def test_one_large_image_is_cut_into_bands(runs):
     recipe = [v2.RandomResizedCrop((500, 700), scale=(0.8, 1)), v2.RandomVerticalFlip(1), *NORM]
     assert_parity(recipe, noise(3, 1200, 1600), num_threads=3, strict=True)
     ((_, inputs),) = runs
-    assert inputs["chunks"][:, 1:3].tolist() == [[6, 2], [6, 4]]
+    assert inputs["chunks"].view(CHUNK)[["count", "first"]].tolist() == [[(6, 2)], [(6, 4)]]
 
 
 @pytest.mark.parametrize("lowering", EACH_LOWERING)

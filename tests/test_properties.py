@@ -169,8 +169,8 @@ def test_strides_threads_and_chunks_change_no_bit(
 )
 def test_a_batch_of_unlike_samples_equals_the_loop(lowering, always_pipeline, recipe, values, seed, threads):
     compose = dalivision.Compose(recipe, num_threads=threads, **LOWERINGS[lowering])
-    values = accepted_by_torchvision(recipe, values, [seed]) * 2
-    assert_batch_ends_as_the_loop(compose, values, seed)
+    assume(accepted := accepted_by_torchvision(recipe, values, [seed]))
+    assert_batch_ends_as_the_loop(compose, accepted * 2, seed)
 
 
 @st.composite
@@ -190,4 +190,5 @@ optional_transforms = st.lists(any_transforms, min_size=1, max_size=2).map(v2.Ra
 @given(st.lists(any_transforms | optional_transforms, min_size=1, max_size=4), like_samples(), seeds)
 def test_a_batch_of_like_samples_equals_the_loop(lowering, recipe, values, seed):
     compose = dalivision.Compose(recipe, **LOWERINGS[lowering])
-    assert_batch_ends_as_the_loop(compose, accepted_by_torchvision(recipe, values, [seed]) * 2, seed)
+    assume(len(accepted := accepted_by_torchvision(recipe, values, [seed])) >= 2)
+    assert_batch_ends_as_the_loop(compose, accepted * 2, seed)

@@ -37,6 +37,11 @@ def by_distortion(image):
     return (1, v2.ColorJitter._generate_value(0.5, 1.5)) if torch.rand(1) < 0.3 else (0, 0)
 
 
+def by_race(image):
+    score = torch.tensor(0.3).div(torch.empty(1).exponential_()).item()
+    return (score, 2) if score > 0.4 else (0.4, 1)
+
+
 # A sampler, its arguments for an image's height and width, and how torchvision makes that draw.
 CASES = {
     "coin": (samplers.coin, lambda h, w: (0.3,), lambda image: (not torch.rand(1) >= 0.3,)),
@@ -48,6 +53,7 @@ CASES = {
     ),
     "uniform by chance": (samplers.uniform_by_chance, lambda h, w: (0.3, 0.5, 1.5), by_distortion),
     "below": (samplers.below, lambda h, w: (h * w,), lambda image: (int(torch.randint(image.numel(), ())),)),
+    "race": (samplers.race, lambda h, w: (0.3, 2, 0.4, 1), by_race),
     "order": (
         samplers.order,
         lambda h, w: (4,),

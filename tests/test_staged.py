@@ -1,5 +1,6 @@
 """A batch that is traced once gives what a loop over its samples does."""
 
+import copy
 import io
 import itertools
 import threading
@@ -26,10 +27,11 @@ from .oracle import EACH_LOWERING, LOWERINGS, assert_batch_ends_as_the_loop, ass
 NORM = [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
 CROP = [v2.RandomResizedCrop(16), v2.RandomHorizontalFlip()]
 # torchvision's own code draws for these, or they need the pixels so far.
-TRACED_IN_TURN = {
-    "AugMix", "ElasticTransform", "FiveCrop", "JPEG", "RandomChoice", "RandomOrder", "RandomPerspective",
-    "RandomResize", "RandomShortestSize", "RandomZoomOut", "ScaleJitter", "TenCrop", "VideoClassification",
-}  # fmt: skip
+TRACED_IN_TURN = {"AugMix", "ElasticTransform", "FiveCrop", "JPEG", "TenCrop", "VideoClassification"}
+# v1's containers draw from Python's `random`.
+TRACED_IN_TURN |= {"v1.RandomChoice", "v1.RandomOrder"}
+# A later member's draws depend on the size that an earlier one leaves.
+TRACED_IN_TURN |= {"v2.RandomOrder"}
 
 
 @pytest.fixture
@@ -37,9 +39,9 @@ def in_turn(monkeypatch):
     """The index of each sample of a batch that is traced on its own."""
     seen, start = [], Eager.__init__
 
-    def record(tracer, sample, batch, place=None, observer=None):
-        seen.extend([] if place is None else [place])
-        start(tracer, sample, batch, place, observer)
+    def record(tracer, sample, batch, index=None, observer=None):
+        seen.extend([] if index is None else [index])
+        start(tracer, sample, batch, index, observer)
 
     monkeypatch.setattr(Eager, "__init__", record)
     return seen
@@ -58,7 +60,8 @@ def encoded(image, kind="JPEG", **options):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_the_catalogue(case, lowering, in_turn):
     compose, t = Compose([case.transform], **LOWERINGS[lowering]), case.transform
-    is_staged = case.name[3:] not in TRACED_IN_TURN and getattr(t, "value", 0) not in (None, "random")
+    is_staged = lowering != "builtin" and TRACED_IN_TURN.isdisjoint({case.name, case.name[3:]})
+    is_staged &= getattr(t, "value", 0) not in (None, "random")
     for seed, samples in enumerate(
         (
             ragged() * (4 if case.kind == "chain" else 1),
@@ -115,7 +118,7 @@ def test_samples_in_each_container(kind, container, lowering, in_turn, tmp_path)
     samples = [CONTAINERS[container](make(image), n) for n, image in enumerate(ragged() * 6)]
     looped = attempt(lambda: default_collate([compose(sample) for sample in samples]), [], 0)
     batched = attempt(compose.batch, [samples], 0)
-    assert (batched.error, batched.state, in_turn) == (None, looped.state, [])
+    assert (batched.error, batched.state, bool(in_turn)) == (None, looped.state, lowering == "builtin")
     assert_same(batched.value, looped.value)
 
 
@@ -133,7 +136,7 @@ def test_files_of_all_kinds_in_one_batch(operators, in_turn):
     for crop in (v2.RandomCrop((30, 7)), v2.RandomCrop((30, 40)), v2.Identity()):
         compose = Compose([Decode(), crop, v2.RandomEqualize()], operators=operators, batch_size=5)
         assert_batch_ends_as_the_loop(compose, files * 2, 0)
-    assert not in_turn
+    assert bool(in_turn) == (operators == "builtin")
 
 
 @pytest.mark.parametrize("lowering", EACH_LOWERING)
@@ -150,18 +153,24 @@ def test_files_of_all_kinds_in_one_batch(operators, in_turn):
             v1.RandomApply([v1.RandomCrop(17)]),
             v1.RandomGrayscale(),
         ],
+        [v2.RandomChoice([v2.RandomInvert(), v2.RandomCrop(9), v2.RandomRotation(9)], p=[0.2, 0, 3])],
+        [
+            v2.RandomOrder(
+                [v2.RandomInvert(), v2.RandomErasing(), v2.RandomChoice(CROP[1:] * 2), v2.Identity()]
+            )
+        ],
     ],
 )
 def test_branches_within_and_between(recipe, lowering, in_turn):
-    assert_batch_ends_as_the_loop(Compose(recipe, **LOWERINGS[lowering]), noise(200, 3, 16, 16), 0)
-    assert not in_turn
+    assert_batch_ends_as_the_loop(Compose(recipe, **LOWERINGS[lowering]), photos(200, 16, 16), 0)
+    assert bool(in_turn) == (lowering == "builtin")
 
 
 @pytest.mark.parametrize(
     ("recipe", "reason"),
     [
         (CROP, "traces such samples once"),
-        ([*CROP, v2.RandomPerspective()], "because of RandomPerspective"),
+        ([*CROP, v2.AugMix()], "because of AugMix"),
         ([v2.RandomApply([v2.Pad(1)]), v2.RandomCrop(8)], "depend on a size that an earlier draw decides"),
         ([v2.RandomApply([v2.Grayscale()])], "changes the channels or the dtype of some samples only"),
         ([v2.RandomErasing(inplace=True)], "changes its input in place"),
@@ -205,7 +214,7 @@ def test_a_plan_keeps_no_sample_alive():
     samples = [(image, torch.tensor(0)) for image in ragged()]
     references = [weakref.ref(leaf) for leaf in samples[0]]
     Compose([v2.RandomCrop((11, 13))]).batch(samples)
-    attempt(Compose([v2.RandomCrop((11, 13)), v2.RandomPerspective()]).batch, [samples], 0)
+    attempt(Compose([v2.RandomCrop((11, 13)), v2.AugMix()]).batch, [samples], 0)
     del samples
     assert [reference() for reference in references] == [None, None]
 
@@ -300,6 +309,11 @@ def test_an_edit_does_not_reach_the_plan_that_was_made_before_it():
     assert Compose([v2.Resize(19)]).batch(photos(4)).shape[-2] == 19
 
 
+def edited(transform, name, value):
+    setattr(transform := copy.deepcopy(transform), name, value)
+    return transform
+
+
 @pytest.mark.parametrize(
     "transform",
     [
@@ -309,6 +323,19 @@ def test_an_edit_does_not_reach_the_plan_that_was_made_before_it():
         v2.RandAugment(num_ops=60),
         v2.RandomResizedCrop(8, scale=(-9.0, 1.0)),
         v2.RandomErasing(1, ratio=(0.0, 1.0)),
+        *(
+            v2.RandomApply([edited(transform, name, value)], p=0)
+            for transform, name in (
+                (v2.ColorJitter(1), "hue"),
+                (v1.GaussianBlur(3), "sigma"),
+                (v2.RandAugment(), "num_ops"),
+                (v1.TrivialAugmentWide(), "num_magnitude_bins"),
+                (v2.RandomErasing(), "value"),
+                (v2.RandomAffine(9), "shear"),
+                (v2.Pad(1), "_fill"),
+            )
+            for value in (0.5, (1,), [None])
+        ),
     ],
 )
 def test_odd_arguments_end_as_in_a_loop(transform):
@@ -338,7 +365,7 @@ def test_pil_metadata_is_each_samples_own_and_goes_where_torchvisions_does():
     assert not any(image.info for image in Compose([round_trip]).batch(samples, collate=False))
 
 
-def test_explain_leaves_a_lent_generator_alone():
+def test_explain_leaves_a_private_generator_alone():
     generator = torch.Generator()
     state = generator.get_state()
     Compose([Compose(CROP).explain])(photo(), generator=generator)

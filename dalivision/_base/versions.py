@@ -89,7 +89,7 @@ is_rotated_format: Callable[[Any], bool] = getattr(tv_tensors, "is_rotated_bound
 TENSORS_HAVE_LANCZOS = TORCHVISION >= (0, 27)
 ELASTIC_SWAPS_SIDES = TORCHVISION < (0, 26)  # it divides the shift along x by the height
 MASKS_HAVE_NEAREST_EXACT = "interpolation" in inspect.signature(v2.functional.resize_mask).parameters
-PILLOW_LENDS_PIXELS = hasattr(PIL.Image.Image, "__arrow_c_array__")
+PILLOW_EXPORTS_PIXELS = hasattr(PIL.Image.Image, "__arrow_c_array__")
 
 
 def pillow_resizes_height_first(height: int, width: int, new_height: int, new_width: int) -> bool:

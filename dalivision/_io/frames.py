@@ -11,7 +11,7 @@ import PIL.Image
 import torch
 from torch.utils._pytree import tree_map
 
-from .._base.versions import PILLOW_LENDS_PIXELS
+from .._base.versions import PILLOW_EXPORTS_PIXELS
 
 CPU = torch.device("cpu")
 Pixels = torch.Tensor | PIL.Image.Image
@@ -52,7 +52,7 @@ def as_rows(rows: Iterable[Sequence[int]], length: int) -> np.ndarray:
 
 def can_lend(image: PIL.Image.Image) -> bool:
     """Whether its memory is likely to be one block of unpadded rows, which Pillow can export."""
-    if not PILLOW_LENDS_PIXELS or image.readonly or PIL.Image.core.get_alignment() != 1:
+    if not PILLOW_EXPORTS_PIXELS or image.readonly or PIL.Image.core.get_alignment() != 1:
         return False  # a read-only image maps foreign memory
     return image.width * image.height * (4 if image.mode == "RGB" else 1) <= PIL.Image.core.get_block_size()
 

@@ -34,6 +34,8 @@ def are_reals(values: Any) -> bool:
 
 
 def is_pair(values: Any) -> bool:
+    if type(values) is tuple and len(values) == 2:  # it is asked at each call, so the usual case is quick
+        return is_real(values[0]) and is_real(values[1])
     return are_reals(values) and len(values) == 2
 
 

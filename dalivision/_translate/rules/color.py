@@ -1,7 +1,9 @@
 """Transforms of colour and tone."""
 
 import functools
+import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torchvision import transforms as v1
@@ -22,7 +24,15 @@ from ..._ir.steps import Arithmetic, Channels, Copy, Step, when
 from .. import samplers
 from ..registry import Api, translates
 from ..tracer import Op, Tracer
-from .checks import arithmetic_of, is_real, require_full_precision, require_one_leading_dim, within
+from .checks import (
+    arithmetic_of,
+    is_pair,
+    is_real,
+    optional,
+    require_full_precision,
+    require_one_leading_dim,
+    within,
+)
 from .containers import translate_by_chance
 
 _GRAY_TO_RGB = Channels((0, 0, 0))
@@ -156,7 +166,13 @@ def _jitter(s: Tracer, index: int, factor: float | None) -> None:
         s.apply(op, **{argument: factor})
 
 
-@translates(v1.ColorJitter, v2.ColorJitter)
+_RANGES = ("brightness", "contrast", "saturation", "hue")
+_ranges = operator.attrgetter(*_RANGES)
+_ARE_PAIRS: dict[str, Any] = dict.fromkeys(_RANGES, is_pair)
+_ARE_OPTIONAL_PAIRS: dict[str, Any] = dict.fromkeys(_RANGES, optional(is_pair))
+
+
+@translates(v1.ColorJitter, v2.ColorJitter, **_ARE_OPTIONAL_PAIRS)
 def _color_jitter(t: v1.ColorJitter | v2.ColorJitter, s: Tracer) -> None:
     order = s.draw(samplers.order, 4)
     factors = [None if bounds is None else s.uniform(bounds) for bounds in _ranges(t)]
@@ -165,11 +181,7 @@ def _color_jitter(t: v1.ColorJitter | v2.ColorJitter, s: Tracer) -> None:
         s.switch(index, branches)
 
 
-def _ranges(t: v1.ColorJitter | v2.ColorJitter | v2.RandomPhotometricDistort) -> tuple[Sequence[float], ...]:
-    return t.brightness, t.contrast, t.saturation, t.hue
-
-
-@translates(v2.RandomPhotometricDistort, p=is_real)
+@translates(v2.RandomPhotometricDistort, p=is_real, **_ARE_PAIRS)
 def _photometric_distort(t: v2.RandomPhotometricDistort, s: Tracer) -> None:
     channels = s.channels
     drawn = [s.draw(samplers.uniform_by_chance, t.p, bounds[0], bounds[1]) for bounds in _ranges(t)]

@@ -111,7 +111,8 @@ def _center_crop(t: v1.CenterCrop | v2.CenterCrop, s: Tracer) -> None:
     s.apply(center_crop, output_size=t.size)
 
 
-@translates(v1.Pad, v2.Pad)
+@translates(v1.Pad)
+@translates(v2.Pad, _fill=is_dict)
 def _pad(t: v1.Pad | v2.Pad, s: Tracer) -> None:
     s.apply(pad, fill=t.fill, padding=t.padding, padding_mode=t.padding_mode)
 

@@ -8,6 +8,7 @@ from torchvision.transforms import v2
 
 from ..._ir.columns import (
     is_int,
+    is_number,
     negated,
     require,
 )
@@ -24,6 +25,7 @@ from .checks import (
     is_pair,
     is_real,
     is_tensor_pair,
+    optional,
     require_full_precision,
     require_one_leading_dim,
     within,
@@ -65,7 +67,7 @@ def jpeg(picture: Picture, api: Api, quality: int) -> Sequence[Step]:
     return (Jpeg(quality), Copy()) if channels == 3 else (Channels((0, 0, 0)), Jpeg(quality), Channels((0,)))
 
 
-@translates(v1.GaussianBlur, v2.GaussianBlur)
+@translates(v1.GaussianBlur, v2.GaussianBlur, sigma=is_pair)
 def _gaussian_blur(t: v1.GaussianBlur | v2.GaussianBlur, s: Tracer) -> None:
     sigma = s.uniform(t.sigma)
     s.apply(gaussian_blur, kernel_size=t.kernel_size, sigma=[sigma, sigma])
@@ -76,7 +78,18 @@ def _jpeg(t: v2.JPEG, s: Tracer) -> None:
     s.apply(jpeg, **s.make_params())
 
 
-@translates(v2.RandomErasing, p=is_real, scale=is_pair, _log_ratio=is_tensor_pair)
+def _are_values(values: object) -> bool:
+    """They need not be finite."""
+    return isinstance(values, list | tuple) and all(map(is_number, values))
+
+
+def _is_v1_value(value: object) -> bool:
+    return isinstance(value, int | float | str) or _are_values(value)
+
+
+@translates(
+    v2.RandomErasing, p=is_real, scale=is_pair, _log_ratio=is_tensor_pair, value=optional(_are_values)
+)
 def _random_erasing(t: v2.RandomErasing, s: Tracer) -> None:
     def erase_somewhere() -> None:
         if t.value is not None and s.image and len(t.value) in (1, s.channels):
@@ -88,7 +101,7 @@ def _random_erasing(t: v2.RandomErasing, s: Tracer) -> None:
         s.by_chance(t.p, erase_somewhere)
 
 
-@translates(v1.RandomErasing, p=is_real, scale=is_pair, ratio=is_pair)
+@translates(v1.RandomErasing, p=is_real, scale=is_pair, ratio=is_pair, value=_is_v1_value)
 def _random_erasing_v1(t: v1.RandomErasing, s: Tracer) -> None:
     picture, value = s.argument, [t.value] if isinstance(t.value, int | float) else t.value
 
@@ -101,9 +114,7 @@ def _random_erasing_v1(t: v1.RandomErasing, s: Tracer) -> None:
                 s.apply(erase, i=i, j=j, h=h, w=w, v=v, inplace=t.inplace)
         s.when(negated(is_found), lambda: s.add(picture, (Copy(),)))
 
-    is_usual = isinstance(value, str) or (
-        isinstance(value, list | tuple) and len(value) in (1, picture.form.channels)
-    )
+    is_usual = isinstance(value, str) or len(value) in (1, picture.form.channels)
     if picture.kind is PIL_IMAGE or not is_usual:
         s.fall_back_transform(Fallback("v1 erases tensors, with one value or one for each channel"))
     elif leaves_input_alone(t, s):

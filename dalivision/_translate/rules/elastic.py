@@ -23,6 +23,7 @@ from .checks import (
     arithmetic_of,
     fill_levels,
     interpolation_name,
+    is_dict,
     is_pair,
     require_full_precision,
     require_one_leading_dim,
@@ -50,7 +51,8 @@ def elastic(
     return (Displace(grid, name == "bilinear", levels, arithmetic),)
 
 
-@translates(v1.ElasticTransform, v2.ElasticTransform, needs_picture=False, alpha=is_pair, sigma=is_pair)
+@translates(v1.ElasticTransform, needs_picture=False, alpha=is_pair, sigma=is_pair)
+@translates(v2.ElasticTransform, needs_picture=False, alpha=is_pair, sigma=is_pair, _fill=is_dict)
 def _elastic(t: Any, s: Tracer) -> None:
     leaves, options = (
         s.targets,

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -16,6 +16,7 @@ from ..._base.errors import Declined
 from ..._io.frames import CPU
 from ..._ir.columns import (
     as_float32,
+    is_int,
     is_known,
     mapped,
     truncated,
@@ -171,14 +172,18 @@ def _policy(
     return register
 
 
-@_policy(v1.RandAugment, v2.RandAugment, magnitude=lambda level: type(level) is int)
+def _are_bins(count: object) -> bool:
+    return type(count) is int and count > 1
+
+
+@_policy(v1.RandAugment, v2.RandAugment, magnitude=is_int, num_ops=is_int, num_magnitude_bins=_are_bins)
 def _rand_augment(t: Policy, s: Tracer, picture: Picture) -> None:
     operations = _Operations(t, s, picture, t.num_magnitude_bins)
     for _ in range(t.num_ops):
         operations.apply_any(lambda: t.magnitude)
 
 
-@_policy(v1.TrivialAugmentWide, v2.TrivialAugmentWide)
+@_policy(v1.TrivialAugmentWide, v2.TrivialAugmentWide, num_magnitude_bins=_are_bins)
 def _trivial_augment(t: Policy, s: Tracer, picture: Picture) -> None:
     _Operations(t, s, picture, t.num_magnitude_bins).apply_any(lambda: s.below(t.num_magnitude_bins))
 
@@ -204,12 +209,11 @@ def _auto_augment(t: Policy, s: Tracer, picture: Picture) -> None:
         else:
             s.by_chance(chance, operate, samplers.coin_with_tie)
 
-    # Turn by turn, so that on a GPU the policies share their operators.
-    for turn in range(max(map(len, policies))):
-        s.switch(
-            chosen,
-            [functools.partial(take_turn, turn, *p[turn]) if turn < len(p) else tuple for p in policies],
-        )
+    def follow(policy: Sequence[tuple[str, float, int]]) -> None:
+        for turn, operation in enumerate(policy):
+            take_turn(turn, *operation)
+
+    s.switch(chosen, [functools.partial(follow, policy) for policy in policies])
 
 
 @_policy(v1.AugMix, v2.AugMix)

@@ -32,6 +32,7 @@ from .checks import (
     by_torchvision,
     fill_levels,
     interpolation_name,
+    is_dict,
     is_pair,
     is_real,
     is_v1_fill,
@@ -186,7 +187,7 @@ def _warp(
 
 
 @translates(v1.RandomRotation, degrees=is_pair, fill=is_v1_fill)
-@translates(v2.RandomRotation, degrees=is_pair)
+@translates(v2.RandomRotation, degrees=is_pair, _fill=is_dict)
 def _random_rotation(t: v1.RandomRotation | v2.RandomRotation, s: Tracer) -> None:
     options = {"interpolation": t.interpolation, "expand": t.expand, "center": t.center}
     s.apply(rotate, fill=t.fill, angle=s.uniform(t.degrees), **options)
@@ -196,12 +197,12 @@ _RANGES: dict[str, Any] = {
     "degrees": is_pair,
     "translate": optional(is_pair),
     "scale": optional(is_pair),
-    "shear": optional(are_reals),
+    "shear": optional(lambda angles: are_reals(angles) and len(angles) in (2, 4)),
 }
 
 
 @translates(v1.RandomAffine, **_RANGES, fill=is_v1_fill)
-@translates(v2.RandomAffine, **_RANGES)
+@translates(v2.RandomAffine, **_RANGES, _fill=is_dict)
 def _random_affine(t: v1.RandomAffine | v2.RandomAffine, s: Tracer) -> None:
     (height, width), angle = s.size, s.uniform(t.degrees)
     translate, shear = [0, 0], [0.0, 0.0]
@@ -216,7 +217,7 @@ def _random_affine(t: v1.RandomAffine | v2.RandomAffine, s: Tracer) -> None:
 
 
 @translates(v1.RandomPerspective, p=is_real, distortion_scale=is_real, fill=is_v1_fill)
-@translates(v2.RandomPerspective, p=is_real, distortion_scale=is_real)
+@translates(v2.RandomPerspective, p=is_real, distortion_scale=is_real, _fill=is_dict)
 def _random_perspective(t: v1.RandomPerspective | v2.RandomPerspective, s: Tracer) -> None:
     def distort() -> None:
         (height, width), corners = s.size, []
