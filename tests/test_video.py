@@ -23,7 +23,7 @@ from dalivision._io.video import clips, decode, index
 from . import scenarios
 from .oracle import EACH_LOWERING, LOWERINGS, assert_batch_ends_as_the_loop, assert_parity, attempt, seed_all
 from .test_decode import JPEG
-from .videos import REAL, add_silence, counting, numbered, numbers_shown, plainly_decoded, remuxed, write
+from .videos import REAL, add_silence, clip_from, counting, forbid_decoding_from_the_start, numbered, numbers_shown, plainly_decoded, remuxed, write
 
 
 def with_count(avi, count):
@@ -84,18 +84,13 @@ ODD = {
 }
 
 
-def clip_from(data, start, frames, **options):
-    t = DecodeVideo(frames, **options)
-    return decode.with_clip(t, data, None, lambda bound: min(start, bound - 1), decode.as_result)
-
-
 @pytest.mark.parametrize("name", SOUND | ODD)
 def test_frames_are_exact_from_every_start(name, monkeypatch):
     data = (SOUND | ODD)[name]()
     whole = plainly_decoded(data)
     if name in SOUND:
         assert numbers_shown(whole) == list(range(40))
-        monkeypatch.setattr(clips, "all_frames", None)  # so seeking has to succeed
+        forbid_decoding_from_the_start(monkeypatch)
     for frames, stride in ((1, 1), (3, 5), (len(whole), 1)):
         for start in range(len(whole) - (frames - 1) * stride):
             clip = clip_from(data, start, frames, stride=stride)

@@ -1,5 +1,6 @@
 """Video files to test with. Frame i shows the number i, as black and white bars above a moving photo."""
 
+import contextlib
 import functools
 import importlib.util
 import io
@@ -10,6 +11,9 @@ import av
 import numpy as np
 import torch
 from av.video.reformatter import VideoReformatter
+
+from dalivision import DecodeVideo
+from dalivision._io.video import clips, decode
 
 from .inputs import photo
 
@@ -84,10 +88,32 @@ def remuxed(data, container, change=lambda packets: packets):
     return file.getvalue()
 
 
-def plainly_decoded(data):
-    """The oracle: every frame, from start to end."""
+def plain_frames(data):
+    """The oracle: every frame from start to end, as (C, H, W). It passes over bad packets, as ffmpeg does."""
+    frames = []
     with av.open(io.BytesIO(data)) as container:
-        frames = [
-            VideoReformatter().reformat(x, format="rgb24", threads=1) for x in container.decode(video=0)
-        ]
-        return torch.from_numpy(np.stack([frame.to_ndarray() for frame in frames])).permute(0, 3, 1, 2)
+        container.streams.video[0].codec_context.thread_count = 1  # with threads, damage is not concealed
+        for packet in container.demux(video=0):
+            with contextlib.suppress(av.FFmpegError):
+                frames += [VideoReformatter().reformat(x, format="rgb24", threads=1) for x in packet.decode()]
+    return [torch.from_numpy(frame.to_ndarray().copy()).permute(2, 0, 1) for frame in frames]
+
+
+def plainly_decoded(data):
+    return torch.stack([frame.permute(1, 2, 0) for frame in plain_frames(data)]).permute(0, 3, 1, 2)
+
+
+def clip_from(data, start, frames, **options):
+    t = DecodeVideo(frames, **options)
+    return decode.with_clip(t, data, None, lambda bound: min(start, bound - 1), decode.as_result)
+
+
+def forbid_decoding_from_the_start(monkeypatch):
+    """So that seeking has to succeed."""
+    really_opened = clips.opened
+
+    def opened(*args, probes):
+        assert not probes, "a seek was not proven"
+        return really_opened(*args, probes=probes)
+
+    monkeypatch.setattr(clips, "opened", opened)

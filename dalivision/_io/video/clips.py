@@ -1,7 +1,18 @@
-"""Decodes chosen frames of a video, to the bits that decoding all of it would give."""
+"""Decodes chosen frames of a video, to the bits that a plain decoding from start to end would give.
 
+A frame that follows a seek is trusted only on proof. Without proof it is decoded from the file's start.
+
+- If the file was decoded to index it, the proof is that the frame has the checksum that it had then.
+- If not, its headers have shown that every key frame gives the decoder the same settings. The proof is then
+  that decoding began at the key frame's own packet, that the decoder took it for a key frame, and that the
+  frames from there to the last one that this frame may refer to came out in order and without an error.
+"""
+
+import collections
+import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 
 import av
 import numpy as np
@@ -11,90 +22,159 @@ from av.video.stream import VideoStream
 
 from ..encoded import Name, failure
 from .container import Source, container_of, opened
-from .index import Index, all_frames, packets_of, version_of
+from .index import Index, version_of
+from .packets import decoded, numbered, packets_of
+from .pixels import checksum_of, upright_pixels
 
-Numbered = Iterator[tuple[int, av.VideoFrame]]
+NumberedFrames = Iterator[tuple[int, av.VideoFrame]]
+# These have no table to seek by, so a search by time is slow, and fails where the clock restarts.
+_SOUGHT_BY_BYTE = ("mpegts", "mpeg", "flv", "ivf", "h264", "hevc", "m4v", "mpegvideo")
+_LONGEST_REORDERING = 64  # frames from a B-frame to the last one that it may refer to
 
 
-class _UnsureSeek(Exception):
+class _NoProof(Exception):
     """The frames after a seek might not be those of a plain decoding."""
 
 
 def read_clip(source: Source, name: Name, index: Index, chosen: Sequence[int]) -> torch.Tensor:
     """(T, C, H, W), with the channels interleaved as the decoder leaves them."""
-    if isinstance(source, str) and version_of(source) != index.version:
-        raise failure(name, "it has changed since it was opened")
-    clip, wanted = np.empty((len(chosen), *index.size, 3), np.uint8), sorted(set(chosen))
-
-    def fill(frames: Numbered) -> int:
-        # A frame's own converter has threads, which hang in a forked process.
-        converter, count = VideoReformatter(), 0
-        transposes, row_step, column_step = index.orientation
-        for number, frame in frames:
-            pixels = converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
-            upright = (pixels.swapaxes(0, 1) if transposes else pixels)[::row_step, ::column_step]
-            if upright.shape != clip.shape[1:]:
-                raise failure(name, f"frame {number} is not of the first frame's size")
-            clip[np.equal(chosen, number)], count = upright, count + 1
-        return count
-
-    with opened(source, name) as stream:
-        try:
-            found = fill(_by_seeking(stream, index, wanted))
-        except (_UnsureSeek, av.FFmpegError):
-            found = 0
-    if found != len(wanted):
-        with opened(source, name) as stream:
-            frames = zip(range(wanted[-1] + 1), all_frames(stream), strict=False)
-            found = fill(pair for pair in frames if pair[0] in wanted)
-    if found != len(wanted):
-        raise failure(name, "it is damaged, and has fewer frames than its index lists")
+    clip = np.empty((len(chosen), *index.size_at(min(chosen)), 3), np.uint8)
+    rows = collections.defaultdict(list)
+    for row, number in enumerate(chosen):
+        rows[number].append(row)
+    for number, pixels in read_frames(source, name, index, chosen):
+        clip[rows[number]] = pixels
     return torch.from_numpy(clip).permute(0, 3, 1, 2)
 
 
-def _by_seeking(stream: VideoStream, index: Index, wanted: list[int]) -> Numbered:
-    """Each frame comes from the last key frame that is shown before it, which may not be the last stored."""
+def read_frames(
+    source: Source, name: Name, index: Index, chosen: Iterable[int]
+) -> Iterator[tuple[int, np.ndarray]]:
+    """Yields (frame number, upright uint8 pixels as (H, W, 3)), and holds only a few frames at a time.
+
+    Each chosen number comes once, in rising order, and its pixels are final. They all have the size of the
+    first. An array may have any strides, and must not be written to. The file is open until the generator
+    ends or is closed.
+    """
+    if isinstance(source, str) and version_of(source) != index.version:
+        raise failure(name, "it has changed since it was opened")
+    wanted = sorted(set(chosen))
+    size, converter, done = index.size_at(wanted[0]), VideoReformatter(), 0
+    with opened(source, name, probes=False) as stream, contextlib.suppress(_NoProof, av.FFmpegError):
+        for number, frame in _by_seeking(stream, index, wanted):
+            yield number, upright_pixels(frame, size, index.orientation, converter)
+            done += 1
+    if done == len(wanted):
+        return
+    with opened(source, name, probes=True) as stream:
+        for number, frame in enumerate(decoded(stream, packets_of(stream))):
+            if number == wanted[done]:
+                yield number, upright_pixels(frame, size, index.orientation, converter)
+                if (done := done + 1) == len(wanted):
+                    return
+    raise failure(name, "it is damaged, and has fewer frames than its index lists")
+
+
+def _by_seeking(stream: VideoStream, index: Index, wanted: list[int]) -> NumberedFrames:
+    """The wanted frames in turn, as far as they can be proven."""
+    is_regular = index.checksums is None
+    runs = _runs(index, wanted)
+    if runs[0][0] > 0 and not is_regular and _learns_from_first_packet(stream):
+        collections.deque(decoded(stream, itertools.islice(packets_of(stream), 1)), 0)
+    for key, numbers in runs:
+        packets = _packets_from(stream, index, key)
+        stream.codec_context.reorder_depth = index.reorder_depth
+        first, needed = int(index.keys["packet"][key]), set(index.packets[numbers].tolist())
+        frames = decoded(stream, _up_to_last_needed(stream, packets, first, needed), strict=is_regular)
+        due = collections.deque(numbers)
+        if index.checksums is None:
+            yield from _proven_by_order(frames, index, key, due)
+        else:
+            yield from _proven_by_checksum((x for x in frames if x.pts in needed), index.checksums, due)
+        if due:
+            raise _NoProof
+
+
+def _runs(index: Index, wanted: list[int]) -> list[tuple[int, list[int]]]:
+    """The keys to seek to, each with the frames that follow it. A seek that would skip nothing is left out.
+
+    A frame comes from the last key frame that is shown before it, which may not be the last stored.
+    """
     keys = np.searchsorted(index.keys["frame"], wanted, side="right") - 1
-    if keys[0] < 0:
-        raise _UnsureSeek
-    if keys[0] > 0 and _learns_from_first_packet(stream):
-        yield from _from_key(stream, index, 0, [])
-    for key, pairs in itertools.groupby(zip(keys.tolist(), wanted, strict=True), lambda pair: pair[0]):
-        yield from _from_key(stream, index, key, [number for _, number in pairs])
-
-
-def _from_key(stream: VideoStream, index: Index, key: int, wanted: list[int]) -> Numbered:
-    codec, first = stream.codec_context, int(index.packets[index.keys["frame"][key]])
-    numbers = dict(zip(index.packets[wanted].tolist(), wanted, strict=True))  # of frames, by their packets'
-    skips, packets = _can_skip(stream), _packets_from(stream, index, key)
-
-    def decoded() -> Iterator[av.VideoFrame]:
-        for number, packet in zip(range(first, max([first, *numbers]) + 1), packets, strict=False):
-            packet.pts = number
-            codec.skip_frame = "NONREF" if skips and number != first and number not in numbers else "DEFAULT"
-            yield from codec.decode(packet)
-        yield from codec.decode(None)
-
-    has_started, due = False, iter(wanted)
-    for frame in decoded():
-        has_started |= frame.pts == first and frame.key_frame
-        if has_started and frame.is_corrupt:
-            raise _UnsureSeek
-        if frame.pts in numbers:
-            if not has_started or numbers[frame.pts] != next(due, None):
-                raise _UnsureSeek
-            yield numbers[frame.pts], frame
+    starts, packets = index.keys["packet"][keys].tolist(), index.packets[wanted].tolist()
+    runs: list[tuple[int, list[int]]] = []
+    reached = -math.inf
+    for number, key, start, packet in zip(wanted, keys.tolist(), starts, packets, strict=True):
+        if start > reached + 1:
+            runs.append((key, []))
+        runs[-1][1].append(number)
+        reached = max(reached, start, packet)
+    return runs
 
 
 def _packets_from(stream: VideoStream, index: Index, key: int) -> Iterator[av.Packet]:
-    """A seek may land on an earlier key frame, or on the next, so the packet is known by its place."""
-    place = index.keys["place"][key]
-    for time in index.keys["time"][max(key - 3, 0) : key + 1][::-1].tolist():
-        container_of(stream).seek(time, stream=stream)
-        packets = itertools.dropwhile(lambda packet: (packet.pos or 0) < place, packets_of(stream))
-        if (first := next(packets, None)) is not None and first.pos == place:
-            return itertools.chain([first], packets)
-    raise _UnsureSeek
+    """A seek may land on an earlier key frame, or on the next, so the packet is known by position and size."""
+    if key == 0:  # which only the first run can have, so nothing has been read yet
+        return packets_of(stream)
+    container = container_of(stream)
+    position, size = index.keys[["position", "size"]][key].item()
+    by_byte = container.format.name in _SOUGHT_BY_BYTE
+    targets = index.keys["position" if by_byte else "time"][max(key - 3, 0) : key + 1][::-1]
+    for target in targets[~np.isnan(targets)].tolist():
+        container.seek(int(target), stream=stream, unsupported_byte_offset=by_byte)
+        packets = packets_of(stream)
+        for packet in packets:
+            if (packet.pos, packet.size) == (position, size):
+                return itertools.chain([packet], packets)
+            if (packet.pos or 0) > position:
+                break
+    raise _NoProof
+
+
+def _up_to_last_needed(
+    stream: VideoStream, packets: Iterator[av.Packet], first: int, needed: set[int]
+) -> Iterator[av.Packet]:
+    """Numbers the packets, and lets the decoder skip those that no needed frame refers to."""
+    skips = _can_skip(stream)
+    for packet in itertools.islice(numbered(packets, first), max(max(needed) - first, 0) + 1):
+        is_optional = skips and packet.pts != first and packet.pts not in needed
+        stream.codec_context.skip_frame = "NONREF" if is_optional else "DEFAULT"
+        yield packet
+
+
+def _proven_by_checksum(
+    frames: Iterator[av.VideoFrame], checksums: np.ndarray, due: collections.deque[int]
+) -> NumberedFrames:
+    """Takes each number from `due` as its frame is proven."""
+    converter = VideoReformatter()
+    for frame in frames:
+        if due and checksum_of(frame, converter) == int(checksums[due[0]]):
+            yield due.popleft(), frame
+
+
+def _proven_by_order(
+    frames: Iterator[av.VideoFrame], index: Index, key: int, due: collections.deque[int]
+) -> NumberedFrames:
+    """Takes each number from `due` as its frame arrives. A B-frame then waits for the frames it refers to."""
+    start = int(index.keys["frame"][key])
+    packets = index.packets[start : due[-1] + _LONGEST_REORDERING].tolist()
+    numbers: dict[int | None, int] = {packet: number for number, packet in enumerate(packets, start)}
+    waiting: collections.deque[tuple[int, int, av.VideoFrame]] = collections.deque()
+    previous = None
+    for frame in frames:
+        if (number := numbers.get(frame.pts)) is None:  # it is shown before the key frame
+            continue
+        is_next = number > previous if previous is not None else number == start and (frame.key_frame or not key)
+        if not is_next or frame.is_corrupt:
+            raise _NoProof
+        previous = number
+        if due and number == due[0]:
+            later = packets[number - start : number - start + _LONGEST_REORDERING]
+            last_reference = max(each for each, packet in enumerate(later, number) if packet <= later[0])
+            waiting.append((last_reference, due.popleft(), frame))
+        while waiting and waiting[0][0] <= number:
+            yield waiting.popleft()[1:]
+    yield from (each[1:] for each in waiting)
 
 
 def _can_skip(stream: VideoStream) -> bool:

@@ -1,6 +1,7 @@
 """Opens a video file with PyAV, which is let read nothing else."""
 
 import contextlib
+import errno
 import io
 import os
 from collections.abc import Iterator
@@ -15,7 +16,11 @@ from ..encoded import Name, failure, is_too_large, too_large
 
 Source = str | bytes  # a file's path, or its contents
 # Playlists and lists of images are formats too, and would name other files.
-_FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,ivf"
+_FORMATS = (
+    "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,ivf,mxf,nut,rm,dv,swf,wtv,gif,apng,yuv4mpegpipe,"
+    "h261,h263,h264,hevc,vvc,m4v,mpegvideo,vc1,obu,av1,dirac,dnxhd,mjpeg,mpjpeg"
+)
+_PLAYLISTS = (b"#EXTM3U", b"ffconcat", b"<MPD")
 _MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"moof", b"free", b"wide", b"skip")
 _MATROSKA = b"\x1a\x45\xdf\xa3"
 # An older PyAV refuses a file whose tags are not UTF-8. From 19 on, it takes them and has no such argument.
@@ -23,19 +28,28 @@ _ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if release_of(av.__ve
 
 
 @contextlib.contextmanager
-def opened(source: Source, name: Name) -> Iterator[VideoStream]:
-    """The first video stream. Whatever goes wrong with it gets the file's name."""
+def opened(source: Source, name: Name, *, probes: bool) -> Iterator[VideoStream]:
+    """The first video stream. Whatever goes wrong with it gets the file's name.
+
+    With `probes`, FFmpeg first decodes a few frames to learn about the stream, as for a plain decoding.
+    Without, the file opens sooner, but the decoder may not know how far frames are reordered.
+    """
     with open(source, "rb") if isinstance(source, str) else io.BytesIO(source) as file:
         size = file.seek(0, os.SEEK_END)
         if not size or _claimed_size(file, size) > size:
             raise failure(name, "it is truncated" if size else "it is empty")
         file.seek(0)
-        # With skip_frame, FFmpeg learns of the streams from their headers, and decodes no frame for that.
-        options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none", "skip_frame": "all"}
+        head = file.read(512)
+        file.seek(0)
+        options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none", **_pixel_limit()}
+        if not probes:
+            options["skip_frame"] = "all"
+            if head.startswith(_MATROSKA) or head[4:8] in _MP4_BOXES:  # their headers list all streams
+                options["probesize"] = "32"
         try:
             container = av.open(_Nameless(file), "r", options=options, **_ANY_TAGS)
-        except av.FFmpegError:
-            raise failure(name, "it is not a video file, or its header is damaged") from None
+        except av.FFmpegError as error:
+            raise failure(name, _why_refused(file, head, error)) from None
         with container:
             try:
                 yield _prepared(container, name)
@@ -52,14 +66,30 @@ def _prepared(container: av.container.InputContainer, name: Name) -> VideoStream
         raise too_large(name)
     # The threads go to the clips of a batch. FFmpeg's own would not survive a fork, either.
     stream.codec_context.thread_count = 1
-    stream.codec_context.options = {
-        "max_pixels": str(min(2 * (PIL.Image.MAX_IMAGE_PIXELS or 2**30), 2**31 - 1))
-    }
+    stream.codec_context.options = _pixel_limit()
     return stream
+
+
+def _pixel_limit() -> dict[str, str]:
+    return {"max_pixels": str(min(2 * (PIL.Image.MAX_IMAGE_PIXELS or 2**30), 2**31 - 1))}
+
+
+def _why_refused(file: BinaryIO, head: bytes, error: av.FFmpegError) -> str:
+    if any(mark in head for mark in _PLAYLISTS):
+        return "it is a playlist, and only the given file is read"
+    with contextlib.suppress(Exception), PIL.Image.open(file) as image:
+        return f"its format is {image.format}, which is read as an image and not as a video"
+    if error.errno == errno.EINVAL:  # FFmpeg knows the format, and it is not on the list
+        return f"its format is none of those that are read: {_FORMATS.replace(',', ', ')}"
+    return "it is not a video file, or its header is damaged"
 
 
 def container_of(stream: VideoStream) -> av.container.InputContainer:
     return cast(av.container.InputContainer, stream.container)
+
+
+def is_mp4_or_matroska(stream: VideoStream) -> bool:
+    return container_of(stream).format.name.startswith(("mov", "matroska"))
 
 
 class _Nameless:

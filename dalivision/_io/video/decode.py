@@ -105,10 +105,11 @@ def with_clip(
         source = _source_of(item, name)
         with no_fork():
             known = index.index_of(source, name)
-        shape = (t.frames, 3, *known.size)
-        if math.prod(shape) > machine.memory():
-            raise RuntimeError(f"a clip of {shape} needs more memory than this process may use")
+        largest = (t.frames, 3, *known.largest_size())
+        if math.prod(largest) > machine.memory():
+            raise RuntimeError(f"a clip of {largest} needs more memory than this process may use")
         chosen = _chosen_frames(t, known.times, draw_below)
+        shape = (t.frames, 3, *known.size_at(chosen[0]))
         decode = functools.partial(clips.read_clip, source, name, known, chosen)
         with no_fork():
             return finish(Deferred(decode, name, shape, "PyAV"), tv_tensors.Video)

@@ -1,5 +1,6 @@
 """Which frames a video has, and which packets hold them. A header's count of frames is never believed."""
 
+import itertools
 import os
 import threading
 from collections.abc import Hashable, Iterator
@@ -9,37 +10,42 @@ import av
 import cachetools
 import numpy as np
 import xxhash
+from av.video.reformatter import VideoReformatter
 from av.video.stream import VideoStream
 
 from ..encoded import Name, failure, is_too_large, too_large
-from .container import Source, container_of, opened
+from .container import Source, is_mp4_or_matroska, opened
+from .headers import HeaderCheck
+from .packets import PACKET, decoded, numbered, packets_of, row_of
+from .pixels import Orientation, checksum_of, orientation_of
+from .times import times_of
 
 _KEPT_BYTES, _BYTES_PER_ENTRY = 2**28, 1500
-# In these, each packet is one frame, with the time at which it is shown.
-_TIMED_FORMATS, _PLAIN_CODECS = ("mov", "matroska"), ("h264", "hevc", "vp9", "av1", "mjpeg", "prores")
-_PACKET = np.dtype([("time", "i8"), ("place", "i8"), ("is_key", "?"), ("is_hidden", "?"), ("is_timed", "?")])
-_KEY = np.dtype([("frame", "i4"), ("time", "i8"), ("place", "i8")])
-
-
-class Orientation(NamedTuple):
-    """What makes a frame upright: first the transposition, and then the steps along its rows and columns."""
-
-    transposes: bool = False
-    row_step: int = 1
-    column_step: int = 1
+_FRAME = np.dtype([("packet", "i4"), ("height", "i4"), ("width", "i4"), ("checksum", "u8")])
+_KEY = np.dtype([("frame", "i4"), ("packet", "i4"), ("time", "f8"), ("position", "i8"), ("size", "i4")])
 
 
 class Index(NamedTuple):
     version: Hashable  # of the file
     packets: np.ndarray  # for each frame as shown, the number of its packet in the file
     times: np.ndarray  # in seconds from the first frame
-    keys: np.ndarray  # the frames from which decoding can start, with their packets' times and places
-    size: tuple[int, int]  # upright
+    checksums: np.ndarray | None  # of the frames, unless the stream is regular and was not decoded
+    keys: np.ndarray  # where decoding can start: first the file's start, and then the later key frames
+    sizes: np.ndarray  # rows of (frame, upright height, upright width): the first, and each change
     orientation: Orientation
+    reorder_depth: int  # how many frames the decoder must hold back
+
+    def size_at(self, frame: int) -> tuple[int, int]:
+        _, height, width = self.sizes[np.searchsorted(self.sizes[:, 0], frame, side="right") - 1].tolist()
+        return height, width
+
+    def largest_size(self) -> tuple[int, int]:
+        _, height, width = max(self.sizes.tolist(), key=lambda row: row[1] * row[2])
+        return height, width
 
 
 def _bytes_of(index: Index) -> int:
-    return _BYTES_PER_ENTRY + index.packets.nbytes + index.times.nbytes + index.keys.nbytes
+    return _BYTES_PER_ENTRY + sum(field.nbytes for field in index if isinstance(field, np.ndarray))
 
 
 _kept: "cachetools.LRUCache[Hashable, Index]" = cachetools.LRUCache(_KEPT_BYTES, _bytes_of)
@@ -58,73 +64,103 @@ def index_of(source: Source, name: Name) -> Index:
     with _lock:
         index = _kept.get(version)
     if index is None:
-        index = _build(source, name, version)
+        index = _from_headers(source, name, version) or _from_decoding(source, name, version)
         with _lock:
             if _bytes_of(index) <= _KEPT_BYTES:
                 _kept[version] = index
-    if is_too_large(*index.size):
+    if is_too_large(*index.largest_size()):
         raise too_large(name)
     return index
 
 
-def packets_of(stream: VideoStream) -> Iterator[av.Packet]:
-    return (packet for packet in container_of(stream).demux(stream) if packet.size)
+def _from_headers(source: Source, name: Name, version: Hashable) -> Index | None:
+    """The index of a regular stream whose times give the order of its frames. Any other gets None."""
+    with opened(source, name, probes=False) as stream:
+        if not is_mp4_or_matroska(stream):
+            return None
+        check, rows, codec = HeaderCheck(stream), [], stream.codec_context
+
+        def checked() -> Iterator[av.Packet]:
+            for number, packet in enumerate(packets_of(stream)):
+                rows.append(row_of(packet))
+                time, packet.pts = packet.pts, number
+                yield packet
+                packet.pts = time
+                if not check.passes(packet):
+                    raise _NeedsDecoding
+
+        try:
+            packets = checked()
+            # Two frames show whether a packet is a whole frame, or only one of its fields.
+            opening = list(itertools.islice(decoded(stream, packets, strict=True), 2))
+            for _ in packets:
+                pass
+        except (_NeedsDecoding, av.FFmpegError):
+            return None
+        table = np.array(rows, PACKET)
+        order = table["time"].argsort()
+        shown = order[~table["is_hidden"][order]]
+        depth = int((order - np.arange(len(order))).max(initial=0))
+        if not (
+            opening
+            and [frame.pts for frame in opening] == shown[:2].tolist()
+            and table["is_key"][0]
+            and len(np.unique(table["time"])) == len(np.unique(table["position"])) == len(table)
+            # A stream that has lost its times on the way into this container has them in the file's order.
+            and (depth or not codec.has_b_frames)
+            # A plain decoding drops frames that are reordered further than it expects.
+            and (depth <= codec.reorder_depth or depth <= _probed_depth(source, name))
+        ):
+            return None
+        frames = np.zeros(len(shown), _FRAME)
+        frames["packet"], frames["height"], frames["width"] = shown, opening[0].height, opening[0].width
+        index = _assemble(version, stream, table, frames, orientation_of(opening[0]))
+        return index._replace(checksums=None, reorder_depth=max(depth, codec.reorder_depth))
 
 
-def all_frames(stream: VideoStream) -> Iterator[av.VideoFrame]:
-    """A plain decoding from start to end. Each frame's `pts` is the number of its packet."""
-    for number, packet in enumerate(packets_of(stream)):
-        packet.pts = number
-        yield from stream.codec_context.decode(packet)
-    yield from stream.codec_context.decode(None)
+class _NeedsDecoding(Exception):
+    pass
 
 
-def _build(source: Source, name: Name, version: Hashable) -> Index:
-    with opened(source, name) as stream:
-        table = np.fromiter(map(_described, packets_of(stream)), _PACKET)
-    with opened(source, name) as stream:
-        frames, tick = all_frames(stream), float(stream.time_base or 0)
-        if (first := next(frames, None)) is None:
-            raise failure(name, "it has no frames")
-        shown = np.flatnonzero(~table["is_hidden"])
-        shown = shown[table["time"][shown].argsort()]
-        if not (_are_times_true(stream, table) and len(shown) and shown[0] == first.pts):
-            shown = np.array([first.pts or 0, *(frame.pts or 0 for frame in frames)])
-        orientation = _orientation_of(first)
-        size = (first.width, first.height) if orientation.transposes else (first.height, first.width)
-    own, is_traceable = table[shown], len(np.unique(shown)) == len(shown)
-    starts = np.flatnonzero(own["is_key"] & (own["place"] >= 0) & is_traceable)
-    keys = np.array(list(zip(starts, own["time"][starts], own["place"][starts], strict=True)), _KEY)
-    times = np.sort(own["time"])
-    return Index(version, shown.astype(np.int32), (times - times[0]) * tick, keys, size, orientation)
+def _probed_depth(source: Source, name: Name) -> int:
+    with opened(source, name, probes=True) as stream:
+        return stream.codec_context.reorder_depth
 
 
-def _described(packet: av.Packet) -> tuple[int, int, bool, bool, bool]:
-    time = packet.pts if packet.pts is not None else packet.dts or 0
-    place = -1 if packet.pos is None else packet.pos
-    return time, place, packet.is_keyframe, packet.is_discard, packet.pts is not None
+def _from_decoding(source: Source, name: Name, version: Hashable) -> Index:
+    with opened(source, name, probes=True) as stream:
+        rows, converter = [], VideoReformatter()
+
+        def recorded() -> Iterator[av.Packet]:
+            for packet in packets_of(stream):
+                rows.append(row_of(packet))
+                yield packet
+
+        plain = decoded(stream, numbered(recorded()))
+        if (first := next(plain, None)) is None:
+            raise failure(name, "it has no frames that can be decoded")
+        orientation = orientation_of(first)
+        described = (
+            (len(rows) - 1 if x.pts is None else x.pts, x.height, x.width, checksum_of(x, converter))
+            for x in itertools.chain([first], plain)
+        )
+        frames = np.fromiter(described, _FRAME)
+        return _assemble(version, stream, np.array(rows, PACKET), frames, orientation)
 
 
-def _are_times_true(stream: VideoStream, table: np.ndarray) -> bool:
-    """Whether the packets' times tell the frames and their order. If not, only decoding all of them does."""
-    codec, times = stream.codec_context, table["time"]
-    # A stream that has lost its times on the way into this container has them in the order of its packets.
-    is_in_file_order = bool((np.diff(times) > 0).all())
-    return (
-        container_of(stream).format.name.startswith(_TIMED_FORMATS)
-        and codec.codec.canonical_name in _PLAIN_CODECS
-        and bool(table["is_timed"].all() and table["is_key"][0])
-        and len(np.unique(times)) == len(times)
-        and not (codec.has_b_frames and is_in_file_order)
-    )
-
-
-def _orientation_of(frame: av.VideoFrame) -> Orientation:
-    """The display matrix sends the point (x, y) to (ax + cy, bx + dy)."""
-    matrix = frame.side_data.get("DISPLAYMATRIX")
-    if matrix is None:
-        return Orientation()
-    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
-    transposes = abs(b) > abs(a)
-    down, right = (b, c) if transposes else (d, a)
-    return Orientation(transposes, -1 if down < 0 else 1, -1 if right < 0 else 1)
+def _assemble(
+    version: Hashable, stream: VideoStream, table: np.ndarray, frames: np.ndarray, orientation: Orientation
+) -> Index:
+    shown = frames["packet"].clip(0, len(table) - 1)
+    own = table[shown]
+    is_start = own["is_key"] & (own["position"] >= 0)
+    is_start[0] = True
+    keys = np.zeros(is_start.sum(), _KEY)
+    keys["frame"], keys["packet"][1:] = np.flatnonzero(is_start), shown[is_start][1:]
+    for field in ("time", "position", "size"):
+        keys[field] = table[field][keys["packet"]]
+    sides = [frames["height"], frames["width"]][:: -1 if orientation.transposes else 1]
+    sizes = np.column_stack([np.arange(len(frames)), *sides])
+    sizes = sizes[np.diff(sizes[:, 1:], axis=0, prepend=0).any(axis=1)]
+    times, depth = times_of(stream, table, shown), stream.codec_context.reorder_depth
+    return Index(version, shown, times, frames["checksum"].copy(), keys, sizes, orientation, depth)

@@ -1,0 +1,32 @@
+"""When each frame is shown."""
+
+import av
+import numpy as np
+from av.video.stream import VideoStream
+
+from .container import container_of
+
+_LONGEST_STEP = 10  # seconds. The ffmpeg command takes a longer one for a jump of the clock, too.
+_DEFAULT_RATE = 25  # FFmpeg's, for a stream that names none
+
+
+def times_of(stream: VideoStream, table: np.ndarray, shown: np.ndarray) -> np.ndarray:
+    """Seconds from the first frame, for the frames whose packets are the rows `shown` of `table`.
+
+    Where the clock jumps, as between joined files, a frame lasts as long as the stream's rate says.
+    So does every frame if times are missing or run together, since the others are then misplaced too.
+    """
+    tick = float(stream.time_base or 0)
+    # Some files give times in the order of decoding. So they are sorted among the frames that were reordered.
+    earliest_packet = np.minimum.accumulate(shown[::-1])[::-1]
+    times = table["time"][shown]
+    steps = np.diff(times[np.lexsort((times, earliest_packet))]) * tick
+    is_true = steps >= 0
+    can_jump = bool(container_of(stream).format.flags & av.format.Flags.ts_discont.value)
+    if can_jump:
+        is_true &= steps <= _LONGEST_STEP
+    if np.isnan(times).any() or not (steps.all() if can_jump else steps.any()):
+        is_true[:] = False
+    durations = table["duration"][shown[:-1]] * tick
+    durations[durations <= 0] = 1 / (stream.average_rate or stream.guessed_rate or _DEFAULT_RATE)
+    return np.concatenate([[0], np.where(is_true, steps, durations).cumsum()])
