@@ -1,140 +1,101 @@
 """Tells from the packets' headers, without decoding, whether a stream is regular.
 
-In a regular stream each packet is one frame, and each key frame gives the decoder the same settings.
+In a regular stream each packet is one frame, none is lost, their times give the order in which they are
+shown, and each key frame gives the decoder the same settings.
 """
 
-import math
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import av
+import numpy as np
 from av.bitstream import BitStreamFilterContext
 from av.video.stream import VideoStream
 
-_X264_VERSION = re.compile(rb"x264 - core (\d+)")
-# These filters parse each frame's header, and fail on one that is damaged.
-_PARSERS = {
-    "h264": "filter_units=discard=all",
-    "hevc": "filter_units=discard=all",
-    "vp9": "vp9_metadata",
-    "av1": "av1_frame_split",
-}
+from .nal import H264Reader, Header, HevcReader, Irregular
 
-
-class _Irregular(Exception):
-    pass
+Reader = Callable[[memoryview], Header]
 
 
 class HeaderCheck:
-    """Takes a stream's packets in turn."""
+    """Takes a stream's packets in turn, and raises `Irregular` as soon as it can tell."""
 
     def __init__(self, stream: VideoStream) -> None:
-        self._codec = stream.codec_context.codec.canonical_name
-        self._extradata = stream.codec_context.extradata or b""
-        self._first_settings: bytes | None = None
-        self._latest_time, self._is_shown_last = -math.inf, True
-        readers: dict[str, Callable[[memoryview], bytes]] = {
-            "h264": self._h264_settings,
-            "hevc": self._hevc_settings,
-            "vp9": _vp9_settings,
-            "av1": _av1_settings,
-            "mjpeg": _jpeg_settings,
-            "prores": _prores_settings,
-        }
-        self._settings_in = readers.get(self._codec)
+        codec = stream.codec_context
         try:
-            parser = _PARSERS.get(self._codec, "null")
-            self._parser = BitStreamFilterContext(parser, stream)
-        except av.FFmpegError:
-            self._settings_in = None
+            reader_for, validator = _CODECS[codec.codec.canonical_name]
+            self._read = reader_for(codec.extradata or b"")
+        except LookupError:
+            raise Irregular from None
+        self._validator = BitStreamFilterContext(validator, stream)
+        self._headers: list[Header] = []
 
-    def passes(self, packet: av.Packet) -> bool:
-        """Whether the stream is still regular with this packet, which is used up."""
-        if self._settings_in is None or packet.pts is None:
-            return False
+    def add(self, packet: av.Packet) -> None:
+        """The packet is used up."""
         if packet.is_corrupt or packet.has_sidedata("new_extradata"):
-            return False
-        self._is_shown_last = packet.pts > self._latest_time
-        self._latest_time, is_key = max(self._latest_time, packet.pts), packet.is_keyframe
+            raise Irregular
         try:
-            settings = self._settings_in(memoryview(packet))
-            self._parser.filter(packet)
-        except (_Irregular, IndexError, av.FFmpegError):
-            return False
-        if self._first_settings is None:
-            self._first_settings = settings
-        return settings == self._first_settings or not (settings or is_key)
+            header = self._read(memoryview(packet))
+        except IndexError:
+            raise Irregular from None
+        self._headers.append(header)
+        if (header.settings or packet.is_keyframe) and header.settings != self._headers[0].settings:
+            raise Irregular
+        self._validator.filter(packet)
 
-    def _h264_settings(self, data: memoryview) -> bytes:
-        """The parameter sets that are not in the file's header."""
-        settings, first_slices = b"", 0
-        for unit in _nal_units(data, (self._extradata[4] & 3) + 1):
-            kind = unit[0] & 31
-            if kind in (1, 5) and unit[1] & 128:
-                first_slices += 1
-                is_b_frame = unit[1] >> 4 == 0b1010 or unit[1] >> 2 == 0b100111
-                if is_b_frame and self._is_shown_last:  # its time is that of decoding, not of showing
-                    raise _Irregular
-            elif kind in (7, 8) and bytes(unit) not in self._extradata:
-                settings += unit
-            elif kind == 6 and self._extradata[1] == 244:
-                # In 4:4:4, the decoder makes up for a fault of x264 before version 151.
-                settings += b"".join(each for each in _X264_VERSION.findall(unit) if int(each) < 151)
-        if not first_slices:
-            raise _Irregular
-        return settings
-
-    def _hevc_settings(self, data: memoryview) -> bytes:
-        """The parameter sets that are not in the file's header."""
-        settings, first_slices = b"", 0
-        for unit in _nal_units(data, (self._extradata[21] & 3) + 1):
-            kind = unit[0] >> 1
-            if kind in (16, 17, 18, 36, 37):  # these mark a splice, at which the decoder drops frames
-                raise _Irregular
-            if kind < 22:
-                first_slices += unit[2] >> 7
-            elif kind in (32, 33, 34) and bytes(unit) not in self._extradata:
-                settings += unit
-        if not first_slices:
-            raise _Irregular
-        return settings
+    def confirm_order(self, order: np.ndarray, depth: int) -> None:
+        """With the packets in this order, the picture order counts must rise by even steps."""
+        if self._headers[0].count is None:  # the codec does not reorder its packets
+            if depth:
+                raise Irregular
+            return
+        _, counts, idr_flags = zip(*self._headers, strict=True)
+        restarts = np.diff(np.cumsum(idr_flags)[order])
+        steps = (np.diff(np.array(counts)[order]) % 1)[restarts == 0]
+        # A file that was cut without encoding lacks some B-frames among its last frames.
+        uneven = np.unique(steps[: max(len(steps) - depth, 0)]).size > 1
+        if uneven or (restarts < 0).any() or not ((steps > 0) & (steps <= 0.5)).all():
+            raise Irregular
 
 
-def _nal_units(data: memoryview, length_bytes: int) -> Iterator[memoryview]:
-    while data:
-        end = length_bytes + int.from_bytes(data[:length_bytes], "big")
-        if end > len(data):
-            raise _Irregular
-        yield data[length_bytes:end]
-        data = data[end:]
-
-
-def _vp9_settings(data: memoryview) -> bytes:
+def _read_vp9(data: memoryview) -> Header:
     """A key frame starts with its colour space and size."""
     flags = data[0] << (data[0] >> 4 == 0b1011)  # profile 3 has one more bit before them
     is_repeat, is_inter, is_shown, is_superframe = flags & 8, flags & 4, flags & 2, data[-1] >> 5 == 0b110
     if not (is_repeat or is_shown or is_superframe):
-        raise _Irregular
-    return b"" if is_repeat or is_inter else bytes(data[1:9])
+        raise Irregular
+    return Header(b"" if is_repeat or is_inter else bytes(data[1:9]))
 
 
-def _av1_settings(data: memoryview) -> bytes:
-    """The sequence header, which may follow a temporal delimiter."""
+def _read_av1(data: memoryview) -> Header:
+    """The settings are the sequence header, which may follow a temporal delimiter."""
     data = data[2:] if data[0] >> 3 == 2 else data
-    return bytes(data[: 2 + data[1]]) if data[0] >> 3 == 1 else b""
+    if data[0] >> 3 not in (1, 3, 5, 6):  # a sequence header, a frame header, metadata or a frame
+        raise Irregular
+    return Header(bytes(data[: 2 + data[1]]) if data[0] >> 3 == 1 else b"")
 
 
-def _jpeg_settings(data: memoryview) -> bytes:
-    """The frame's header, and which tables it has. The decoder keeps a table that a later frame leaves out."""
+def _read_jpeg(data: memoryview) -> Header:
+    """The settings are the size, and which tables there are. The decoder keeps a table that is left out."""
     segments, start = {}, 2
     while data[start] == 0xFF and (marker := data[start + 1]) != 0xDA:
         end = start + 2 + int.from_bytes(data[start + 2 : start + 4], "big")
         segments[marker], start = data[start:end], end
     if data[:2] != b"\xff\xd8" or data[start] != 0xFF or 0xC0 not in segments:
-        raise _Irregular
-    return bytes(segments[0xC0]) + bytes([0xC4 in segments, 0xDB in segments])
+        raise Irregular
+    return Header(bytes(segments[0xC0]) + bytes([0xC4 in segments, 0xDB in segments]))
 
 
-def _prores_settings(data: memoryview) -> bytes:
-    """The frame's signature, the length and version of its header, and its size."""
-    return bytes(data[4:12]) + bytes(data[16:20])
+def _read_prores(data: memoryview) -> Header:
+    """The settings are the signature, the length and version of the frame's header, and the size."""
+    return Header(bytes(data[4:12]) + bytes(data[16:20]))
+
+
+# For each codec: its reader, given the file's header; and a filter of FFmpeg's that fails on a damaged header.
+_CODECS: dict[str, tuple[Callable[[bytes], Reader], str]] = {
+    "h264": (H264Reader, "filter_units=discard=all"),
+    "hevc": (HevcReader, "filter_units=discard=all"),
+    "vp9": (lambda _: _read_vp9, "vp9_metadata"),
+    "av1": (lambda _: _read_av1, "av1_frame_split"),
+    "mjpeg": (lambda _: _read_jpeg, "null"),
+    "prores": (lambda _: _read_prores, "null"),
+}

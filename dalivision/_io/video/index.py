@@ -1,5 +1,7 @@
 """Which frames a video has, and which packets hold them. A header's count of frames is never believed."""
 
+import collections
+import contextlib
 import itertools
 import os
 import threading
@@ -16,6 +18,7 @@ from av.video.stream import VideoStream
 from ..encoded import Name, failure, is_too_large, too_large
 from .container import Source, is_mp4_or_matroska, opened
 from .headers import HeaderCheck
+from .nal import Irregular
 from .packets import PACKET, decoded, numbered, packets_of, row_of
 from .pixels import Orientation, checksum_of, orientation_of
 from .times import times_of
@@ -74,52 +77,38 @@ def index_of(source: Source, name: Name) -> Index:
 
 
 def _from_headers(source: Source, name: Name, version: Hashable) -> Index | None:
-    """The index of a regular stream whose times give the order of its frames. Any other gets None."""
-    with opened(source, name, probes=False) as stream:
+    """The index of a regular stream, of which only the first frame is decoded. Any other gets None."""
+    with opened(source, name, probes=False) as stream, contextlib.suppress(Irregular, av.FFmpegError):
         if not is_mp4_or_matroska(stream):
             return None
-        check, rows, codec = HeaderCheck(stream), [], stream.codec_context
+        check, rows = HeaderCheck(stream), []
 
         def checked() -> Iterator[av.Packet]:
-            for number, packet in enumerate(packets_of(stream)):
+            for packet in packets_of(stream):
                 rows.append(row_of(packet))
-                time, packet.pts = packet.pts, number
                 yield packet
-                packet.pts = time
-                if not check.passes(packet):
-                    raise _NeedsDecoding
+                check.add(packet)
 
-        try:
-            packets = checked()
-            # Two frames show whether a packet is a whole frame, or only one of its fields.
-            opening = list(itertools.islice(decoded(stream, packets, strict=True), 2))
-            for _ in packets:
-                pass
-        except (_NeedsDecoding, av.FFmpegError):
+        packets = checked()
+        if (first := next(decoded(stream, packets, strict=True), None)) is None:
             return None
+        collections.deque(packets, 0)
         table = np.array(rows, PACKET)
         order = table["time"].argsort()
         shown = order[~table["is_hidden"][order]]
-        depth = int((order - np.arange(len(order))).max(initial=0))
-        if not (
-            opening
-            and [frame.pts for frame in opening] == shown[:2].tolist()
-            and table["is_key"][0]
-            and len(np.unique(table["time"])) == len(np.unique(table["position"])) == len(table)
-            # A stream that has lost its times on the way into this container has them in the file's order.
-            and (depth or not codec.has_b_frames)
-            # A plain decoding drops frames that are reordered further than it expects.
-            and (depth <= codec.reorder_depth or depth <= _probed_depth(source, name))
-        ):
+        are_distinct = (np.diff(table["time"][order]) > 0).all() and np.diff(np.sort(table["position"])).all()
+        if not (are_distinct and table["is_key"][0] and table["time"][shown[:1]].tolist() == [first.pts]):
+            return None
+        depth, expected_depth = int((order - np.arange(len(order))).max()), stream.codec_context.reorder_depth
+        check.confirm_order(order, depth)
+        # A plain decoding drops frames that are reordered further than it expects.
+        if depth > expected_depth and depth > _probed_depth(source, name):
             return None
         frames = np.zeros(len(shown), _FRAME)
-        frames["packet"], frames["height"], frames["width"] = shown, opening[0].height, opening[0].width
-        index = _assemble(version, stream, table, frames, orientation_of(opening[0]))
-        return index._replace(checksums=None, reorder_depth=max(depth, codec.reorder_depth))
-
-
-class _NeedsDecoding(Exception):
-    pass
+        frames["packet"], frames["height"], frames["width"] = shown, first.height, first.width
+        index = _assemble(version, stream, table, frames, orientation_of(first))
+        return index._replace(checksums=None, reorder_depth=max(depth, expected_depth))
+    return None
 
 
 def _probed_depth(source: Source, name: Name) -> int:

@@ -15,18 +15,19 @@ def times_of(stream: VideoStream, table: np.ndarray, shown: np.ndarray) -> np.nd
 
     Where the clock jumps, as between joined files, a frame lasts as long as the stream's rate says.
     So does every frame if times are missing or run together, since the others are then misplaced too.
+    MPEG-PS puts times on blocks of bytes and not on frames, so there any jump is a sign of that.
     """
-    tick = float(stream.time_base or 0)
+    tick = float(stream.time_base or 1)
     # Some files give times in the order of decoding. So they are sorted among the frames that were reordered.
     earliest_packet = np.minimum.accumulate(shown[::-1])[::-1]
     times = table["time"][shown]
-    steps = np.diff(times[np.lexsort((times, earliest_packet))]) * tick
-    is_true = steps >= 0
-    can_jump = bool(container_of(stream).format.flags & av.format.Flags.ts_discont.value)
-    if can_jump:
-        is_true &= steps <= _LONGEST_STEP
-    if np.isnan(times).any() or not (steps.all() if can_jump else steps.any()):
+    steps = np.diff(times[np.lexsort((times, earliest_packet))])
+    layout = container_of(stream).format
+    can_jump = bool(layout.flags & av.format.Flags.ts_discont.value)
+    is_true = (steps >= 0) & (steps * tick <= (_LONGEST_STEP if can_jump else np.inf))
+    run_together = not (steps.all() if can_jump else steps.any())
+    if np.isnan(times).any() or run_together or (layout.name == "mpeg" and not is_true.all()):
         is_true[:] = False
-    durations = table["duration"][shown[:-1]] * tick
-    durations[durations <= 0] = 1 / (stream.average_rate or stream.guessed_rate or _DEFAULT_RATE)
-    return np.concatenate([[0], np.where(is_true, steps, durations).cumsum()])
+    durations = table["duration"][shown[:-1]]
+    durations[durations <= 0] = 1 / tick / (stream.average_rate or stream.guessed_rate or _DEFAULT_RATE)
+    return np.concatenate([[0], np.where(is_true, steps, durations).cumsum()]) * tick
