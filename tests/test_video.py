@@ -23,7 +23,18 @@ from dalivision._io.video import clips, decode, index
 from . import scenarios
 from .oracle import EACH_LOWERING, LOWERINGS, assert_batch_ends_as_the_loop, assert_parity, attempt, seed_all
 from .test_decode import JPEG
-from .videos import REAL, add_silence, clip_from, counting, forbid_decoding_from_the_start, numbered, numbers_shown, plainly_decoded, remuxed, write
+from .videos import (
+    REAL,
+    add_silence,
+    clip_from,
+    counting,
+    forbid_decoding_from_the_start,
+    numbered,
+    numbers_shown,
+    plainly_decoded,
+    remuxed,
+    write,
+)
 
 
 def with_count(avi, count):

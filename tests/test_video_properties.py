@@ -2,13 +2,18 @@
 
 import random
 
+import av
+import pytest
+
 from .videos import (
     assert_every_start_is_exact,
+    clip_from,
     damaged,
     flat,
     joined,
     numbered,
     packets_in,
+    plain_frames,
     without_parameter_sets,
     without_vui,
     write,
@@ -35,9 +40,13 @@ def settings_of(codec, rng):
     group, b_frames, quantizer = rng.choice([1, 5, 8, 12, 250]), rng.choice([0, 1, 3]), rng.randint(10, 40)
     common = f"keyint={group}:bframes={b_frames}:b-adapt={rng.randint(0, 1)}:open-gop={rng.randint(0, 1)}"
     if codec == "h264":
-        extra = rng.choice(["ref=1", "ref=4", "b-pyramid=none", "intra-refresh=1", "slices=2", "interlaced=1"])
+        extra = rng.choice(
+            ["ref=1", "ref=4", "b-pyramid=none", "intra-refresh=1", "slices=2", "interlaced=1"]
+        )
         return {
-            "options": {"x264-params": f"{common}:qp={quantizer}:cabac={rng.randint(0, 1)}:threads=1:{extra}"},
+            "options": {
+                "x264-params": f"{common}:qp={quantizer}:cabac={rng.randint(0, 1)}:threads=1:{extra}"
+            },
             "pix_fmt": rng.choice(["yuv420p", "yuv420p", "yuvj420p", "yuv444p"]),
         }
     if codec == "hevc":
@@ -59,12 +68,16 @@ def generated(seed):
     rng = random.Random(seed)
     codec = rng.choice([*CONTAINERS, *["h264"] * 6, "hevc"])
     container, content = rng.choice(CONTAINERS[codec]), rng.choice([flat, numbered])
-    histories = ["plain", "remuxed", "joined", "joined", "late start", "overwritten"]
+    histories = ["plain", "remuxed", "joined", "joined", "overwritten"]
+    if codec != "av1" or container == "ivf":  # the others take their header from the first packet
+        histories += ["late start"]
     if container in STREAMS:
         histories += ["end to end", "end to end", "cut"]
     # In these, only decoding would show such damage, and the frames after it are counted by their packets.
+    noises = [bytes, lambda count: b"\xff" * count]
     if codec not in ("vp9", "av1", "mjpeg", "prores") or container in ("avi", "ivf"):
         histories += ["a few bytes", "packets lost"]
+        noises += [rng.randbytes]
     history = rng.choice(histories)
     # In MPEG-TS, headers are among the packets, where a join keeps them.
     carrier = "mpegts" if "mpegts" in CONTAINERS[codec] else CONTAINERS[codec][0]
@@ -87,7 +100,7 @@ def generated(seed):
         data = joined([part(0, carrier)] * 2, container, lambda number, x: None if number in lost else x)
     else:
         data = joined([part(0, carrier)], container) if history == "remuxed" else part(0, container)
-    noise, share = rng.choice([bytes, lambda count: b"\xff" * count, rng.randbytes]), rng.random()
+    noise, share = rng.choice(noises), rng.random()
 
     def with_noise(packet):
         start = 0 if history == "overwritten" else int(share * len(packet))
@@ -108,4 +121,12 @@ def pytest_generate_tests(metafunc):
 def test_every_start_gives_the_frames_of_a_plain_decoding(seed):
     data, description = generated(seed)
     print(*description)
-    assert_every_start_is_exact(data)
+    try:
+        is_video = bool(plain_frames(data, 1))
+    except av.FFmpegError:
+        is_video = False
+    if is_video:
+        assert_every_start_is_exact(data)
+    else:
+        with pytest.raises(OSError, match="cannot decode"):
+            clip_from(data, 0, 1)

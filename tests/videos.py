@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import io
 import itertools
+import math
 from fractions import Fraction
 from pathlib import Path
 
@@ -173,7 +174,7 @@ def without_vui(stream):
     return joined([stream], "mpegts", change)
 
 
-def plain_frames(data):
+def plain_frames(data, count=math.inf):
     """The oracle: every frame from start to end, as (C, H, W). It passes over bad packets, as ffmpeg does."""
     frames = []
     with av.open(io.BytesIO(data)) as container:
@@ -181,6 +182,8 @@ def plain_frames(data):
         for packet in container.demux(video=0):
             with contextlib.suppress(av.FFmpegError):
                 frames += [VideoReformatter().reformat(x, format="rgb24", threads=1) for x in packet.decode()]
+            if len(frames) >= count:
+                break
     return [torch.from_numpy(frame.to_ndarray().copy()).permute(2, 0, 1) for frame in frames]
 
 

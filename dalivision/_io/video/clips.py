@@ -124,7 +124,7 @@ def _packets_from(stream: VideoStream, index: Index, key: int) -> Iterator[av.Pa
         container.seek(int(target), stream=stream, unsupported_byte_offset=by_byte)
         packets = packets_of(stream)
         for packet in packets:
-            if (packet.pos, packet.size) == (position, size):
+            if packet.pos in (position, None) and packet.size == size and packet.is_keyframe:
                 return itertools.chain([packet], packets)
             if (packet.pos or 0) > position:
                 break
@@ -164,7 +164,9 @@ def _proven_by_order(
     for frame in frames:
         if (number := numbers.get(frame.pts)) is None:  # it is shown before the key frame
             continue
-        is_next = number > previous if previous is not None else number == start and (frame.key_frame or not key)
+        is_next = (
+            number > previous if previous is not None else number == start and (frame.key_frame or not key)
+        )
         if not is_next or frame.is_corrupt:
             raise _NoProof
         previous = number

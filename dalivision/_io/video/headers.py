@@ -61,7 +61,8 @@ def _read_vp9(data: memoryview) -> Header:
     """A key frame starts with its colour space and size."""
     flags = data[0] << (data[0] >> 4 == 0b1011)  # profile 3 has one more bit before them
     is_repeat, is_inter, is_shown, is_superframe = flags & 8, flags & 4, flags & 2, data[-1] >> 5 == 0b110
-    if not (is_repeat or is_shown or is_superframe):
+    is_one_frame = is_superframe or (len(data) <= 2 if is_repeat else is_shown)
+    if data[0] >> 6 != 0b10 or not is_one_frame:
         raise Irregular
     return Header(b"" if is_repeat or is_inter else bytes(data[1:9]))
 

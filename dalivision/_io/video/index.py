@@ -141,8 +141,10 @@ def _assemble(
     version: Hashable, stream: VideoStream, table: np.ndarray, frames: np.ndarray, orientation: Orientation
 ) -> Index:
     shown = frames["packet"].clip(0, len(table) - 1)
-    own = table[shown]
-    is_start = own["is_key"] & (own["position"] >= 0)
+    # A packet that starts within another's block of bytes has no position, and is reached from that one's.
+    is_placed = table["position"] >= 0
+    table["position"] = table["position"][np.maximum.accumulate(np.arange(len(table)) * is_placed)]
+    is_start = (table["is_key"] & (table["position"] >= 0))[shown]
     is_start[0] = True
     keys = np.zeros(is_start.sum(), _KEY)
     keys["frame"], keys["packet"][1:] = np.flatnonzero(is_start), shown[is_start][1:]

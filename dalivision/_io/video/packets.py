@@ -11,7 +11,14 @@ from .container import container_of
 
 # A time is NaN where the packet has none, and a position -1.
 PACKET = np.dtype(
-    [("time", "f8"), ("duration", "f8"), ("position", "i8"), ("size", "i4"), ("is_key", "?"), ("is_hidden", "?")]
+    [
+        ("time", "f8"),
+        ("duration", "f8"),
+        ("position", "i8"),
+        ("size", "i4"),
+        ("is_key", "?"),
+        ("is_hidden", "?"),
+    ]
 )
 
 
@@ -42,7 +49,9 @@ def numbered(packets: Iterable[av.Packet], first: int = 0) -> Iterator[av.Packet
         yield packet
 
 
-def decoded(stream: VideoStream, packets: Iterable[av.Packet], strict: bool = False) -> Iterator[av.VideoFrame]:
+def decoded(
+    stream: VideoStream, packets: Iterable[av.Packet], strict: bool = False
+) -> Iterator[av.VideoFrame]:
     """The frames as they are shown. A packet that the decoder refuses is passed over, unless `strict`."""
 
     def frames_of(packet: av.Packet | None) -> list[av.VideoFrame]:
