@@ -69,7 +69,7 @@ def generated(seed):
     codec = rng.choice([*CONTAINERS, *["h264"] * 6, "hevc"])
     container, content = rng.choice(CONTAINERS[codec]), rng.choice([flat, numbered])
     histories = ["plain", "remuxed", "joined", "joined", "overwritten"]
-    if codec != "av1" or container == "ivf":  # the others take their header from the first packet
+    if codec != "av1":  # its muxers need the first packet
         histories += ["late start"]
     if container in STREAMS:
         histories += ["end to end", "end to end", "cut"]

@@ -99,7 +99,8 @@ def test_a_clock_that_jumps_ahead_and_a_pause():
 @pytest.mark.parametrize(("content", "rate"), [(flat, 25), (numbered, 25), (numbered, 50)])
 def test_missing_times(container, content, rate):
     data = write(map(content, range(40)), container=container, rate=rate)
-    assert torch.equal(DecodeVideo(40, fps=rate)(data), whole := plainly_decoded(data))
+    whole = plainly_decoded(data)
+    assert torch.equal(DecodeVideo(40, fps=rate)(data), whole)
     assert torch.equal(clip_from(data, 7, 12, fps=rate / 2), whole[7:31:2])
 
 
@@ -148,7 +149,8 @@ def test_damage_that_only_decoding_shows_counts_frames_by_their_packets():
 )
 def test_a_cut_file_that_does_not_state_its_length_is_a_shorter_video(options):
     data = part(range(40), **options)
-    assert 5 < len(plain_frames(half := data[: len(data) // 2])) < 30
+    half = data[: len(data) // 2]
+    assert 5 < len(plain_frames(half)) < 30
     assert_every_start_is_exact(half, [(1, 1)])
 
 

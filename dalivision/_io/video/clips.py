@@ -43,7 +43,8 @@ def read_clip(source: Source, name: Name, index: Index, chosen: Sequence[int]) -
     for row, number in enumerate(chosen):
         rows[number].append(row)
     for number, pixels in read_frames(source, name, index, chosen):
-        clip[rows[number]] = pixels
+        for row in rows[number]:
+            clip[row] = pixels
     return torch.from_numpy(clip).permute(0, 3, 1, 2)
 
 
@@ -113,7 +114,7 @@ def _runs(index: Index, wanted: list[int]) -> list[tuple[int, list[int]]]:
 
 
 def _packets_from(stream: VideoStream, index: Index, key: int) -> Iterator[av.Packet]:
-    """A seek may land on an earlier key frame, or on the next, so the packet is known by position and size."""
+    """A seek may land on an earlier key frame, or on the next, so position and size tell the packet."""
     if key == 0:  # which only the first run can have, so nothing has been read yet
         return packets_of(stream)
     container = container_of(stream)

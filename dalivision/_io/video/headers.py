@@ -31,7 +31,7 @@ class HeaderCheck:
 
     def add(self, packet: av.Packet) -> None:
         """The packet is used up."""
-        if packet.is_corrupt or packet.has_sidedata("new_extradata"):
+        if packet.is_corrupt or (packet.is_keyframe and packet.has_sidedata("new_extradata")):
             raise Irregular
         try:
             header = self._read(memoryview(packet))
@@ -91,7 +91,7 @@ def _read_prores(data: memoryview) -> Header:
     return Header(bytes(data[4:12]) + bytes(data[16:20]))
 
 
-# For each codec: its reader, given the file's header; and a filter of FFmpeg's that fails on a damaged header.
+# For each codec: what makes its reader from the file's header, and a filter that fails on a damaged packet.
 _CODECS: dict[str, tuple[Callable[[bytes], Reader], str]] = {
     "h264": (H264Reader, "filter_units=discard=all"),
     "hevc": (HevcReader, "filter_units=discard=all"),

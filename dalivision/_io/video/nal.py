@@ -1,7 +1,6 @@
 """Reads the headers of H.264 and HEVC, as MP4 and Matroska store them. The names are the standards'."""
 
 import re
-from collections.abc import Iterator
 from typing import NamedTuple
 
 _X264_VERSION = re.compile(rb"x264 - core (\d+)")
@@ -35,9 +34,15 @@ class _Bits:
 
     def golomb(self, times: int = 1) -> int:
         """The last of so many Exp-Golomb numbers."""
+        rest, width = self._rest, self._width
         for _ in range(times):
-            value = self.take(2 * (self._width - self._rest.bit_length()) + 1) - 1
-        return value
+            width = 2 * rest.bit_length() - width - 1
+            if width < 0:
+                raise Irregular
+            value = rest >> width
+            rest ^= value << width
+        self._rest, self._width = rest, width
+        return value - 1
 
 
 def _first_unit(data: memoryview, length_bytes: int) -> memoryview:
@@ -47,10 +52,12 @@ def _first_unit(data: memoryview, length_bytes: int) -> memoryview:
     return data[length_bytes:end]
 
 
-def _units(data: memoryview, length_bytes: int) -> Iterator[memoryview]:
+def _units(data: memoryview, length_bytes: int) -> list[memoryview]:
+    units = []
     while data:
-        yield (unit := _first_unit(data, length_bytes))
+        units.append(unit := _first_unit(data, length_bytes))
         data = data[length_bytes + len(unit) :]
+    return units
 
 
 class H264Reader:

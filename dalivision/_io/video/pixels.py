@@ -71,7 +71,7 @@ def checksum_of(frame: av.VideoFrame, converter: VideoReformatter) -> int:
         sample_bytes = (layout.components[0].bits + 7) // 8
         for plane in frame.planes:
             rows = np.frombuffer(plane, np.uint8).reshape(plane.height, -1)
-            checksum.update(rows[:, : plane.width * sample_bytes].tobytes())
+            checksum.update(np.ascontiguousarray(rows[:, : plane.width * sample_bytes]).data)
     else:
         checksum.update(_rgb(frame, frame.height, frame.width, converter).tobytes())
     return checksum.intdigest()
