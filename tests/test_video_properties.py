@@ -14,6 +14,7 @@ from .videos import (
     numbered,
     packets_in,
     plain_frames,
+    undefined_frames,
     without_parameter_sets,
     without_vui,
     write,
@@ -126,7 +127,8 @@ def test_every_start_gives_the_frames_of_a_plain_decoding(seed):
     except av.FFmpegError:
         is_video = False
     if is_video:
-        assert_every_start_is_exact(data)
+        is_damaged = description[-1] not in ("plain", "remuxed", "joined", "end to end")
+        assert_every_start_is_exact(data, undefined=undefined_frames(data) if is_damaged else ())
     else:
         with pytest.raises(OSError, match="cannot decode"):
             clip_from(data, 0, 1)

@@ -174,17 +174,29 @@ def without_vui(stream):
     return joined([stream], "mpegts", change)
 
 
-def plain_frames(data, count=math.inf):
+def plain_frames(data, count=math.inf, reuses_memory=True):
     """The oracle: every frame from start to end, as (C, H, W). It passes over bad packets, as ffmpeg does."""
-    frames = []
+    frames, held = [], []
+
+    def converted(frame):
+        if not reuses_memory:
+            held.append(frame)
+        return VideoReformatter().reformat(frame, format="rgb24", threads=1)
+
     with av.open(io.BytesIO(data)) as container:
         container.streams.video[0].codec_context.thread_count = 1  # with threads, damage is not concealed
         for packet in container.demux(video=0):
             with contextlib.suppress(av.FFmpegError):
-                frames += [VideoReformatter().reformat(x, format="rgb24", threads=1) for x in packet.decode()]
+                frames += map(converted, packet.decode())
             if len(frames) >= count:
                 break
     return [torch.from_numpy(frame.to_ndarray().copy()).permute(2, 0, 1) for frame in frames]
+
+
+def undefined_frames(data):
+    """Where a decoder leaves a damaged picture unwritten, even two plain decodings differ."""
+    pairs = zip(plain_frames(data), plain_frames(data, reuses_memory=False), strict=True)
+    return {number for number, pair in enumerate(pairs) if not torch.equal(*pair)}
 
 
 def plainly_decoded(data):
@@ -196,7 +208,7 @@ def clip_from(data, start, frames, **options):
     return decode.with_clip(t, data, None, lambda bound: min(start, bound - 1), decode.as_result)
 
 
-def assert_every_start_is_exact(data, shapes=((1, 1), (3, 5))):
+def assert_every_start_is_exact(data, shapes=((1, 1), (3, 5)), undefined=()):
     """For clips of each (frames, stride). Across a change of size, only frames of the first size count."""
     whole = plain_frames(data)
     assert len(index.index_of(data, None).times) == len(whole)
@@ -204,8 +216,9 @@ def assert_every_start_is_exact(data, shapes=((1, 1), (3, 5))):
         for start in range(len(whole) - (frames - 1) * stride):
             clip = clip_from(data, start, frames, stride=stride)
             assert clip.shape[1:] == whole[start].shape
-            for frame, expected in zip(clip, whole[start::stride], strict=False):
-                assert frame.shape != expected.shape or torch.equal(frame, expected), (start, frames, stride)
+            for number, frame in zip(itertools.count(start, stride), clip):
+                if frame.shape == whole[number].shape and number not in undefined:
+                    assert torch.equal(frame, whole[number]), (number, start, frames, stride)
 
 
 def forbid_decoding_from_the_start(monkeypatch):
