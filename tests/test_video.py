@@ -163,14 +163,18 @@ def test_colour_range(color_range, levels):
 
 
 @pytest.mark.parametrize(
-    ("degrees", "mirrors", "shape", "corner"),
-    [(-90, False, (64, 48), (0, -1)), (90, False, (64, 48), (-1, 0)), (180, False, (48, 64), (-1, -1)),
-     (0, True, (48, 64), (0, -1))],
+    ("matrix", "shape", "corner"),
+    [([[0, 1], [-1, 0]], (64, 48), (0, -1)), ([[0, -1], [1, 0]], (64, 48), (-1, 0)),
+     ([[-1, 0], [0, -1]], (48, 64), (-1, -1)), ([[-1, 0], [0, 1]], (48, 64), (0, -1))],
+    ids=["clockwise", "anticlockwise", "upside down", "mirrored"],
 )  # fmt: skip
-def test_frames_are_turned_upright(degrees, mirrors, shape, corner):
+def test_frames_are_turned_upright(matrix, shape, corner):
     pixels = np.zeros((48, 64, 3), np.uint8)
     pixels[:16, :16] = 255
-    data = write([pixels] * 2, prepare=lambda stream: stream.set_display_rotation(degrees, hflip=mirrors))
+    data = write([pixels] * 2)
+    at = data.index(b"tkhd") + 44  # the track's display matrix, which PyAV 17.0 cannot set
+    rows = (np.pad(matrix, [(0, 0), (0, 1)]) << 16).astype(">i4").tobytes()
+    data = data[:at] + rows + data[at + len(rows) :]
     (frame,) = assert_parity([DecodeVideo(1)], data)[:, 0]
     assert frame.shape == shape
     assert [(y, x) for y in (0, -1) for x in (0, -1) if frame[y, x] > 127] == [corner]

@@ -25,6 +25,8 @@ _MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"moof", b"free", b"wide", b"skip")
 _MATROSKA = b"\x1a\x45\xdf\xa3"
 # An older PyAV refuses a file whose tags are not UTF-8. From 19 on, it takes them and has no such argument.
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if release_of(av.__version__) < (19,) else {}
+# PyAV 17.0 crashes if it has options for the codecs and finds a stream that the file's header did not list.
+_CRASHES_ON_LATE_STREAMS = release_of(av.__version__) < (17, 1)
 
 
 @contextlib.contextmanager
@@ -41,13 +43,17 @@ def opened(source: Source, name: Name, *, probes: bool) -> Iterator[VideoStream]
         file.seek(0)
         head = file.read(512)
         file.seek(0)
-        options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none", **_pixel_limit()}
-        if not probes:
-            options["skip_frame"] = "all"
-            if head.startswith(_MATROSKA) or head[4:8] in _MP4_BOXES:  # their headers list all streams
-                options["probesize"] = "32"
+        lists_streams = head.startswith(_MATROSKA) or head[4:8] in _MP4_BOXES
+        options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
+        if lists_streams and not probes:
+            options["probesize"] = "32"
+        for_codecs = _pixel_limit() | ({} if probes else {"skip_frame": "all"})
+        if _CRASHES_ON_LATE_STREAMS and not lists_streams:
+            for_codecs = {}
         try:
-            container = av.open(_Nameless(file), "r", options=options, **_ANY_TAGS)
+            container = av.open(
+                _Nameless(file), "r", options=for_codecs, container_options=options, **_ANY_TAGS
+            )
         except av.FFmpegError as error:
             raise failure(name, _why_refused(file, head, error)) from None
         with container:
