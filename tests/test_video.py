@@ -26,6 +26,7 @@ from .test_decode import JPEG
 from .videos import (
     REAL,
     add_silence,
+    assert_every_start_is_exact,
     clip_from,
     counting,
     forbid_decoding_from_the_start,
@@ -102,10 +103,7 @@ def test_frames_are_exact_from_every_start(name, monkeypatch):
     if name in SOUND:
         assert numbers_shown(whole) == list(range(40))
         forbid_decoding_from_the_start(monkeypatch)
-    for frames, stride in ((1, 1), (3, 5), (len(whole), 1)):
-        for start in range(len(whole) - (frames - 1) * stride):
-            clip = clip_from(data, start, frames, stride=stride)
-            assert torch.equal(clip, whole[start::stride][:frames]), (start, stride)
+    assert_every_start_is_exact(data)
     assert torch.equal(DecodeVideo(2, sampling="uniform")(data), whole[[0, -1]])
 
 

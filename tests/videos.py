@@ -215,7 +215,7 @@ def assert_every_start_is_exact(data, shapes=((1, 1), (3, 5)), undefined=()):
     for frames, stride in (*shapes, (len(whole), 1)):
         for start in range(len(whole) - (frames - 1) * stride):
             clip = clip_from(data, start, frames, stride=stride)
-            assert clip.shape[1:] == whole[start].shape
+            assert clip.shape == (frames, *whole[start].shape)
             for number, frame in zip(itertools.count(start, stride), clip):
                 if frame.shape == whole[number].shape and number not in undefined:
                     assert torch.equal(frame, whole[number]), (number, start, frames, stride)
