@@ -71,7 +71,7 @@ def _prepared(container: av.container.InputContainer, name: Name) -> VideoStream
     if is_too_large(stream.codec_context.height, stream.codec_context.width):
         raise too_large(name)
     if stream.codec_context.name in ("h264", "hevc"):  # FFmpeg would make up wrong times for showing these
-        container.flags &= ~av.container.Flags.gen_pts.value
+        container.flags &= ~cast(int, av.container.Flags.gen_pts.value)
     # The threads go to the clips of a batch. FFmpeg's own would not survive a fork, either.
     stream.codec_context.thread_count = 1
     stream.codec_context.options = _pixel_limit()

@@ -44,7 +44,7 @@ class HeaderCheck:
 
     def confirm_order(self, order: np.ndarray, depth: int) -> None:
         """With the packets in this order, the picture order counts must rise by even steps."""
-        if self._headers[0].count is None:  # the codec does not reorder its packets
+        if self._headers[0].order_count is None:  # the codec does not reorder its packets
             if depth:
                 raise Irregular
             return

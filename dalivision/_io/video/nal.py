@@ -11,7 +11,7 @@ class Header(NamedTuple):
     """What a packet says of its frame."""
 
     settings: bytes = b""  # what it gives the decoder for later frames too, beyond the file's own header
-    count: float | None = None  # the picture order count, as a share of the value at which it wraps around
+    order_count: float | None = None  # the picture order count, as a share of the value at which it wraps
     is_idr: bool = False  # whether the counts start again here
 
 

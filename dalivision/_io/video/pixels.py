@@ -1,6 +1,6 @@
 """From a decoded frame to its upright RGB pixels, and to its checksum."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import av
 import av.filter
@@ -36,7 +36,7 @@ def orientation_of(frame: av.VideoFrame) -> Orientation:
 
 def _without_unknown_side_data(frame: av.VideoFrame) -> av.VideoFrame:
     """Before 18.1, PyAV shows no side data at all if it has no name for one kind, such as EXIF."""
-    graph, newest = av.filter.Graph(), max(kind.value for kind in SideDataType)
+    graph, newest = av.filter.Graph(), max(cast(int, kind.value) for kind in SideDataType)
     size = f"video_size={frame.width}x{frame.height}"
     source = graph.add("buffer", f"{size}:pix_fmt={frame.format.name}:time_base=1")
     deletions = [graph.add("sidedata", f"mode=delete:type={newest + step}") for step in range(1, 9)]
@@ -70,7 +70,7 @@ def checksum_of(frame: av.VideoFrame, converter: VideoReformatter) -> int:
     if layout.is_planar:
         sample_bytes = (layout.components[0].bits + 7) // 8
         for plane in frame.planes:
-            rows = np.frombuffer(plane, np.uint8).reshape(plane.height, -1)
+            rows = np.frombuffer(cast(bytes, plane), np.uint8).reshape(plane.height, -1)
             checksum.update(np.ascontiguousarray(rows[:, : plane.width * sample_bytes]).data)
     else:
         checksum.update(_rgb(frame, frame.height, frame.width, converter).tobytes())

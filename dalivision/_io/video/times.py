@@ -1,5 +1,7 @@
 """When each frame is shown."""
 
+from typing import cast
+
 import av
 import numpy as np
 from av.video.stream import VideoStream
@@ -23,7 +25,7 @@ def times_of(stream: VideoStream, table: np.ndarray, shown: np.ndarray) -> np.nd
     times = table["time"][shown]
     steps = np.diff(times[np.lexsort((times, earliest_packet))])
     layout = container_of(stream).format
-    can_jump = bool(layout.flags & av.format.Flags.ts_discont.value)
+    can_jump = bool(layout.flags & cast(int, av.format.Flags.ts_discont.value))
     is_true = (steps >= 0) & (steps * tick <= (_LONGEST_STEP if can_jump else np.inf))
     run_together = not (steps.all() if can_jump else steps.any())
     if np.isnan(times).any() or run_together or (layout.name == "mpeg" and not is_true.all()):
