@@ -23,7 +23,19 @@ from dalivision._io.video import clips, decode, index
 from . import scenarios
 from .oracle import EACH_LOWERING, LOWERINGS, assert_batch_ends_as_the_loop, assert_parity, attempt, seed_all
 from .test_decode import JPEG
-from .videos import REAL, add_silence, counting, numbered, numbers_shown, plainly_decoded, remuxed, write
+from .videos import (
+    REAL,
+    add_silence,
+    assert_every_start_is_exact,
+    clip_from,
+    counting,
+    forbid_decoding_from_the_start,
+    numbered,
+    numbers_shown,
+    plainly_decoded,
+    remuxed,
+    write,
+)
 
 
 def with_count(avi, count):
@@ -84,22 +96,14 @@ ODD = {
 }
 
 
-def clip_from(data, start, frames, **options):
-    t = DecodeVideo(frames, **options)
-    return decode.with_clip(t, data, None, lambda bound: min(start, bound - 1), decode.as_result)
-
-
 @pytest.mark.parametrize("name", SOUND | ODD)
 def test_frames_are_exact_from_every_start(name, monkeypatch):
     data = (SOUND | ODD)[name]()
     whole = plainly_decoded(data)
     if name in SOUND:
         assert numbers_shown(whole) == list(range(40))
-        monkeypatch.setattr(clips, "all_frames", None)  # so seeking has to succeed
-    for frames, stride in ((1, 1), (3, 5), (len(whole), 1)):
-        for start in range(len(whole) - (frames - 1) * stride):
-            clip = clip_from(data, start, frames, stride=stride)
-            assert torch.equal(clip, whole[start::stride][:frames]), (start, stride)
+        forbid_decoding_from_the_start(monkeypatch)
+    assert_every_start_is_exact(data)
     assert torch.equal(DecodeVideo(2, sampling="uniform")(data), whole[[0, -1]])
 
 
@@ -157,14 +161,18 @@ def test_colour_range(color_range, levels):
 
 
 @pytest.mark.parametrize(
-    ("degrees", "mirrors", "shape", "corner"),
-    [(-90, False, (64, 48), (0, -1)), (90, False, (64, 48), (-1, 0)), (180, False, (48, 64), (-1, -1)),
-     (0, True, (48, 64), (0, -1))],
+    ("matrix", "shape", "corner"),
+    [([[0, 1], [-1, 0]], (64, 48), (0, -1)), ([[0, -1], [1, 0]], (64, 48), (-1, 0)),
+     ([[-1, 0], [0, -1]], (48, 64), (-1, -1)), ([[-1, 0], [0, 1]], (48, 64), (0, -1))],
+    ids=["clockwise", "anticlockwise", "upside down", "mirrored"],
 )  # fmt: skip
-def test_frames_are_turned_upright(degrees, mirrors, shape, corner):
+def test_frames_are_turned_upright(matrix, shape, corner):
     pixels = np.zeros((48, 64, 3), np.uint8)
     pixels[:16, :16] = 255
-    data = write([pixels] * 2, prepare=lambda stream: stream.set_display_rotation(degrees, hflip=mirrors))
+    data = write([pixels] * 2)
+    at = data.index(b"tkhd") + 44  # the track's display matrix, which PyAV 17.0 cannot set
+    rows = (np.pad(matrix, [(0, 0), (0, 1)]) << 16).astype(">i4").tobytes()
+    data = data[:at] + rows + data[at + len(rows) :]
     (frame,) = assert_parity([DecodeVideo(1)], data)[:, 0]
     assert frame.shape == shape
     assert [(y, x) for y in (0, -1) for x in (0, -1) if frame[y, x] > 127] == [corner]

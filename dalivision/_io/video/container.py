@@ -1,6 +1,7 @@
 """Opens a video file with PyAV, which is let read nothing else."""
 
 import contextlib
+import errno
 import io
 import os
 from collections.abc import Iterator
@@ -15,27 +16,46 @@ from ..encoded import Name, failure, is_too_large, too_large
 
 Source = str | bytes  # a file's path, or its contents
 # Playlists and lists of images are formats too, and would name other files.
-_FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,ivf"
+_FORMATS = (
+    "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,ivf,mxf,nut,rm,dv,swf,wtv,gif,apng,yuv4mpegpipe,"
+    "h261,h263,h264,hevc,vvc,m4v,mpegvideo,vc1,obu,av1,dirac,dnxhd,mjpeg,mpjpeg"
+)
+_PLAYLISTS = (b"#EXTM3U", b"ffconcat", b"<MPD")
 _MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"moof", b"free", b"wide", b"skip")
 _MATROSKA = b"\x1a\x45\xdf\xa3"
 # An older PyAV refuses a file whose tags are not UTF-8. From 19 on, it takes them and has no such argument.
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if release_of(av.__version__) < (19,) else {}
+# PyAV 17.0 crashes if it has options for the codecs and finds a stream that the file's header did not list.
+_CRASHES_ON_LATE_STREAMS = release_of(av.__version__) < (17, 1)
 
 
 @contextlib.contextmanager
-def opened(source: Source, name: Name) -> Iterator[VideoStream]:
-    """The first video stream. Whatever goes wrong with it gets the file's name."""
+def opened(source: Source, name: Name, *, probes: bool) -> Iterator[VideoStream]:
+    """The first video stream. Whatever goes wrong with it gets the file's name.
+
+    With `probes`, FFmpeg first decodes a few frames to learn about the stream, as for a plain decoding.
+    Without, the file opens sooner, but the decoder may not know how far frames are reordered.
+    """
     with open(source, "rb") if isinstance(source, str) else io.BytesIO(source) as file:
         size = file.seek(0, os.SEEK_END)
         if not size or _claimed_size(file, size) > size:
             raise failure(name, "it is truncated" if size else "it is empty")
         file.seek(0)
-        # With skip_frame, FFmpeg learns of the streams from their headers, and decodes no frame for that.
-        options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none", "skip_frame": "all"}
+        head = file.read(512)
+        file.seek(0)
+        lists_streams = head.startswith(_MATROSKA) or head[4:8] in _MP4_BOXES
+        options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
+        if lists_streams and not probes:
+            options["probesize"] = "32"
+        for_codecs = _pixel_limit() | ({} if probes else {"skip_frame": "all"})
+        if _CRASHES_ON_LATE_STREAMS and not lists_streams:
+            for_codecs = {}
         try:
-            container = av.open(_Nameless(file), "r", options=options, **_ANY_TAGS)
-        except av.FFmpegError:
-            raise failure(name, "it is not a video file, or its header is damaged") from None
+            container = av.open(
+                _Nameless(file), "r", options=for_codecs, container_options=options, **_ANY_TAGS
+            )
+        except av.FFmpegError as error:
+            raise failure(name, _why_refused(file, head, error)) from None
         with container:
             try:
                 yield _prepared(container, name)
@@ -50,16 +70,34 @@ def _prepared(container: av.container.InputContainer, name: Name) -> VideoStream
         raise failure(name, "it holds no video" if stream is None else "PyAV has no decoder for its codec")
     if is_too_large(stream.codec_context.height, stream.codec_context.width):
         raise too_large(name)
+    if stream.codec_context.name in ("h264", "hevc"):  # FFmpeg would make up wrong times for showing these
+        container.flags &= ~cast(int, av.container.Flags.gen_pts.value)
     # The threads go to the clips of a batch. FFmpeg's own would not survive a fork, either.
     stream.codec_context.thread_count = 1
-    stream.codec_context.options = {
-        "max_pixels": str(min(2 * (PIL.Image.MAX_IMAGE_PIXELS or 2**30), 2**31 - 1))
-    }
+    stream.codec_context.options = _pixel_limit()
     return stream
+
+
+def _pixel_limit() -> dict[str, str]:
+    return {"max_pixels": str(min(2 * (PIL.Image.MAX_IMAGE_PIXELS or 2**30), 2**31 - 1))}
+
+
+def _why_refused(file: BinaryIO, head: bytes, error: av.FFmpegError) -> str:
+    if any(mark in head for mark in _PLAYLISTS):
+        return "it is a playlist, and only the given file is read"
+    with contextlib.suppress(Exception), PIL.Image.open(file) as image:
+        return f"its format is {image.format}, which is read as an image and not as a video"
+    if error.errno == errno.EINVAL:  # FFmpeg knows the format, and it is not on the list
+        return f"its format is none of those that are read: {_FORMATS.replace(',', ', ')}"
+    return "it is not a video file, or its header is damaged"
 
 
 def container_of(stream: VideoStream) -> av.container.InputContainer:
     return cast(av.container.InputContainer, stream.container)
+
+
+def is_mp4_or_matroska(stream: VideoStream) -> bool:
+    return container_of(stream).format.name.startswith(("mov", "matroska"))
 
 
 class _Nameless:
