@@ -1,5 +1,6 @@
 """DecodeVideo gives the frames of a plain decoding."""
 
+import functools
 import io
 import os
 import pickle
@@ -18,10 +19,19 @@ from torchvision.transforms import v2
 
 import dalivision
 from dalivision import DecodeVideo
+from dalivision._backends import loading
 from dalivision._io.video import clips, decode, index
 
 from . import scenarios
-from .oracle import EACH_LOWERING, LOWERINGS, assert_batch_ends_as_the_loop, assert_parity, attempt, seed_all
+from .oracle import (
+    EACH_LOWERING,
+    LOWERINGS,
+    assert_batch_ends_as_the_loop,
+    assert_parity,
+    assert_same,
+    attempt,
+    seed_all,
+)
 from .test_decode import JPEG
 from .videos import (
     REAL,
@@ -292,6 +302,44 @@ def test_the_work_follows_the_clip_and_an_index_is_kept_until_its_file_changes(t
         assert numbers_shown(clip_from(path, count - 15, 2, stride=4)) == [count - 15, count - 11]
         counts.append(len(packets))
     assert counts[0] == counts[1] < 20
+
+
+@pytest.mark.parametrize("lowering", EACH_LOWERING)
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        [],
+        [v2.RandomResizedCrop(20), v2.UniformTemporalSubsample(7)],
+        [v2.ToPureTensor(), v2.AugMix(all_ops=False)],  # which has weights for each frame
+        [v2.RandomCrop(16), v2.JPEG(50)],
+    ],
+)
+def test_a_clip_that_is_decoded_in_pieces_has_the_same_bits(recipe, lowering, monkeypatch):
+    videos = [counting(), counting(size=(16, 16)), counting(12)]
+    for first, samples in ((DecodeVideo(23), videos), (dalivision.Decode(key=0), [([JPEG] * 9, 1)])):
+        compose = dalivision.Compose([first, *recipe], num_threads=2, **LOWERINGS[lowering])
+        batch = functools.partial(compose.batch, samples, collate=False)
+        whole = attempt(batch, [], 0)
+        with monkeypatch.context() as patch:
+            patch.setattr(loading, "BYTES_PER_THREAD", 50_000)
+            patch.setattr(loading, "_BYTES_PER_PIECE", 100_000)
+            pieces = attempt(batch, [], 0)
+        assert (pieces.error, whole.error, pieces.state) == (None, None, whole.state)
+        assert_same(pieces.value, whole.value)
+
+
+def crop_a_long_clip():
+    data = counting(8, size=(720, 1280))
+    compose = dalivision.Compose([DecodeVideo(320, sampling="uniform"), v2.RandomCrop(112)], num_threads=1)
+    dalivision.Compose([DecodeVideo(2), v2.RandomCrop(112)])(data)
+    with scenarios.measured_memory() as memory:
+        result = compose(data)
+    assert memory.peak < result.nbytes + 80e6, memory  # the whole clip has 885 MB
+    return memory.peak
+
+
+def test_a_long_clip_needs_its_result_and_a_few_frames():
+    scenarios.run_forked(crop_a_long_clip)
 
 
 def in_workers_and_threads():

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from dalivision import DecodeVideo
+from dalivision._io.encoded import stacked
 from dalivision._io.video import clips, index, packets
 
 from .videos import (
@@ -214,7 +215,8 @@ def test_the_work_grows_with_the_clips_length():
             return range(200)[row] // 5
 
     data, chosen = counting(), Chosen()
-    clip = clips.read_clip(data, None, index.index_of(data, None), chosen)
+    frames = clips.read_clip(data, None, index.index_of(data, None), chosen, range(200))
+    clip = stacked(frames, (200, 3, 64, 96))
     assert numbers_shown(clip) == [row // 5 for row in range(200)]
     assert chosen.reads < 5 * 200
 
@@ -232,7 +234,7 @@ def test_frames_come_one_at_a_time():
     data = counting(size=(240, 320))
     known = index.index_of(data, None)
     tracemalloc.start()
-    frames = clips.read_frames(data, None, known, [39, *range(40)])
+    frames = clips.read_frames(data, None, known, [39, *range(40)], (240, 320))
     shown = [(n, *numbers_shown(torch.tensor(pixels).permute(2, 0, 1)[None])) for n, pixels in frames]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

@@ -1,14 +1,15 @@
 """Takes files through a backend a few at a time, so that their decoded pixels fit in a bounded memory."""
 
+import collections
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeGuard, cast
 
 from .._base import availability
 from .._base.options import Settings
 from .._base.threads import map_on_threads
 from .._io import images
-from .._io.encoded import FILE_ERRORS, Deferred, Encoded, File, decoded_size
+from .._io.encoded import FILE_ERRORS, Deferred, Encoded, File, decoded_size, stacked
 from .._io.frames import CPU
 from .backend import Backend, Group
 
@@ -16,6 +17,7 @@ if availability.UNAVAILABLE_REASON is None:
     from .dali import decoder
 
 BYTES_PER_THREAD, _BYTES_ON_A_GPU = 2**26, 2**30
+_BYTES_PER_PIECE = 2**24  # of a clip that is too long to decode whole
 _LARGE_PICTURE = 2**24  # after one of these, the memory that it took is given back
 
 
@@ -46,6 +48,11 @@ def portions(groups: Sequence[Group], settings: Settings) -> Iterator[Sequence[G
 def write_loaded(backend: Backend, groups: Sequence[Group], settings: Settings) -> None:
     """Gives the backend sources that it can read. PIL decodes the files that DALI refuses."""
     sources = _sources_of(groups)
+    if any(map(_is_long_clip, sources)):
+        _write_in_pieces(backend, [each for each in groups if _is_long_clip(each.sources[0])], settings)
+        if not (groups := [each for each in groups if not _is_long_clip(each.sources[0])]):
+            return None
+        sources = _sources_of(groups)
     if Deferred in map(type, sources):
         sources = map_on_threads(_loaded, sources, settings.threads)
         groups = _with_sources(groups, sources)
@@ -59,6 +66,30 @@ def write_loaded(backend: Backend, groups: Sequence[Group], settings: Settings) 
     return backend.write(_with_sources(groups, sources), settings)
 
 
+def _is_long_clip(source: object) -> TypeGuard[Deferred]:
+    return type(source) is Deferred and source.frames is not None and decoded_size(source) > BYTES_PER_THREAD
+
+
+def _write_in_pieces(backend: Backend, clips: Sequence[Group], settings: Settings) -> None:
+    """The clips are decoded side by side, a piece of each at a time."""
+    readers = list(map(_pieces, clips))
+    while pieces := list(
+        filter(None, map_on_threads(lambda each: next(each, None), readers, settings.threads))
+    ):
+        backend.write(pieces, settings)
+        pieces.clear()
+
+
+def _pieces(clip: Group) -> Iterator[Group]:
+    picture, (file,), table, (output,) = clip
+    count, length = picture.frame_count, max(_BYTES_PER_PIECE * file.shape[0] // decoded_size(file), 1)
+    frames = cast(Any, file).frames(picture.selection or range(count))
+    for first in range(0, count, length):
+        part = slice(first, min(first + length, count))
+        pixels = stacked(itertools.islice(frames, length), (part.stop - first, *file.shape[1:]))
+        yield Group(picture.of_frames(part, pixels), [pixels], table, [output[part]])
+
+
 def give_back_memory(groups: Sequence[Group]) -> None:
     for each in _sources_of(groups):
         if isinstance(each, File) and each.shape[-1] * each.shape[-2] * 3 > _LARGE_PICTURE:
@@ -68,8 +99,9 @@ def give_back_memory(groups: Sequence[Group]) -> None:
 def fault_of(source: object) -> Exception | None:
     """Why the source cannot be decoded, if it cannot. This takes as long as decoding it."""
     try:
-        found = _loaded(source)
-        if type(found) is Encoded:
+        if _is_long_clip(source):
+            collections.deque(cast(Any, source).frames(range(source.shape[0])), 0)
+        elif type(found := _loaded(source)) is Encoded:
             _by_pil(found)
     except FILE_ERRORS as error:
         return error.with_traceback(None)

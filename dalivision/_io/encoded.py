@@ -3,7 +3,7 @@
 import io
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -39,12 +39,16 @@ class Encoded(NamedTuple):
 
 
 class Deferred(NamedTuple):
-    """uint8 pixels of a known shape, which `library` will decode on any thread, once they are needed."""
+    """uint8 pixels of a known shape, which `library` will decode on any thread, once they are needed.
+
+    A clip can also be read a frame at a time: `frames` yields those at some rising indices, as HWC arrays.
+    """
 
     decode: Callable[[], Pixels | Encoded]
     name: Name
     shape: tuple[int, ...]
     library: str
+    frames: Callable[[Sequence[int]], Iterator[np.ndarray]] | None = None
 
     def load(self) -> Pixels | Encoded:
         found = self.decode()
@@ -58,6 +62,20 @@ class Deferred(NamedTuple):
 
 
 File = Encoded | Deferred
+
+
+def deferred_clip(
+    frames: Callable[[Sequence[int]], Iterator[np.ndarray]], name: Name, shape: tuple[int, ...], library: str
+) -> Deferred:
+    return Deferred(lambda: stacked(frames(range(shape[0])), shape), name, shape, library, frames)
+
+
+def stacked(frames: Iterable[np.ndarray], shape: Sequence[int]) -> torch.Tensor:
+    """A clip of this (T, C, H, W), with the channels interleaved as the frames have them."""
+    clip = np.empty((shape[0], *shape[2:], shape[1]), np.uint8)
+    for row, frame in zip(clip, frames, strict=True):
+        row[:] = frame
+    return torch.from_numpy(clip).permute(0, 3, 1, 2)
 
 
 def decoded_size(file: File) -> int:

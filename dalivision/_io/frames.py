@@ -50,7 +50,7 @@ def as_rows(rows: Iterable[Sequence[int]], length: int) -> np.ndarray:
     return np.fromiter(itertools.chain.from_iterable(rows), np.int64).reshape(-1, length)
 
 
-def can_lend(image: PIL.Image.Image) -> bool:
+def can_export(image: PIL.Image.Image) -> bool:
     """Whether its memory is likely to be one block of unpadded rows, which Pillow can export."""
     if not PILLOW_EXPORTS_PIXELS or image.readonly or PIL.Image.core.get_alignment() != 1:
         return False  # a read-only image maps foreign memory
@@ -59,7 +59,7 @@ def can_lend(image: PIL.Image.Image) -> bool:
 
 def exported_pixels(image: PIL.Image.Image) -> tuple[int, int, object] | None:
     """The address of Pillow's own memory, the bytes to a pixel, and what keeps the address valid."""
-    if not can_lend(image):
+    if not can_export(image):
         return None
     try:
         _, capsule = image.__arrow_c_array__()

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import PIL.Image
 import PIL.ImageOps
 import torch
@@ -22,13 +23,14 @@ from .encoded import (
     FileItem,
     Name,
     UnknownImageError,
+    deferred_clip,
     failure,
     is_too_large,
     name_of,
     read,
     too_large,
 )
-from .frames import Pixels, as_tensor, can_lend
+from .frames import Pixels, as_tensor, can_export
 
 CHANNELS = {"RGB": 3, "L": 1}
 _ORIENTATION, _QUARTER_TURNS = 0x0112, (5, 6, 7, 8)
@@ -117,21 +119,20 @@ def open_frames(
     names = [name_of(item, sample_index) for item in items]
     sources: list[Source] = [os.fsdecode(x) if isinstance(x, str | os.PathLike) else read(x) for x in items]
 
-    def stacked() -> torch.Tensor:
-        frames = [as_tensor(decode(each, name, reading)) for each, name in zip(sources, names, strict=True)]
-        for frame, name in zip(frames, names, strict=True):
-            if (frame.shape, frame.dtype) != (frames[0].shape, frames[0].dtype):
-                raise failure(
-                    name, f"it is {tuple(frame.shape)}, and the first frame {tuple(frames[0].shape)}"
-                )
-        return torch.stack(frames)
+    def frames(indices: Sequence[int], shape: tuple[int, ...], dtype: torch.dtype) -> Iterator[np.ndarray]:
+        for index in indices:
+            frame = as_tensor(decode(sources[index], names[index], reading))
+            if (frame.shape, frame.dtype) != (shape, dtype):
+                raise failure(names[index], f"it is {tuple(frame.shape)}, and the first frame {shape}")
+            yield frame.permute(1, 2, 0).numpy()
 
     first = inspect(sources[0], names[0], None, reading)
-    return (
-        Deferred(stacked, names[0], (len(items), *first.shape), "PIL")
-        if isinstance(first, File)
-        else stacked()
-    )
+    if isinstance(first, File):
+        as_bytes = functools.partial(frames, shape=first.shape, dtype=torch.uint8)
+        return deferred_clip(as_bytes, names[0], (len(items), *first.shape), "PIL")
+    like = as_tensor(first)
+    clip = np.stack(list(frames(range(len(items)), tuple(like.shape), like.dtype)))
+    return torch.from_numpy(clip).permute(0, 3, 1, 2)
 
 
 def _encoded(data: Source, name: Name, header: JpegHeader) -> Encoded:
@@ -169,7 +170,7 @@ def _pixels(image: PIL.Image.Image, reading: Reading) -> Pixels:
     image.load()
     image.info.pop("transparency", None)  # it changes no value, and PIL would warn of that
     mode = reading.mode if reading.mode in CHANNELS else None
-    return image if image.mode == mode and can_lend(image) else as_tensor(image, mode)
+    return image if image.mode == mode and can_export(image) else as_tensor(image, mode)
 
 
 @contextlib.contextmanager

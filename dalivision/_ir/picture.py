@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import PIL.Image
@@ -171,6 +172,14 @@ class Picture:
         new = self.copy()
         new.steps, new.form = (), self.start
         new.extend(steps)
+        return new
+
+    def of_frames(self, part: slice, source: torch.Tensor) -> "Picture":
+        """The same steps for a part of a clip's frames, which `source` holds."""
+        new = self.with_steps(
+            [replace(x, weights=x.weights[part]) if type(x) is Mix else x for x in self.steps]
+        )
+        new.source, new.lead, new.selection = source, (len(source),), None
         return new
 
     def for_many(self, height: int, width: int) -> "Picture":

@@ -16,7 +16,6 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import av
 import numpy as np
-import torch
 from av.video.reformatter import VideoReformatter
 from av.video.stream import VideoStream
 
@@ -36,31 +35,27 @@ class _NoProof(Exception):
     """The frames after a seek might not be those of a plain decoding."""
 
 
-def read_clip(source: Source, name: Name, index: Index, chosen: Sequence[int]) -> torch.Tensor:
-    """(T, C, H, W), with the channels interleaved as the decoder leaves them."""
-    clip = np.empty((len(chosen), *index.size_at(min(chosen)), 3), np.uint8)
-    rows = collections.defaultdict(list)
-    for row, number in enumerate(chosen):
-        rows[number].append(row)
-    for number, pixels in read_frames(source, name, index, chosen):
-        for row in rows[number]:
-            clip[row] = pixels
-    return torch.from_numpy(clip).permute(0, 3, 1, 2)
+def read_clip(
+    source: Source, name: Name, index: Index, chosen: Sequence[int], rows: Sequence[int]
+) -> Iterator[np.ndarray]:
+    """These rows of the clip that has the `chosen` frames, all at the size of its first."""
+    repeats = collections.Counter(chosen[row] for row in rows)
+    for number, pixels in read_frames(source, name, index, repeats, index.size_at(chosen[0])):
+        yield from itertools.repeat(pixels, repeats[number])
 
 
 def read_frames(
-    source: Source, name: Name, index: Index, chosen: Iterable[int]
+    source: Source, name: Name, index: Index, chosen: Iterable[int], size: tuple[int, int]
 ) -> Iterator[tuple[int, np.ndarray]]:
     """Yields (frame number, upright uint8 pixels as (H, W, 3)), and holds only a few frames at a time.
 
-    Each chosen number comes once, in rising order, and its pixels are final. They all have the size of the
-    first. An array may have any strides, and must not be written to. The file is open until the generator
-    ends or is closed.
+    Each chosen number comes once, in rising order, and its pixels are final. An array may have any strides,
+    and must not be written to. The file is open until the generator ends or is closed.
     """
     if isinstance(source, str) and version_of(source) != index.version:
         raise failure(name, "it has changed since it was opened")
     wanted = sorted(set(chosen))
-    size, converter, done = index.size_at(wanted[0]), VideoReformatter(), 0
+    converter, done = VideoReformatter(), 0
     with opened(source, name, probes=False) as stream, contextlib.suppress(_NoProof, av.FFmpegError):
         for number, frame in _by_seeking(stream, index, wanted):
             yield number, upright_pixels(frame, size, index.orientation, converter)

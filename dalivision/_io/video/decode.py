@@ -20,7 +20,7 @@ from ..._base.forks import no_fork
 from ..._base.options import parse_count
 from ..._base.threads import map_on_threads
 from ..decode import as_result
-from ..encoded import Deferred, Name, failure, is_file, name_of, read
+from ..encoded import Deferred, Name, deferred_clip, failure, is_file, name_of, read
 from ..items import check_key, replace_file
 
 HAS_EXTRA = all(importlib.util.find_spec(name) for name in ("av", "cachetools"))
@@ -92,7 +92,7 @@ def _require_extra() -> None:
 def with_clip(
     t: DecodeVideo,
     sample: Any,
-    place: int | None,
+    sample_index: int | None,
     draw_below: Callable[[int], int],
     finish: Callable[[Deferred, type], object],
 ) -> Any:
@@ -101,7 +101,7 @@ def with_clip(
     from . import clips, index
 
     def choose(item: Any) -> object:
-        name = name_of(item, place)
+        name = name_of(item, sample_index)
         source = _source_of(item, name)
         with no_fork():
             known = index.index_of(source, name)
@@ -110,9 +110,9 @@ def with_clip(
             raise RuntimeError(f"a clip of {largest} needs more memory than this process may use")
         chosen = _chosen_frames(t, known.times, draw_below)
         shape = (t.frames, 3, *known.size_at(chosen[0]))
-        decode = functools.partial(clips.read_clip, source, name, known, chosen)
+        frames = functools.partial(clips.read_clip, source, name, known, chosen)
         with no_fork():
-            return finish(Deferred(decode, name, shape, "PyAV"), tv_tensors.Video)
+            return finish(deferred_clip(frames, name, shape, "PyAV"), tv_tensors.Video)
 
     return replace_file(sample, t.key, choose)
 
