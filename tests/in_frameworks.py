@@ -1,9 +1,15 @@
 """Trains through accelerate and Lightning, as one rank or under torchrun, and checks what the model gets."""
 
+import functools
+import gc
+import multiprocessing
 import os
 import sys
+import tempfile
+import warnings
 
 import accelerate
+import datasets
 import lightning
 import torch
 import torch.distributed as dist
@@ -17,9 +23,9 @@ RANKS = int(os.environ.get("WORLD_SIZE", 1))
 SAMPLES = [(torch.full((3, 20 + label, 30), label, dtype=torch.uint8), label) for label in range(24)]
 
 
-def loader(shuffle=True, **options):
+def loader(shuffle=True, dataset=SAMPLES, **options):
     transform = dalivision.Compose([v2.RandomResizedCrop(8), v2.Pad(1), v2.RandomInvert(1)])
-    return dalivision.DataLoader(SAMPLES, 4, shuffle, transform=transform, **options)
+    return dalivision.DataLoader(dataset, 4, shuffle, transform=transform, **options)
 
 
 def labels_of(batch):
@@ -50,6 +56,35 @@ def with_accelerate():
             assert_is_an_epoch([label for batch in prepared for label in labels_of(batch)])
             rest = accelerator.skip_first_batches(prepared, 1)
             assert [labels_of(batch) for batch in rest]
+
+
+class Unreadable(list):
+    def __getitem__(self, index):
+        if index == 5:
+            raise OSError("no luck")
+        return super().__getitem__(index)
+
+
+def accelerate_skips_a_data_sets_own_error():
+    for options in ({}, {"num_workers": 2}):
+        ours = loader(dataset=(dataset := Unreadable(SAMPLES)), on_error="skip", **options)
+        prepared = accelerate.Accelerator(cpu=True).prepare(ours)
+        for _ in range(2):
+            assert sorted(label for batch in prepared for label in labels_of(batch)) == [
+                *range(5),
+                *range(6, 24),
+            ]
+        assert ours.skipped == ["index 5"], ours.skipped
+        assert ours.dataset is dataset
+        prepared.dataset.note = "set through the copy"
+        assert (len(prepared.dataset), prepared.dataset[1][1], dataset.note) == (24, 1, prepared.dataset.note)
+
+
+def accelerate_pins_no_cuda_tensors():
+    on_gpu = dalivision.Compose([v2.Pad(1)], device="cuda")
+    for transform, pins in ((on_gpu, False), (v2.Compose([on_gpu]), False), (v2.Pad(1), True), (None, True)):
+        ours = dalivision.DataLoader(SAMPLES, 4, transform=transform, pin_memory=True)
+        assert accelerate.Accelerator(cpu=True).prepare(ours).pin_memory is pins
 
 
 class Model(lightning.LightningModule):
@@ -88,6 +123,85 @@ def with_lightning(folder):
     )
 
 
+class Recorder(Model):
+    """Notes the epoch and the labels of each step, and the epoch of each validation."""
+
+    def training_step(self, batch, index):
+        labels = batch["label"] if isinstance(batch, dict) else batch
+        self.seen.append((self.current_epoch, labels.tolist()))
+        return self.layer(torch.ones(1)).sum()
+
+    def validation_step(self, batch, index):
+        self.seen.append((self.current_epoch, "validation"))
+
+
+def unbroken_and_resumed(folder, new_loader, checkpoints, **options):
+    """What a whole run does, and what a run does from each of these checkpoints of it."""
+
+    def fit(callbacks, path=None):
+        run = trainer(max_epochs=3, num_sanity_val_steps=0, callbacks=callbacks, **options)
+        run.fit(model := Recorder(), new_loader(), torch.utils.data.DataLoader([0]), ckpt_path=path)
+        return model.seen
+
+    folder = tempfile.mkdtemp(dir=folder)
+    steps = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
+    unbroken = fit([steps, ModelCheckpoint(folder, "{epoch}", save_top_k=-1)])
+    idle = [ModelCheckpoint(folder, save_top_k=0)]
+    return unbroken, [fit(idle, f"{folder}/{name}.ckpt") for name in checkpoints]
+
+
+def lightning_resumes_under_its_limits(folder):
+    for options in ({"transform": abs}, {"num_workers": 1, "persistent_workers": True}):
+        ours = functools.partial(dalivision.DataLoader, range(20), 2, **options)
+        checkpoints = ["step=8", "epoch=0", "step=5", "step=16"]
+        unbroken, resumed = unbroken_and_resumed(folder, ours, checkpoints, limit_train_batches=8)
+        assert len(unbroken) == 3 * 9
+        assert resumed == [unbroken[9:], unbroken[9:], unbroken[5:], unbroken[18:]], resumed
+
+
+def lightning_resumes_a_stream(folder):
+    """Without a limit, Lightning holds a batch that the model has not seen, since it knows no length."""
+
+    def ours():
+        rows = datasets.Dataset.from_dict({"label": range(12)}).to_iterable_dataset()
+        return dalivision.DataLoader(rows, 4, transform=dict)
+
+    unbroken, resumed = unbroken_and_resumed(folder, ours, ["step=1", "step=2", "epoch=0"])
+    assert resumed == [unbroken[1:], unbroken[2:], unbroken[4:]], resumed
+    unbroken, resumed = unbroken_and_resumed(folder, ours, ["step=1", "epoch=0"], limit_train_batches=2)
+    assert resumed == [unbroken[1:], unbroken[3:]], resumed
+
+
+def lightning_starts_over_where_it_cannot_resume(folder):
+    class Plain(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(range(12))
+
+    with warnings.catch_warnings(record=True) as given:
+        warnings.simplefilter("always")
+        unbroken, (resumed,) = unbroken_and_resumed(
+            folder, lambda: dalivision.DataLoader(Plain(), 4), ["step=1"]
+        )
+    assert resumed == unbroken, resumed
+    assert any("starts its epoch over" in str(each.message) for each in given)
+
+
+def lightning_ends_persistent_workers():
+    ours = loader(num_workers=2, persistent_workers=True)
+    for _ in range(2):
+        trainer(max_epochs=2).fit(model := Model(), ours)
+        assert_is_an_epoch(model.seen[24:])
+        assert not multiprocessing.active_children()
+
+
 if __name__ == "__main__":
+    gc.freeze()  # or Lightning's collections walk all that the imports made
     with_accelerate()
     with_lightning(sys.argv[1])
+    if RANKS == 1:
+        accelerate_skips_a_data_sets_own_error()
+        accelerate_pins_no_cuda_tensors()
+        lightning_resumes_under_its_limits(sys.argv[1])
+        lightning_resumes_a_stream(sys.argv[1])
+        lightning_starts_over_where_it_cannot_resume(sys.argv[1])
+        lightning_ends_persistent_workers()

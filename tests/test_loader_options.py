@@ -1,10 +1,12 @@
 """The loader's `key` and `on_error`, the mistakes that it notices, and the company that it runs in."""
 
+import itertools
 import logging
 import os
 import threading
 from pathlib import Path
 
+import numpy as np
 import PIL.Image
 import pytest
 import torch
@@ -137,6 +139,80 @@ def test_skipping_stops_when_the_disk_is_gone(recipe, count, tmp_path):
     with pytest.raises(OSError, match="too many to skip"):
         list(batches)
     assert len(batches.skipped) == min(count, 256)
+
+
+class Files(data.IterableDataset):
+    def __init__(self, samples):
+        self.samples, self.position = samples, 0
+
+    def __iter__(self):
+        while self.position < len(self.samples):
+            self.position += 1
+            yield self.samples[self.position - 1]
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+@pytest.mark.parametrize("is_old", [False, True], ids=["state of today", "state without counts"])
+@pytest.mark.parametrize(("kind", "name"), [(list, "index 100"), (Files, "sample 100 of an epoch")])
+def test_skipping_counts_on_after_a_resume(kind, name, is_old):
+    samples = [(JPEG, label) for label in range(100)] + [(b"text", 100)]
+    first, second = (loader(kind(samples), DECODING, batch_size=10, on_error="skip") for _ in range(2))
+    list(itertools.islice(first, 10))
+    state = first.state_dict()
+    if is_old:
+        state["epoch"].pop("tally", None)
+    second.load_state_dict(state)
+    assert (list(second), second.skipped) == ([], [name])
+
+
+def test_bad_files_before_a_resume_count_towards_the_limit():
+    samples = [(b"text" if label % 20 else JPEG, label) for label in range(400)]
+    first, second = (loader(samples, DECODING, batch_size=20, on_error="skip") for _ in range(2))
+    list(itertools.islice(first, 12))
+    second.load_state_dict(first.state_dict())
+    with pytest.raises(OSError, match="of the last 256 files"):
+        next(iter(second))
+
+
+class Unreadable(list):
+    """Sample 5 cannot be read, and sample 7 cannot be decoded. Sample 0 waits until 8 has been asked for."""
+
+    def __init__(self, waits=False):
+        super().__init__((b"text" if label == 7 else JPEG, label) for label in range(12))
+        self.is_late = torch.multiprocessing.Event() if waits else None
+
+    def __getitem__(self, index):
+        if self.is_late and index in (0, 8):
+            self.is_late.set() if index else self.is_late.wait(30)
+        if index == 5:
+            raise OSError("no luck")
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"batch_sampler": np.arange(12).reshape(3, 4)},
+        {"batch_sampler": torch.arange(12).view(3, 4), "num_workers": 1},
+        {"batch_sampler": np.arange(12).reshape(12, 1)},
+        {"batch_size": None},
+        {
+            "batch_sampler": [[0, 1, 2, 3], [4, 5, 6, 7], [9], [8, 10, 11]],
+            "num_workers": 2,
+            "in_order": False,
+        },
+    ],
+)
+def test_a_skipped_sample_is_named_by_its_own_index(arguments):
+    batches = loader(Unreadable(waits="in_order" in arguments), DECODING, on_error="skip", **arguments)
+    labels = torch.cat([torch.as_tensor(labels).view(-1) for _, labels in batches])
+    assert sorted(labels.tolist()) == [0, 1, 2, 3, 4, 6, 8, 9, 10, 11]
+    assert batches.skipped == ["index 5", "index 7"]
 
 
 def test_skipping_hides_no_other_error():

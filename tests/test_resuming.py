@@ -189,3 +189,54 @@ def test_a_sampler_that_cannot_repeat_itself_is_refused():
     loader.load_state_dict(loader.state_dict())
     with pytest.raises(RuntimeError, match="does not give the indices"):
         list(loader)
+
+
+def on_rank(rank, monkeypatch, seeding, **options):
+    """A loader of 100 numbers, whose sampler draws from the generator that `seeding` names."""
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: rank)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    seed_all(rank)
+    generator = torch.Generator().manual_seed(10 if seeding == "shared" else 10 + rank)
+    if seeding in ("sampler", "shared"):
+        options["sampler"] = data.WeightedRandomSampler([1] * 100, 12, generator=generator)
+    else:
+        options.update(shuffle=True, generator=generator if seeding == "loader" else None)
+    return dalivision.DataLoader(range(100), 4, transform=lambda number: number, **options)
+
+
+@pytest.mark.parametrize("stop", [0, 2])
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+@pytest.mark.parametrize("seeding", ["sampler", "loader", "global"])
+def test_a_rank_keeps_its_own_generators_under_another_ranks_state(seeding, options, stop, monkeypatch):
+    first = on_rank(0, monkeypatch, seeding, **options)
+    list(itertools.islice(first, stop) if stop else [])
+    state = first.state_dict()
+    unbroken = on_rank(1, monkeypatch, seeding, **options)
+    expected = [*unbroken, *unbroken][stop:]
+    second = on_rank(1, monkeypatch, seeding, **options)
+    second.load_state_dict(state)
+    assert_same([*second, *second], expected)
+
+
+def test_a_generator_that_ranks_share_is_loaded_on_all(monkeypatch):
+    first = on_rank(0, monkeypatch, "shared")
+    list(first)
+    next(batches := iter(first))
+    state, expected = first.state_dict(), [*batches, *first]
+    second = on_rank(1, monkeypatch, "shared")
+    second.load_state_dict(state)
+    assert_same([*second, *second], expected)
+
+
+def test_workers_draw_apart_under_another_ranks_state(monkeypatch):
+    def draws(rank, state):
+        loader = on_rank(rank, monkeypatch, "shared", num_workers=1, collate_fn=lambda _: torch.rand(()))
+        loader.transform = None
+        loader.load_state_dict(state)
+        return torch.stack(list(loader))
+
+    first = on_rank(0, monkeypatch, "shared", num_workers=1)
+    next(iter(first))
+    state = first.state_dict()
+    assert not torch.isin(draws(0, state), draws(1, state)).any()

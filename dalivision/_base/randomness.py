@@ -21,6 +21,11 @@ def set_state(generator: torch.Generator, state: bytes) -> None:
     generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
+def has_seed_of(generator: torch.Generator | None, state: bytes) -> bool:
+    set_state(other := torch.Generator(), state)
+    return generator is not None and generator.initial_seed() == other.initial_seed()
+
+
 def global_states() -> States:
     """Those of torch, Python and NumPy."""
     numpy: Any = np.random.get_state(legacy=False)

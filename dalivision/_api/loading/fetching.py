@@ -1,15 +1,13 @@
-"""Fetches through torch's own loader, and keeps the position from which an epoch can be taken up again.
+"""Fetches through torch's own loader, and keeps the position from which an epoch can be resumed.
 
 A position is a dict of plain values. To resume, the sampler is run again from the generators' states at
 the epoch's start, and each worker gets back the states that it sent along with its last batch.
 """
 
-import collections
 import dataclasses
 import os
 import pickle
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -17,48 +15,21 @@ from torch.utils import data
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from ..._base import randomness
-from ..._base.randomness import States
+from .samplers import RecordingSampler, digest
+from .streams import ResumableStream
 
 Position = dict[str, Any]
-
-
-def sampler_states(loader: data.DataLoader) -> list[States]:
-    """The generator and the epoch of the loader, of its sampler, and of the samplers inside that."""
-    states = []
-    for owner in _owners(loader):
-        generator, epoch = getattr(owner, "generator", None), vars(owner).get("epoch")
-        state: States = {"epoch": epoch} if type(epoch) is int else {}
-        if isinstance(generator, torch.Generator):
-            state["generator"] = randomness.state_of(generator)
-        states.append(state)
-    return states
-
-
-def set_sampler_states(loader: data.DataLoader, states: list[States]) -> None:
-    for owner, state in zip(_owners(loader), states, strict=False):
-        if "epoch" in state:
-            owner.epoch = state["epoch"]
-        if "generator" in state and getattr(owner, "generator", None) is not None:
-            randomness.set_state(owner.generator, state["generator"])
-
-
-def _owners(owner: Any) -> Iterator[Any]:
-    while hasattr(owner, "__dict__"):
-        yield owner
-        inner = getattr(owner, "batch_sampler", None)
-        owner = getattr(owner, "sampler", None) if inner is None else inner
-
-
-def has_state(dataset: object) -> bool:
-    is_stream = isinstance(dataset, data.IterableDataset)
-    return is_stream and hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
+# A worker's pickled states: "random" for its generators, and "dataset" and "count" for its stream after a
+# batch. Without workers, "start" is the stream's state before the first batch.
+WorkerStates = dict[str, bytes]
 
 
 class _Parcel(NamedTuple):
     batch: Any
     worker: int
-    states: bytes | None  # the worker's generators and data set after this batch, pickled
-    is_last: bool  # it is short, so a stream has ended, and its state may already be that of the next epoch
+    states: WorkerStates
+    problem: str | None = None  # why the stream's state is missing
+    is_last: bool = False  # it is short, so a stream has ended, and its state may be that of the next epoch
 
 
 @dataclasses.dataclass
@@ -66,16 +37,21 @@ class _Sender:
     """The `collate_fn` of torch's loader."""
 
     collate: Callable[[Any], Any]
-    stream: Any  # the data set, if it has a state
+    stream: ResumableStream | None
     batch_size: int | None
 
     def __call__(self, samples: Any) -> _Parcel:
         worker, batch = data.get_worker_info(), self.collate(samples)
-        states = {"random": randomness.global_states()} if worker else {}
-        if self.stream is not None:
-            states["dataset"] = (worker.dataset if worker else self.stream).state_dict()  # type: ignore[union-attr]
-        is_last = self.stream is not None and self.batch_size is not None and len(samples) < self.batch_size
-        return _Parcel(batch, worker.id if worker else 0, pickle.dumps(states) if states else None, is_last)
+        states = {"random": pickle.dumps(randomness.global_states())} if worker else {}
+        parcel = _Parcel(batch, worker.id if worker else 0, states)
+        if self.stream is None:
+            return parcel
+        if isinstance(state := self.stream.pickled_state(), str):
+            return parcel._replace(problem=state)
+        if self.stream.count is not None:
+            self.stream.count += self.batch_size or 1
+        states.update(dataset=state, count=pickle.dumps(self.stream.count))
+        return parcel._replace(is_last=self.batch_size is not None and len(samples) < self.batch_size)
 
 
 @dataclasses.dataclass
@@ -84,81 +60,33 @@ class _Starter:
 
     dataset: Any
     start: Callable[[int], None] | None
-    states: dict[int, bytes]
+    stream: ResumableStream | None
+    states: dict[int, WorkerStates]
 
     def __call__(self, worker: int) -> None:
         # The user's code must find its own data set there, and no wrapper of ours.
         object.__setattr__(data.get_worker_info(), "dataset", self.dataset)
         if self.start is not None:
             self.start(worker)
-        if worker in self.states:
-            _restore(self.dataset, self.states[worker])
+        _restore(self.stream, self.states.get(worker, {}))
 
 
-def _restore(dataset: Any, pickled: bytes) -> None:
-    states = pickle.loads(pickled)
+def _restore(stream: Any, pickled: WorkerStates) -> None:
+    states = {name: pickle.loads(each) for name, each in pickled.items()}
+    if "start" in states:  # the stream may have reported the end of its previous pass
+        stream.load(states["start"], 0)
+        stream.unload()
     if "dataset" in states:
-        dataset.load_state_dict(states["dataset"])
+        stream.load(states["dataset"], states.get("count"))
     if "random" in states:
         randomness.set_global_states(states["random"])
 
 
-class _Indices:
-    """Stands in for the sampler. It notes what that starts from, and the indices that are on their way."""
+class _Workers(_MultiProcessingDataLoaderIter):
+    """Can take the seed of the workers that it replaces, and start with the one whose turn it was."""
 
-    def __init__(self, sampler: Any, owners: data.DataLoader) -> None:
-        self._sampler, self._owners = sampler, owners
-        self.starts: list[Any] = []  # the states when it was opened, and when it was first asked
-        self.issued: collections.deque[Any] = collections.deque()
-        self.resumed: Iterator[Any] | None = None
-
-    def __len__(self) -> int:
-        return len(self._sampler)
-
-    def __iter__(self) -> Iterator[Any]:
-        self.issued = collections.deque()
-        if self.resumed is None:
-            self.starts = [self._states()]
-        return self._noted(iter(self._sampler) if self.resumed is None else self.resumed, self.issued)
-
-    def _noted(self, indices: Iterable[Any], issued: collections.deque[Any]) -> Iterator[Any]:
-        if len(self.starts) == 1:
-            self.starts = [*self.starts, self._states()]
-        for each in indices:
-            issued.append(each)
-            yield each
-
-    def _states(self) -> Any:
-        return randomness.global_states(), sampler_states(self._owners)
-
-    def replay(self, position: Position) -> None:
-        self.starts = position["starts"]
-        for step, (shared, own) in enumerate(self.starts):
-            randomness.set_global_states(shared)
-            set_sampler_states(self._owners, own)
-            if step == 0:
-                self.resumed = iter(self._sampler)
-        last = None
-        for _ in range(position["batches"]):
-            last = next(self.resumed, None)  # type: ignore[arg-type]
-        if position["digest"] not in (None, _digest(last)):
-            raise RuntimeError(
-                "the loader cannot resume, since its sampler does not give the indices that it gave before. "
-                "A sampler's order must follow from the generators at the epoch's start, and from its .epoch."
-            )
-
-
-def _digest(indices: object) -> int:
-    return zlib.crc32(repr(indices).encode())
-
-
-class _ResumedWorkers(_MultiProcessingDataLoaderIter):
-    """Has the seed of the workers that it replaces, and starts with the one whose turn it was."""
-
-    _base_seed = property(lambda self: self._seed, lambda self, drawn: None)
-
-    def __init__(self, loader: data.DataLoader, seed: int, turn: int) -> None:
-        self._seed, self._turn = seed, turn
+    def __init__(self, loader: data.DataLoader, seed: int | None = None, turn: int = 0) -> None:
+        self._seed, self._turn, self.has_answered = seed, turn % loader.num_workers, False
         super().__init__(loader)
 
     def _try_put_index(self) -> None:
@@ -166,6 +94,18 @@ class _ResumedWorkers(_MultiProcessingDataLoaderIter):
             next(self._worker_queue_idx_cycle)
         self._turn = 0
         super()._try_put_index()
+
+    def _process_data(self, *args: Any) -> Any:
+        self.has_answered = True  # with a batch, or with that batch's error
+        return super()._process_data(*args)
+
+    def are_alive(self) -> bool:
+        return all(worker.is_alive() for worker in self._workers)
+
+    def _keep_seed(self, drawn: int) -> None:
+        self._seed = drawn if self._seed is None else self._seed
+
+    _base_seed = property(lambda self: self._seed, _keep_seed)
 
 
 def _copy_of(loader: data.DataLoader, **changes: object) -> data.DataLoader:
@@ -175,100 +115,106 @@ def _copy_of(loader: data.DataLoader, **changes: object) -> data.DataLoader:
     return copy
 
 
-class Fetcher:
-    """Starts epochs. `dataset` may wrap the loader's own. `collate` runs where the samples are fetched."""
-
-    def __init__(
-        self, loader: data.DataLoader, dataset: object, collate: Callable[[Any], Any], pins: bool
-    ) -> None:
-        self._own, self._states = _copy_of(loader), dict[int, bytes]()
-        self._is_stream = isinstance(loader.dataset, data.IterableDataset)
-        self._indices = _Indices(loader._index_sampler, self._own)
-        self._changes = {
-            "dataset": dataset,
-            "collate_fn": _Sender(
-                collate, loader.dataset if has_state(loader.dataset) else None, loader.batch_size
-            ),
-            "pin_memory": pins,
-            "batch_sampler" if loader.batch_sampler is not None else "sampler": self._indices,
-        }
-        self._inner: data.DataLoader | None = None
-
-    def start(self) -> "Epoch":
-        if self._inner is None or not self._own.persistent_workers:
-            self._inner, self._states = self._new_inner({}), {}
-        self._indices.resumed = None
-        # Workers that persist go on drawing where they were, while their streams start over.
-        self._states = {n: _without_dataset(each) for n, each in self._states.items()}
-        return Epoch(self, iter(self._inner), {"batches": 0, "digest": None, "turn": 0, "repeats": []})
-
-    def resume(self, position: Position) -> "Epoch":
-        """The caller has to put the generators back afterwards."""
-        self._states = dict(position["workers"])
-        self._inner = inner = self._new_inner(dict(self._states))
-        inner.generator = torch.Generator()  # for a seed that is not used
-        if not self._is_stream:
-            self._indices.replay(position)
-        if inner.num_workers:
-            inner._iterator = _ResumedWorkers(inner, position["seed"], position["turn"] % inner.num_workers)
-            fetched, inner._iterator = inner._iterator, inner._iterator if inner.persistent_workers else None
-            return Epoch(self, fetched, position)
-        if self._states:
-            _restore(self._own.dataset, self._states[0])
-        return Epoch(self, iter(inner), position)
-
-    def _new_inner(self, states: dict[int, bytes]) -> data.DataLoader:
-        starter = _Starter(self._own.dataset, self._own.worker_init_fn, states)
-        return _copy_of(self._own, **self._changes, worker_init_fn=starter)
+def start_after(position: Position) -> Position:
+    """Where the next epoch starts: workers that persist go on drawing, while their streams start over."""
+    workers = {n: {"random": each["random"]} for n, each in position["workers"].items() if "random" in each}
+    fresh: Position = {"batches": 0, "digest": None, "turn": 0, "repeats": [], "problem": None}
+    return {**position, **fresh, "workers": workers}
 
 
-def _without_dataset(pickled: bytes) -> bytes:
-    return pickle.dumps({"random": pickle.loads(pickled)["random"]})
+class Fetcher(Iterator[Any]):
+    """Yields an epoch's batches. `dataset` may wrap the loader's own. `collate` runs where they are fetched.
 
+    `position` is a new dict after each batch, so that whoever holds an earlier one may keep it.
+    """
 
-class Epoch(Iterator[Any]):
-    """Yields what is fetched. `indices` are those of the latest batch."""
+    def __init__(self, loader: data.DataLoader, dataset: Any, collate: Callable[[Any], Any], pins: bool):
+        self._stream = dataset if isinstance(dataset, ResumableStream) else None
+        self._sampler = RecordingSampler(_copy_of(loader))
+        self._starter = _Starter(loader.dataset, loader.worker_init_fn, self._stream, {})
+        self._inner = _copy_of(
+            loader,
+            dataset=dataset,
+            collate_fn=_Sender(collate, self._stream, loader.batch_size),
+            worker_init_fn=self._starter,
+            pin_memory=pins,
+            **{"batch_sampler" if loader.batch_sampler is not None else "sampler": self._sampler},
+        )
+        self._process, self._unwanted = os.getpid(), set[int]()
+        self.iterator: Any = None
+        self.position: Position = {"workers": {}}
+        self._is_busy = False  # it stays set after an interrupt
 
-    def __init__(self, fetcher: Fetcher, fetched: Any, position: Position) -> None:
-        self._fetcher, self._fetched, self._process = fetcher, fetched, os.getpid()
-        self._issued, self.indices = fetcher._indices.issued, None
+    def start(self) -> None:
+        self._is_busy, self._sampler.resumed = True, None
+        position = start_after(self.position)
+        if not self._inner.num_workers:
+            if self._stream and isinstance(state := self._stream.pickled_state(), bytes):
+                position["workers"] = {0: {"start": state}}
+            self.iterator = iter(self._inner)
+        elif self.iterator is None:
+            self.iterator = _Workers(self._inner)
+        else:
+            self.iterator._reset(self._inner)
+        self._begin(position)
+
+    def resume(self, position: Position) -> None:
+        """Only for a new fetcher, and inside `samplers.replaying`."""
+        self._is_busy, self._starter.states = True, position["workers"]
+        seed = self._sampler.replay(position["starts"], position["batches"], position["digest"])
+        self._inner.generator = torch.Generator()  # for a seed that is not used
+        if self._inner.num_workers:
+            self.iterator = _Workers(self._inner, position.get("seed", seed), position["turn"])
+        else:
+            _restore(self._stream, position["workers"].get(0, {}))
+            self.iterator = iter(self._inner)
+        self._begin(position)
+
+    def _begin(self, position: Position) -> None:
         # The last, short batch of each worker in `repeats` comes again after a resumption, and is dropped.
         self._unwanted = set(position["repeats"])
-        self.position = {**position, "seed": fetched._base_seed}
-        self._note()
+        self.position = {**position, "seed": self.iterator._base_seed, "starts": self._sampler.starts}
+        self._is_busy = False
 
-    def _note(self, **changes: object) -> None:
-        """Each position is a new dict, so that whoever holds an earlier one may keep it."""
-        starts, workers = self._fetcher._indices.starts, dict(self._fetcher._states)
-        self.position = {**self.position, **changes, "starts": starts, "workers": workers}
-
-    @property
     def is_orphaned(self) -> bool:
-        """Whether its workers are those of the process that this one was forked from."""
-        return self._process != os.getpid() and bool(self._fetcher._own.num_workers)
+        """Whether its workers belong to the process that this one was forked from. If so, it lets them go."""
+        if self._process == os.getpid() or not self._inner.num_workers:
+            return False
+        self.iterator._shutdown = True  # or it would end them
+        return True
 
-    def abandon(self) -> Fetcher:
-        self._fetched._shutdown = True  # or it would end the parent's workers
-        return self._fetcher
+    def can_start_again(self) -> bool:
+        """Ctrl-C ends the workers too, and one inside torch's iterator may have broken that."""
+        return not self.is_orphaned() and not self._is_busy and self.iterator.are_alive()
 
     def __next__(self) -> Any:
+        self._is_busy = True
         try:
-            parcel = next(self._fetched)
-            while parcel.worker in self._unwanted:
-                self._unwanted.remove(parcel.worker)
-                parcel = next(self._fetched)
-        except StopIteration:
-            raise
-        except Exception:  # the epoch may go on without this batch
-            self._count(self.position["turn"])
+            parcel = self._receive()
+            while parcel.is_last and parcel.worker in self._unwanted:
+                parcel = self._receive()
+        except Exception as error:
+            # The epoch may go on without a batch that failed. After a timeout, that batch is still to come.
+            if not isinstance(error, StopIteration) and getattr(self.iterator, "has_answered", True):
+                self._count(self.position["turn"])
+            self._is_busy = False
             raise
         if parcel.is_last:
-            self._note(repeats=[*self.position["repeats"], parcel.worker])
-        elif parcel.states is not None:
-            self._fetcher._states[parcel.worker] = parcel.states
-        self._count(parcel.worker)
+            self._count(parcel.worker, repeats=[*self.position["repeats"], parcel.worker])
+        else:
+            workers = {**self.position["workers"], parcel.worker: parcel.states}
+            self._count(
+                parcel.worker, workers=workers, problem=parcel.problem or self.position.get("problem")
+            )
+        self._is_busy = False
         return parcel.batch
 
-    def _count(self, worker: int) -> None:
-        self.indices = self._issued.popleft() if self._issued else None
-        self._note(batches=self.position["batches"] + 1, turn=worker + 1, digest=_digest(self.indices))
+    def _receive(self) -> _Parcel:
+        if self._inner.num_workers:
+            self.iterator.has_answered = False
+        return next(self.iterator)
+
+    def _count(self, worker: int, **changes: object) -> None:
+        indices = self._sampler.issued.popleft() if self._sampler.issued else None
+        changes.update(batches=self.position["batches"] + 1, turn=worker + 1, digest=digest(indices))
+        self.position = {**self.position, **changes, "starts": self._sampler.starts}

@@ -1,23 +1,23 @@
-"""The public DataLoader, and its epochs."""
+"""The public DataLoader."""
 
-import contextlib
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any, NamedTuple, cast
+import itertools
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, cast
 
 import torch
 from torch.utils import data
-from torch.utils.data._utils.pin_memory import pin_memory
 
-from ..._base import cuda, randomness
 from ..._base.options import Transform
-from ..._base.threads import Task
 from ..._io.items import check_key
-from . import resuming
-from .fetching import Epoch, Fetcher, sampler_states, set_sampler_states
+from ..._translate.registry import walk
+from . import frameworks, resuming, samplers
+from .epochs import Epoch, EpochIterator, Handover
+from .fetching import Fetcher, Position, start_after
 from .resuming import Progress
-from .skipping import Forgiving, Skips
-from .transforming import BatchTransform, Work
-from .transport import pack, unpack
+from .skipping import Forgiving, Skips, Tally
+from .streams import ResumableStream, has_state
+from .transforming import BatchTransform
+from .transport import pack
 
 
 class DataLoader(data.DataLoader):
@@ -64,30 +64,66 @@ class DataLoader(data.DataLoader):
             raise ValueError("key and on_error are options of the transform, so they need transform=")
         self.transform, self.key, self.on_error = transform, key, on_error
         self.skipped: list[str] = []
+        self._forget_epochs()
+
+    def _forget_epochs(self) -> None:
         self._fetcher: Fetcher | None = None
-        self._progress: Progress | None = None
+        self._progress: Handover | None = None
+        self._stream = ResumableStream(self.dataset) if has_state(self.dataset) else None
 
     def __getstate__(self) -> dict[str, object]:
         # So a pickle holds no private name.
-        return {**vars(self), "collate_fn": self._own_collate_fn(), "_fetcher": None, "_progress": None}
+        cleared = dict.fromkeys(["_iterator", "_fetcher", "_progress", "_stream"])
+        return {**vars(self), "collate_fn": self._own_collate_fn(), **cleared}
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update({"key": None, "on_error": "raise", "skipped": [], **state})
-        self._fetcher = self._progress = None
+        self._forget_epochs()
+
+    @property
+    def dataset(self) -> Any:
+        """accelerate's loader fetches from this directly, so accelerate gets one that skips bad files."""
+        forgives = frameworks.is_read_by_accelerate() and self.batch_sampler is not None
+        return self._forgiving_dataset() if forgives else vars(self)["dataset"]
+
+    @dataset.setter
+    def dataset(self, dataset: Any) -> None:
+        vars(self)["dataset"] = dataset
+
+    @property
+    def pin_memory(self) -> bool:
+        """Results on a GPU cannot be pinned, by us or by a loader that a framework builds from this one."""
+        devices = (
+            getattr(each, "device", None)
+            for each in walk([cast(Transform, getattr(self, "transform", None))])
+        )
+        return vars(self)["pin_memory"] and not any(
+            isinstance(x, torch.device) and x.type == "cuda" for x in devices
+        )
+
+    @pin_memory.setter
+    def pin_memory(self, pins: bool) -> None:
+        vars(self)["pin_memory"] = pins
 
     @property
     def collate_fn(self) -> Callable[[Any], Any]:
         """It transforms too, so that a loader which a framework builds from this one still does."""
         if getattr(self, "transform", None) is None:
             return vars(self)["collate_fn"]
-        return self._batch_transform(self._new_skips())
+        function = self._batch_transform(self._new_skips(Tally()))
+        function.reports_skips = frameworks.is_read_by_accelerate()
+        return function
 
     @collate_fn.setter
     def collate_fn(self, function: Callable[[Any], Any]) -> None:
         vars(self)["collate_fn"] = function
 
-    def _new_skips(self) -> Skips | None:
-        return Skips(self.skipped) if self.on_error == "skip" else None
+    def _forgiving_dataset(self) -> Any:
+        forgives = self.on_error == "skip" and not isinstance(self.dataset, data.IterableDataset)
+        return Forgiving(self.dataset, self.batch_sampler is not None) if forgives else self.dataset
+
+    def _new_skips(self, tally: Tally) -> Skips | None:
+        return Skips(self.skipped, tally) if self.on_error == "skip" else None
 
     def _batch_transform(self, skips: Skips | None) -> BatchTransform:
         transform = cast(Transform, self.transform)
@@ -115,7 +151,15 @@ class DataLoader(data.DataLoader):
             >>> list(later)
             [tensor([2, 3]), tensor([4, 5])]
         """
-        return resuming.saved(self, self._progress, self.skipped)
+        progress = self._progress and self._progress.progress
+        if (
+            progress
+            and not progress.is_over
+            and frameworks.lightning_epoch_length(self) == frameworks.ENDLESS
+        ):
+            # Where Lightning knows no length, it holds one batch that the model has not seen yet.
+            progress = cast(Handover, self._progress).latest[0]
+        return resuming.saved(self, progress, self.skipped)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next loop over the loader go on from there, or start the next epoch if that one was over.
@@ -126,120 +170,57 @@ class DataLoader(data.DataLoader):
             >>> len(list(loader))
             3
         """
-        self._progress, self._fetcher = resuming.loaded(self, state), None
-        set_sampler_states(self, state["samplers"])
+        progress = resuming.load(self, state)
+        self._progress = progress and Handover(progress, is_loaded=True)
+        self._fetcher = self._iterator = None
         self.skipped[:] = state["skipped"]
+        # A stream ignores a state of another epoch. After an epoch's end, the next may have been set already.
+        epochs = progress and resuming.stream_epochs(self._stream, progress.position)
+        if progress and epochs and not (progress.is_over and epochs[0] > epochs[1]):
+            cast(ResumableStream, self._stream).epoch_owner().set_epoch(epochs[1])
 
     def __iter__(self) -> Any:
-        if self._fetcher is None or not self.persistent_workers:
-            forgives = self.on_error == "skip" and not isinstance(self.dataset, data.IterableDataset)
-            dataset = Forgiving(self.dataset) if forgives else self.dataset
-            is_plain = self.transform is None
-            self._fetcher = Fetcher(
-                self, dataset, self.collate_fn if is_plain else pack, is_plain and self.pin_memory
-            )
-        progress, kind = self._progress, _Fetched if self.transform is None else _Transformed
-        if progress is not None and progress.is_loaded:
-            with _replaying(self):
-                epoch = self._fetcher.resume(progress.position)
-                if not progress.is_over:
-                    return kind(self, epoch, progress.ahead)
-                for _ in epoch:  # nothing is left, but workers and streams are then as they were
-                    pass
-        return kind(self, self._fetcher.start(), None)
+        loaded = self._progress.progress if self._progress and self._progress.is_loaded else None
+        if loaded is None:
+            epoch = self._new_epoch(self._kept_or_new_fetcher())
+        else:
+            epoch = self._epoch_after(loaded) if loaded.is_over else Epoch.resumed(self, loaded)
+        self._progress = epoch.handover
+        return EpochIterator(epoch)
 
+    def _new_epoch(self, fetcher: Fetcher) -> Epoch:
+        fetcher.start()
+        self._keep(fetcher)
+        return Epoch(self, fetcher, Progress(fetcher.position))
 
-@contextlib.contextmanager
-def _replaying(loader: DataLoader) -> Iterator[None]:
-    """What is drawn in here was drawn before, so all generators end as they began."""
-    states = sampler_states(loader)
-    try:
-        with randomness.states_kept():
-            yield
-    finally:
-        set_sampler_states(loader, states)
+    def _epoch_after(self, ended: Progress) -> Epoch:
+        """Streams and persistent workers carry states into the next epoch, so the last is ended again."""
+        epochs = resuming.stream_epochs(self._stream, ended.position)
+        if epochs and epochs[0] != epochs[1]:  # `set_epoch` has started the stream over
+            if self.persistent_workers:
+                return Epoch.resumed(self, Progress(start_after(ended.position)))
+            return self._new_epoch(self._new_fetcher())
+        with samplers.replaying(self, ended.position["starts"][0]):
+            fetcher = self._new_fetcher(ended.position)
+            # Of an epoch that was cut short, only the batch that a transform looks ahead to had been read.
+            for _ in itertools.islice(
+                fetcher, int(self.transform is not None) if ended.is_cut_short else None
+            ):
+                pass
+        return self._new_epoch(self._kept_or_new_fetcher())
 
+    def _new_fetcher(self, position: Position | None = None) -> Fetcher:
+        is_plain, dataset = self.transform is None, self._stream or self._forgiving_dataset()
+        fetcher = Fetcher(self, dataset, self.collate_fn if is_plain else pack, is_plain and self.pin_memory)
+        if position is not None:
+            fetcher.resume(position)
+            self._keep(fetcher)
+        return fetcher
 
-class _Fetched(Iterator[Any]):
-    """One epoch of a loader without a transform."""
+    def _keep(self, fetcher: Fetcher) -> None:
+        if self.persistent_workers:  # Lightning ends the workers of `_iterator`, and sets that to None
+            self._fetcher, self._iterator = fetcher, fetcher.iterator
 
-    def __init__(self, loader: DataLoader, epoch: Epoch, ahead: randomness.States | None) -> None:
-        self._loader, self._epoch = loader, epoch
-        self._progress = loader._progress = Progress(epoch.position)
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __next__(self) -> Any:
-        try:
-            return self._fetch()
-        except StopIteration:
-            self._progress.is_over = True
-            raise
-        finally:
-            self._progress.position = self._epoch.position
-
-    def _fetch(self) -> Any:
-        if self._epoch.is_orphaned:
-            if problem := resuming.obstacle(self._loader):
-                raise RuntimeError(f"this epoch cannot go on in a forked process: {problem}")
-            with _replaying(self._loader):
-                self._epoch = self._epoch.abandon().resume(self._epoch.position)
-        return next(self._epoch)
-
-
-class _Ahead(NamedTuple):
-    work: Work
-    pixels: Task[Any]
-    indices: Any
-
-
-class _Transformed(_Fetched):
-    """One epoch. It is always one batch ahead of its consumer."""
-
-    def __init__(self, loader: DataLoader, epoch: Epoch, ahead: randomness.States | None) -> None:
-        super().__init__(loader, epoch, ahead)
-        self._skips = loader._new_skips()
-        # An error is taken out before it is raised, or it would hold on to the workers.
-        self._ahead: list[_Ahead | Exception] = []
-        if ahead is not None:
-            randomness.set_global_states(ahead)
-            self._prepare()
-
-    def __next__(self) -> Any:
-        while True:
-            if not self._ahead:
-                self._prepare()
-            self._progress.position, self._progress.ahead = self._epoch.position, None
-            if isinstance(self._ahead[0], StopIteration):
-                self._progress.is_over = True
-                if self._skips is not None:
-                    self._skips.finish()
-            if isinstance(self._ahead[0], Exception):
-                raise self._ahead.pop()  # type: ignore[misc]
-            work, pixels, indices = self._ahead.pop()  # type: ignore[misc]
-            batch = self._pinned(
-                self._loader._batch_transform(self._skips).finish(work, pixels.result(), indices)
-            )
-            if not work.is_empty:
-                del work, pixels  # so that their files are gone before the next are read
-                self._prepare()
-                return batch
-
-    def _prepare(self) -> None:
-        """Fetches and draws here, and leaves the pixels to a helper. An error waits for its turn."""
-        self._progress.ahead = randomness.global_states()
-        try:
-            work = self._loader._batch_transform(self._skips).draw(
-                unpack(self._fetch()), self._loader, not self._loader.num_workers
-            )
-            self._ahead.append(_Ahead(work, Task(work.compute), self._epoch.indices))
-        except StopIteration:
-            self._ahead.append(StopIteration())
-        except Exception as error:
-            self._ahead.append(error)
-
-    def _pinned(self, batch: Any) -> Any:
-        is_on_host = getattr(self._loader.transform, "device", None) in (None, torch.device("cpu"))
-        pins = self._loader.pin_memory and is_on_host and cuda.is_available()
-        return pin_memory(batch) if pins else batch
+    def _kept_or_new_fetcher(self) -> Fetcher:
+        fetcher = None if self._iterator is None else self._fetcher
+        return fetcher if fetcher and fetcher.can_start_again() else self._new_fetcher()

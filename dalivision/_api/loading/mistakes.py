@@ -63,8 +63,8 @@ def warn_of_changed_labels(owner: object, values: Sequence[Any], drawn: DrawnBat
     """A lambda that was written for the image alone now gets the label too."""
     if not (isinstance(drawn, EagerBatch) and drawn.batch.has_run_foreign_code):
         return
-    for place, sample in zip(drawn.places, drawn.batch.samples, strict=True):
-        value = values[place]
+    for index, sample in zip(drawn.places, drawn.batch.samples, strict=True):
+        value = values[index]
         is_pair = type(value) is tuple and len(value) == 2 and type(value[1]) is int
         if is_pair and _has_changed(value[1], sample.value()):
             warn_once(

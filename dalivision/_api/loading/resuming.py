@@ -1,84 +1,120 @@
 """A loader's saved state: what it holds, and when an epoch can go on from it."""
 
-import dataclasses
 import pickle
-import sys
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils import data
 
 from ..._base.randomness import States
-from .fetching import Position, has_state, sampler_states
+from . import frameworks, samplers
+from .fetching import Position
+from .skipping import Tally
+from .streams import ResumableStream, has_state
 
-FORMAT = 1
+FORMAT = 1  # keys that were added since its first release are read with a default
 State = dict[str, Any]
 
 
-@dataclasses.dataclass
-class Progress:
-    """How far the consumer has come in the latest epoch."""
+class Progress(NamedTuple):
+    """How far the consumer has come in an epoch."""
 
     position: Position
     ahead: States | None = None  # the generators' states before the next batch was drawn, if it has been
+    tally: Tally = Tally()
+    received: int = 0  # it is below the position's count if a whole batch was skipped
     is_over: bool = False
-    is_loaded: bool = False  # it comes from a saved state, and no epoch has taken it up yet
+    is_cut_short: bool = False  # it is over because Lightning's limit was reached
 
 
 def saved(loader: data.DataLoader, progress: Progress | None, skipped: list[str]) -> State:
-    state = {"format": FORMAT, "samplers": sampler_states(loader), "skipped": list(skipped), "epoch": None}
-    if progress is not None:
-        if not progress.is_over and (problem := obstacle(loader)):
-            warnings.warn(f"this state cannot be resumed in mid-epoch: {problem}", stacklevel=3)
-        workers = {number: pickle.loads(each) for number, each in progress.position["workers"].items()}
-        state["epoch"] = {
-            "position": {**progress.position, "workers": workers},
-            "ahead": progress.ahead,
-            "is_over": progress.is_over,
-            "layout": _layout(loader),
-            "num_workers": loader.num_workers,
-            "rank": _rank(),
-        }
-    return state
+    state = {"format": FORMAT, "samplers": samplers.sampler_states(loader), "skipped": list(skipped)}
+    if progress is None:
+        return {**state, "rank": _rank(), "epoch": None}
+    if not progress.is_over and (problem := obstacle(loader, progress.position)):
+        warnings.warn(f"this state cannot be resumed in mid-epoch: {problem}", stacklevel=3)
+    epoch = {
+        **progress._asdict(),
+        "position": _with_states(progress.position, pickle.loads),
+        "tally": tuple(progress.tally),
+        "layout": _layout(loader),
+        "num_workers": loader.num_workers,
+        "rank": _rank(),
+    }
+    return {**state, "epoch": epoch}
 
 
-def loaded(loader: data.DataLoader, state: Mapping[str, Any]) -> Progress | None:
-    """Where the next epoch is to start from, if not afresh."""
+def load(loader: data.DataLoader, state: Mapping[str, Any]) -> Progress | None:
+    """Restores the samplers, and returns where the next epoch is to start from, if not afresh."""
     if not isinstance(state, Mapping) or not {"format", "samplers", "skipped", "epoch"} <= state.keys():
         raise ValueError("this is not a state that a dalivision.DataLoader's state_dict() has returned")
     if state["format"] != FORMAT:
         raise ValueError(f"the state has format {state['format']!r}, so it needs a newer dalivision")
-    if (epoch := state["epoch"]) is None:
-        return None
-    position, is_lightning = dict(epoch["position"]), _is_called_by_lightning()
-    # Lightning counts an epoch's batches, and never asks for the one after the last.
-    is_over = epoch["is_over"] or (is_lightning and position["batches"] == epoch["layout"]["batches"])
-    problem = obstacle(loader) or _difference(epoch["layout"], _layout(loader))
-    if problem and not (is_over or is_lightning):
-        raise ValueError(f"the loader cannot resume in mid-epoch: {problem}")
+    # A framework may give the first rank's state to all.
+    is_own = (state["epoch"] or state).get("rank", 0) == _rank()
+    progress = state["epoch"] and _progress(loader, state["epoch"], is_own)
+    snapshot = None, state["samplers"]
+    samplers.restore(loader, snapshot if is_own else samplers.shared_part(loader, snapshot))
+    return progress
+
+
+def _progress(loader: data.DataLoader, epoch: Mapping[str, Any], is_own: bool) -> Progress | None:
+    position, ahead, is_over = _with_states(epoch["position"], pickle.dumps), epoch["ahead"], epoch["is_over"]
+    received, is_cut_short = epoch.get("received", position["batches"]), epoch.get("is_cut_short", False)
+    # Lightning saves and loads unasked, so nothing here may stop its run. It also counts an epoch's batches,
+    # and never asks for the one after the last.
+    length = frameworks.lightning_epoch_length(loader)
+    if length is not None and not is_over:
+        is_over = position["batches"] == epoch["layout"]["batches"]
+        is_cut_short = not is_over and received >= length
+        is_over |= is_cut_short
+    problem = obstacle(loader, position) or _difference(epoch["layout"], _layout(loader))
     if problem and not is_over:
-        warnings.warn(f"the loader starts its epoch over: {problem}", stacklevel=3)
-    if problem or (is_over and not (loader.persistent_workers or has_state(loader.dataset))):
+        if length is None:
+            raise ValueError(f"the loader cannot resume in mid-epoch: {problem}")
+        warnings.warn(f"the loader starts its epoch over: {problem}", stacklevel=4)
+    is_stream = has_state(loader.dataset)
+    outlasts_epoch = loader.persistent_workers or (is_stream and not loader.num_workers)
+    if problem or (is_over and not outlasts_epoch):
         return None
-    is_own = epoch["rank"] == _rank()  # a framework may give the first rank's state to all
-    if not is_own and has_state(loader.dataset) and not is_lightning:
+    if not is_own and is_stream and length is None:
         raise ValueError("the state of an iterable data set is another rank's; save one for each rank")
-    has_workers = has_state(loader.dataset) or (is_own and epoch["num_workers"] == loader.num_workers)
-    position["workers"] = {n: pickle.dumps(each) for n, each in position["workers"].items() if has_workers}
+    if not is_own:
+        position["starts"] = [samplers.shared_part(loader, each) for each in position["starts"]]
+        ahead = samplers.shared_part(loader, (ahead, []))[0]
+        del position["seed"]
+    if not is_own or epoch["num_workers"] != loader.num_workers:
+        workers = position["workers"].items()
+        position["workers"] = {n: {k: x for k, x in each.items() if k != "random"} for n, each in workers}
     if not is_own or is_over:
         position["digest"] = None
-    return Progress(position, epoch["ahead"], is_over, is_loaded=True)
+    tally = Tally(*epoch.get("tally", [position["batches"] * (loader.batch_size or 1)]))
+    return Progress(position, ahead, tally, received, is_over, is_cut_short)
 
 
-def obstacle(loader: data.DataLoader) -> str | None:
+def _with_states(position: Position, convert: Callable[[Any], Any]) -> Position:
+    workers = {n: {k: convert(x) for k, x in each.items()} for n, each in position["workers"].items()}
+    return {**position, "workers": workers}
+
+
+def stream_epochs(stream: ResumableStream | None, position: Position) -> tuple[int, int] | None:
+    """The stream's epoch now and at that position, if it has `set_epoch` and its states name their epoch."""
+    owner = stream and stream.epoch_owner()
+    states = (pickle.loads(each["dataset"]) for each in position["workers"].values() if "dataset" in each)
+    state = next(states, None)
+    is_known = owner is not None and isinstance(state, Mapping) and type(state.get("epoch")) is int
+    return (owner.epoch, state["epoch"]) if is_known else None  # type: ignore[union-attr, index]
+
+
+def obstacle(loader: data.DataLoader, position: Position) -> str | None:
     """Why this loader cannot go on from the middle of an epoch."""
     if isinstance(loader.dataset, data.IterableDataset) and not has_state(loader.dataset):
         return f"{type(loader.dataset).__name__} is iterable, and has no state_dict() and load_state_dict()"
     if loader.num_workers and not loader.in_order:
         return "with in_order=False, its batches come in no fixed order"
-    return None
+    return position.get("problem")
 
 
 def _layout(loader: data.DataLoader) -> dict[str, int | None]:
@@ -98,11 +134,3 @@ def _difference(then: dict[str, object], now: dict[str, Any]) -> str | None:
 def _rank() -> int:
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     return torch.distributed.get_rank() if is_distributed else 0
-
-
-def _is_called_by_lightning() -> bool:
-    """It saves and loads the state of any loader that has one, unasked. That must not stop a run."""
-    frame: Any = sys._getframe()
-    while frame and not frame.f_globals.get("__name__", "").endswith(".utilities.combined_loader"):
-        frame = frame.f_back
-    return frame is not None

@@ -1,8 +1,8 @@
 """What the loader does to one batch of fetched samples: it draws, computes and collates."""
 
 import contextlib
+import contextvars
 import dataclasses
-import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -20,7 +20,7 @@ from ..._translate.registry import is_v1, walk
 from ..batch import FIRST_OF_MANY, DrawnBatch, draw
 from ..compose import Compose
 from . import mistakes
-from .skipping import Skips, Unfetched
+from .skipping import Indexed, Skips, Unfetched
 
 _HOST_LEAVES = (
     int,
@@ -34,20 +34,21 @@ _HOST_LEAVES = (
     Encoded,
     Deferred,
 )
-_PLACED_LEAVES = (Picture, torch.Tensor)
-_thread = threading.local()
+_DEVICE_LEAVES = (Picture, torch.Tensor)
+_is_collating = contextvars.ContextVar("is_collating", default=False)
 
 
 @dataclasses.dataclass
-class Work:
-    """A batch whose draws have been made. `places` are those of its samples among the `count` fetched."""
+class PendingBatch:
+    """A batch whose draws have been made, and whose pixels are still to be computed."""
 
     drawn: DrawnBatch
     collates: bool
     streams: list[cuda.Stream]
-    faults: dict[int, Any] | None  # None if a bad file is to raise
-    places: list[int]
-    count: int
+    faults: dict[int, Any] | None  # keyed by row; None if a bad file is to raise
+    rows: list[int]  # the row of each drawn sample, among those that were fetched
+    count: int  # of the samples that were fetched
+    indices: Any  # their indices in the data set, if bad ones are skipped and it is no stream
 
     def compute(self) -> Any:
         """Any thread may call it. If no sample is left, the result is None."""
@@ -59,7 +60,7 @@ class Work:
             except FILE_ERRORS:
                 if self.faults is None or not (found := self.drawn.drop_bad_files()):
                     raise
-                self.faults.update({self.places[place]: fault for place, fault in found.items()})
+                self.faults.update({self.rows[n]: fault for n, fault in found.items()})
             return self._pixels()
 
     @property
@@ -82,33 +83,37 @@ class BatchTransform:
     key: Hashable
     is_batched: bool
     skips: Skips | None
+    reports_skips: bool = False  # only if nothing but torch's worker loop gets the result
 
     def __call__(self, fetched: Any) -> Any:
-        if getattr(_thread, "is_collating", False):  # another collate_fn wraps this one
+        if _is_collating.get():  # another collate_fn wraps this one
             return self.collate_fn(fetched)
-        work = self.draw(fetched, self, outlives_fetch=False)
-        batch = self.finish(work, work.compute(), None)
-        if work.is_empty:
+        pending = self.draw(fetched, self, outlives_fetch=False)
+        batch = self.finish(pending, pending.compute())
+        if pending.is_empty:
             raise OSError(
                 "no file of this batch could be read, and a loader that another library has rebuilt cannot "
-                f"leave a batch out. The first: {next(iter((work.faults or {}).values()))}"
+                f"leave a batch out. The first: {next(iter((pending.faults or {}).values()))}"
             )
+        if pending.faults and self.skips and self.reports_skips and data.get_worker_info():
+            return self.skips.report(batch, len(pending.faults))
         return batch
 
-    def draw(self, fetched: Any, owner: object, outlives_fetch: bool) -> Work:
+    def draw(self, fetched: Any, owner: object, outlives_fetch: bool) -> PendingBatch:
         """`owner` is what warnings are given once for."""
         compose = self.transform if type(self.transform) is Compose else Compose([self.transform])
         members = list(walk(compose.transforms))
+        fetched, indices = fetched if type(fetched) is Indexed else (fetched, None)
         if self.is_batched:
             mistakes.check_not_collated(fetched)
         elif all(getattr(each, "key", None) is None for each in members):
             mistakes.warn_of_a_batch(owner, fetched)
         values = list(fetched) if self.is_batched else [fetched]
-        count, places, unfetched, faults = len(values), list(range(len(values))), {}, None
+        count, rows, unfetched, faults = len(values), list(range(len(values))), {}, None
         if self.skips is not None:
             unfetched, faults = {n: x for n, x in enumerate(values) if type(x) is Unfetched}, dict[int, Any]()
-            places = [place for place in places if place not in unfetched]
-            values = [values[place] for place in places]
+            rows = [row for row in rows if row not in unfetched]
+            values = [values[row] for row in rows]
         key = FIRST_OF_MANY if self.key is None and any(is_v1(type(each)) for each in members) else self.key
         drawn = draw(
             compose.transforms, values, resolve(compose), Draws(), for_loader=True, key=key, faults=faults
@@ -118,22 +123,20 @@ class BatchTransform:
             drawn.unshare_results()  # a view might be of a buffer that the next fetch refills
         mistakes.warn_of_changed_labels(owner, values, drawn)
         if faults is not None:
-            faults = unfetched | {places[place]: fault for place, fault in faults.items()}
-        return Work(drawn, collates, _streams(drawn), faults, places, count)
+            faults = unfetched | {rows[n]: fault for n, fault in faults.items()}
+        return PendingBatch(drawn, collates, _streams(drawn), faults, rows, count, indices)
 
-    def finish(self, work: Work, batch: Any, indices: Any) -> Any:
+    def finish(self, pending: PendingBatch, batch: Any) -> Any:
         """On the consumer's thread, since the user's `collate_fn` may draw."""
         if self.skips is not None:
-            self.skips.note(work.faults or {}, work.count, indices if self.is_batched else [indices])
-        for stream in work.streams:
+            self.skips.note(pending.faults or {}, pending.count, pending.indices)
+        for stream in pending.streams:
             cuda.deliver(batch, stream)
-        if work.collates or work.is_empty:
+        if pending.collates or pending.is_empty:
             return batch
-        _thread.is_collating = True
-        try:
-            return self.collate_fn(batch if self.is_batched else batch[0])
-        finally:
-            _thread.is_collating = False
+        context = contextvars.copy_context()  # so that no interrupt can leave the flag set
+        context.run(_is_collating.set, True)
+        return context.run(self.collate_fn, batch if self.is_batched else batch[0])
 
 
 def _streams(drawn: DrawnBatch) -> list[cuda.Stream]:
@@ -144,9 +147,9 @@ def _streams(drawn: DrawnBatch) -> list[cuda.Stream]:
     """
     leaves = drawn.leaves()
     kinds = set(map(type, leaves))
-    placed = [leaf for leaf in leaves if isinstance(leaf, _PLACED_LEAVES)]
-    devices = {leaf.device for leaf in placed}
-    is_known = all(issubclass(kind, _HOST_LEAVES + _PLACED_LEAVES) for kind in kinds)
-    is_on_host = is_known and all(isinstance(leaf, Picture) or leaf.is_cpu for leaf in placed)
+    located = [leaf for leaf in leaves if isinstance(leaf, _DEVICE_LEAVES)]
+    devices = {leaf.device for leaf in located}
+    is_known = all(issubclass(kind, _HOST_LEAVES + _DEVICE_LEAVES) for kind in kinds)
+    is_on_host = is_known and all(isinstance(leaf, Picture) or leaf.is_cpu for leaf in located)
     choose = cuda.side_stream if is_on_host else cuda.current_stream
     return [choose(device) for device in devices if device.type == "cuda"]

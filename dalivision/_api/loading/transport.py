@@ -41,7 +41,7 @@ def pack(samples: Any) -> Any:
     slots: list[tuple[_Slot, torch.Tensor]] = []
     end = 0
 
-    def place(tensor: torch.Tensor) -> Any:
+    def reserve(tensor: torch.Tensor) -> Any:
         nonlocal end
         is_known = type(tensor) is torch.Tensor or type(tensor).__module__.startswith(tv_tensors.__name__)
         is_dense = (
@@ -54,7 +54,7 @@ def pack(samples: Any) -> Any:
         end += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
         return slot
 
-    skeleton = tree_map_only(torch.Tensor, place, samples)
+    skeleton = tree_map_only(torch.Tensor, reserve, samples)
     if not slots:
         return samples
     block = torch.empty(end, dtype=torch.uint8).share_memory_()
