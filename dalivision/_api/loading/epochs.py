@@ -41,7 +41,7 @@ class EpochIterator(map):
     _loader: "DataLoader"
 
     def __new__(cls, epoch: "Epoch") -> "EpochIterator":
-        self = super().__new__(cls, next, epoch)  # type: ignore[call-overload]
+        self = super().__new__(cls, next, epoch)
         self._loader = epoch.loader
         return self
 
@@ -69,7 +69,8 @@ class Epoch(Iterator[Iterator[Any]]):
 
     def _begin(self, fetcher: Fetcher, progress: Progress) -> None:
         self._fetcher, self._skips = fetcher, self.loader._new_skips(progress.tally)
-        self._position, self._ahead_states = progress.position, None
+        self._position = progress.position
+        self._ahead_states: randomness.States | None = None
         # An error is taken out before it is raised, or it would hold on to the workers.
         self._ahead: list[_Ahead | Exception] = []
         if progress.ahead is not None and self._transforms:

@@ -147,15 +147,12 @@ class Fetcher(Iterator[Any]):
 
     def start(self) -> None:
         self._is_busy, self._sampler.resumed = True, None
-        position = start_after(self.position)
-        if not self._inner.num_workers:
-            if self._stream and isinstance(state := self._stream.pickled_state(), bytes):
-                position["workers"] = {0: {"start": state}}
-            self.iterator = iter(self._inner)
-        elif self.iterator is None:
-            self.iterator = _Workers(self._inner)
-        else:
-            self.iterator._reset(self._inner)
+        position, is_new = start_after(self.position), self.iterator is None
+        if self._stream and not self._inner.num_workers:
+            state = self._stream.pickled_state()
+            position["workers"] = {0: {"start": state}} if isinstance(state, bytes) else {}
+        self._inner._iterator = self.iterator  # torch starts persistent workers over
+        self.iterator = _Workers(self._inner) if self._inner.num_workers and is_new else iter(self._inner)
         self._begin(position)
 
     def resume(self, position: Position) -> None:

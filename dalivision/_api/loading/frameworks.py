@@ -17,12 +17,12 @@ def lightning_epoch_length(loader: object) -> int | None:
     frame: Any = sys._getframe()
     while frame := frame.f_back:
         is_lightning = "lightning" in frame.f_globals.get("__name__", "")
-        caller = frame.f_locals.get("self") if is_lightning else None
-        if hasattr(type(caller), "flattened") and any(each is loader for each in caller.flattened):  # type: ignore[union-attr]
+        caller: Any = frame.f_locals.get("self") if is_lightning else None
+        if hasattr(type(caller), "flattened") and any(each is loader for each in caller.flattened):
             # It tells its length only once it is iterated, which must not start the real loaders.
             twin: Any = copy.copy(caller)
             twin.flattened = [range(ENDLESS)] * len(twin.flattened)
-            return len(iter(twin))  # type: ignore[arg-type]
+            return len(iter(twin))
     return None
 
 

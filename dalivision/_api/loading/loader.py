@@ -151,14 +151,12 @@ class DataLoader(data.DataLoader):
             >>> list(later)
             [tensor([2, 3]), tensor([4, 5])]
         """
-        progress = self._progress and self._progress.progress
-        if (
-            progress
-            and not progress.is_over
-            and frameworks.lightning_epoch_length(self) == frameworks.ENDLESS
-        ):
+        if self._progress is None:
+            return resuming.saved(self, None, self.skipped)
+        progress = self._progress.progress
+        if not progress.is_over and frameworks.lightning_epoch_length(self) == frameworks.ENDLESS:
             # Where Lightning knows no length, it holds one batch that the model has not seen yet.
-            progress = cast(Handover, self._progress).latest[0]
+            progress = self._progress.latest[0]
         return resuming.saved(self, progress, self.skipped)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -171,7 +169,7 @@ class DataLoader(data.DataLoader):
             3
         """
         progress = resuming.load(self, state)
-        self._progress = progress and Handover(progress, is_loaded=True)
+        self._progress = None if progress is None else Handover(progress, is_loaded=True)
         self._fetcher = self._iterator = None
         self.skipped[:] = state["skipped"]
         # A stream ignores a state of another epoch. After an epoch's end, the next may have been set already.

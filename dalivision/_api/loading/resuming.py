@@ -36,8 +36,11 @@ def saved(loader: data.DataLoader, progress: Progress | None, skipped: list[str]
     if not progress.is_over and (problem := obstacle(loader, progress.position)):
         warnings.warn(f"this state cannot be resumed in mid-epoch: {problem}", stacklevel=3)
     epoch = {
-        **progress._asdict(),
         "position": _with_states(progress.position, pickle.loads),
+        "ahead": progress.ahead,
+        "received": progress.received,
+        "is_over": progress.is_over,
+        "is_cut_short": progress.is_cut_short,
         "tally": tuple(progress.tally),
         "layout": _layout(loader),
         "num_workers": loader.num_workers,
