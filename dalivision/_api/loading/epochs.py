@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data._utils.pin_memory import pin_memory
 
@@ -49,11 +49,6 @@ class EpochIterator(map):
         return len(self._loader)
 
 
-class _Ahead(NamedTuple):
-    pending: PendingBatch
-    pixels: Task[Any]
-
-
 class Epoch(Iterator[Iterator[Any]]):
     """Yields, for each batch, an iterator that takes it from its box. A transform runs one batch ahead."""
 
@@ -69,10 +64,10 @@ class Epoch(Iterator[Iterator[Any]]):
 
     def _begin(self, fetcher: Fetcher, progress: Progress) -> None:
         self._fetcher, self._skips = fetcher, self.loader._new_skips(progress.tally)
-        self._position = progress.position
+        self._position = progress.position  # with a transform, the fetcher is one batch further
         self._ahead_states: randomness.States | None = None
         # An error is taken out before it is raised, or it would hold on to the workers.
-        self._ahead: list[_Ahead | Exception] = []
+        self._ahead: list[tuple[PendingBatch, Task[Any]] | Exception] = []
         if progress.ahead is not None and self._transforms:
             randomness.set_global_states(progress.ahead)
             self._prepare()
@@ -86,26 +81,30 @@ class Epoch(Iterator[Iterator[Any]]):
         if self._fetcher.is_orphaned() or is_interrupted:
             self._recover(before)
         try:
-            batch = self._next_transformed() if self._transforms else self._next_fetched()
+            batch = self._next_transformed() if self._transforms else next(self._fetcher)
         except StopIteration:
             return self._end(before)
         except Exception:
-            self._hand_over(before, [])
+            self._hand_over(before, [], before.received)
             raise
-        return self._hand_over(before, [batch], received=before.received + 1)
+        return self._hand_over(before, [batch], before.received + 1)
 
     def _end(self, before: Progress) -> Iterator[Any]:
         try:
             if self._skips is not None:
                 self._skips.finish()
         except OSError:
-            self._hand_over(before, [], is_over=True)
+            self._hand_over(before, [], before.received, is_over=True)
             raise
-        return filter(None, self._hand_over(before, [None], is_over=True))  # it empties the box, and stops
+        box = self._hand_over(before, [None], before.received, is_over=True)
+        return filter(None, box)  # it empties the box, and stops
 
-    def _hand_over(self, before: Progress, box: list[Any], **changes: Any) -> Iterator[Any]:
+    def _hand_over(
+        self, before: Progress, box: list[Any], received: int, is_over: bool = False
+    ) -> Iterator[Any]:
+        position = self._position if self._transforms else self._fetcher.position
         tally = before.tally if self._skips is None else self._skips.tally
-        after = before._replace(position=self._position, ahead=self._ahead_states, tally=tally, **changes)
+        after = Progress(position, self._ahead_states, tally, received, is_over)
         self.handover.latest, self._expected = (before, after, box), after
         return map(list.pop, [box])
 
@@ -121,12 +120,6 @@ class Epoch(Iterator[Iterator[Any]]):
             warnings.warn(
                 f"this epoch may have lost samples when it was interrupted: {problem}", stacklevel=3
             )
-
-    def _next_fetched(self) -> Any:
-        try:
-            return next(self._fetcher)
-        finally:
-            self._position = self._fetcher.position
 
     def _next_transformed(self) -> Any:
         while True:
@@ -150,7 +143,7 @@ class Epoch(Iterator[Iterator[Any]]):
             pending = self.loader._batch_transform(self._skips).draw(
                 unpack(next(self._fetcher)), self.loader, not self.loader.num_workers
             )
-            self._ahead.append(_Ahead(pending, Task(pending.compute)))
+            self._ahead.append((pending, Task(pending.compute)))
         except StopIteration:
             self._ahead.append(StopIteration())
         except Exception as error:

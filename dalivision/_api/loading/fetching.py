@@ -8,50 +8,47 @@ import dataclasses
 import os
 import pickle
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils import data
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from ..._base import randomness
-from .samplers import RecordingSampler, digest
+from .samplers import RecordingSampler
 from .streams import ResumableStream
 
 Position = dict[str, Any]
-# A worker's pickled states: "random" for its generators, and "dataset" and "count" for its stream after a
-# batch. Without workers, "start" is the stream's state before the first batch.
-WorkerStates = dict[str, bytes]
-
-
-class _Parcel(NamedTuple):
-    batch: Any
-    worker: int
-    states: WorkerStates
-    problem: str | None = None  # why the stream's state is missing
-    is_last: bool = False  # it is short, so a stream has ended, and its state may be that of the next epoch
+# A worker's states: "random" for its generators, and "dataset" and "count" for its stream after a batch.
+# Without workers, "start" is the stream's state before the first batch. All but "count" are pickled.
+WorkerStates = dict[str, Any]
 
 
 @dataclasses.dataclass
 class _Sender:
-    """The `collate_fn` of torch's loader."""
+    """The `collate_fn` of torch's loader. It returns the batch, the worker's number, and its states.
+
+    The states are a str if the stream cannot give its own. They are None for the short batch that ends a
+    stream, whose state may then be that of the next epoch.
+    """
 
     collate: Callable[[Any], Any]
     stream: ResumableStream | None
     batch_size: int | None
 
-    def __call__(self, samples: Any) -> _Parcel:
-        worker, batch = data.get_worker_info(), self.collate(samples)
-        states = {"random": pickle.dumps(randomness.global_states())} if worker else {}
-        parcel = _Parcel(batch, worker.id if worker else 0, states)
-        if self.stream is None:
-            return parcel
-        if isinstance(state := self.stream.pickled_state(), str):
-            return parcel._replace(problem=state)
-        if self.stream.count is not None:
-            self.stream.count += self.batch_size or 1
-        states.update(dataset=state, count=pickle.dumps(self.stream.count))
-        return parcel._replace(is_last=self.batch_size is not None and len(samples) < self.batch_size)
+    def __call__(self, samples: Any) -> tuple[Any, int, WorkerStates | str | None]:
+        worker, batch, stream = data.get_worker_info(), self.collate(samples), self.stream
+        number = worker.id if worker else 0
+        states: WorkerStates = {"random": pickle.dumps(randomness.global_states())} if worker else {}
+        if stream is not None:
+            if isinstance(state := stream.pickled_state(), str):
+                return batch, number, state
+            if self.batch_size and len(samples) < self.batch_size:
+                return batch, number, None
+            if stream.count is not None:
+                stream.count += self.batch_size or 1
+            states["dataset"], states["count"] = state, stream.count
+        return batch, number, states
 
 
 @dataclasses.dataclass
@@ -71,22 +68,21 @@ class _Starter:
         _restore(self.stream, self.states.get(worker, {}))
 
 
-def _restore(stream: Any, pickled: WorkerStates) -> None:
-    states = {name: pickle.loads(each) for name, each in pickled.items()}
+def _restore(stream: Any, states: WorkerStates) -> None:
     if "start" in states:  # the stream may have reported the end of its previous pass
-        stream.load(states["start"], 0)
+        stream.load(pickle.loads(states["start"]), 0)
         stream.unload()
     if "dataset" in states:
-        stream.load(states["dataset"], states.get("count"))
+        stream.load(pickle.loads(states["dataset"]), states.get("count"))
     if "random" in states:
-        randomness.set_global_states(states["random"])
+        randomness.set_global_states(pickle.loads(states["random"]))
 
 
 class _Workers(_MultiProcessingDataLoaderIter):
     """Can take the seed of the workers that it replaces, and start with the one whose turn it was."""
 
     def __init__(self, loader: data.DataLoader, seed: int | None = None, turn: int = 0) -> None:
-        self._seed, self._turn, self.has_answered = seed, turn % loader.num_workers, False
+        self._seed, self._turn = seed, turn % loader.num_workers
         super().__init__(loader)
 
     def _try_put_index(self) -> None:
@@ -96,11 +92,8 @@ class _Workers(_MultiProcessingDataLoaderIter):
         super()._try_put_index()
 
     def _process_data(self, *args: Any) -> Any:
-        self.has_answered = True  # with a batch, or with that batch's error
+        self.is_waiting = False  # a worker has sent a batch, or that batch's error
         return super()._process_data(*args)
-
-    def are_alive(self) -> bool:
-        return all(worker.is_alive() for worker in self._workers)
 
     def _keep_seed(self, drawn: int) -> None:
         self._seed = drawn if self._seed is None else self._seed
@@ -175,43 +168,40 @@ class Fetcher(Iterator[Any]):
 
     def is_orphaned(self) -> bool:
         """Whether its workers belong to the process that this one was forked from. If so, it lets them go."""
-        if self._process == os.getpid() or not self._inner.num_workers:
+        if not self._inner.num_workers or self._process == os.getpid():
             return False
         self.iterator._shutdown = True  # or it would end them
         return True
 
     def can_start_again(self) -> bool:
         """Ctrl-C ends the workers too, and one inside torch's iterator may have broken that."""
-        return not self.is_orphaned() and not self._is_busy and self.iterator.are_alive()
+        return not (self.is_orphaned() or self._is_busy) and all(w.is_alive() for w in self.iterator._workers)
 
     def __next__(self) -> Any:
-        self._is_busy = True
+        iterator, position = self.iterator, self.position.copy()
+        self._is_busy, iterator.is_waiting = True, self._inner.num_workers > 0
         try:
-            parcel = self._receive()
-            while parcel.is_last and parcel.worker in self._unwanted:
-                parcel = self._receive()
+            batch, worker, states = next(iterator)
         except Exception as error:
             # The epoch may go on without a batch that failed. After a timeout, that batch is still to come.
-            if not isinstance(error, StopIteration) and getattr(self.iterator, "has_answered", True):
-                self._count(self.position["turn"])
+            if not isinstance(error, StopIteration) and not iterator.is_waiting:
+                self._advance(position, position["turn"])
             self._is_busy = False
             raise
-        if parcel.is_last:
-            self._count(parcel.worker, repeats=[*self.position["repeats"], parcel.worker])
-        else:
-            workers = {**self.position["workers"], parcel.worker: parcel.states}
-            self._count(
-                parcel.worker, workers=workers, problem=parcel.problem or self.position.get("problem")
-            )
-        self._is_busy = False
-        return parcel.batch
+        if states is None:
+            if worker in self._unwanted:
+                return next(self)
+            position["repeats"] = [*position["repeats"], worker]
+        elif type(states) is str:
+            position["problem"] = states
+        elif states:
+            position["workers"] = {**position["workers"], worker: states}
+        self._advance(position, worker)
+        return batch
 
-    def _receive(self) -> _Parcel:
-        if self._inner.num_workers:
-            self.iterator.has_answered = False
-        return next(self.iterator)
-
-    def _count(self, worker: int, **changes: object) -> None:
-        indices = self._sampler.issued.popleft() if self._sampler.issued else None
-        changes.update(batches=self.position["batches"] + 1, turn=worker + 1, digest=digest(indices))
-        self.position = {**self.position, **changes, "starts": self._sampler.starts}
+    def _advance(self, position: Position, worker: int) -> None:
+        issued = self._sampler.issued
+        position["batches"] += 1
+        position["turn"], position["starts"] = worker + 1, self._sampler.starts
+        position["digest"] = issued.popleft() if issued else None
+        self.position, self._is_busy = position, False

@@ -10,9 +10,9 @@ ENDLESS = sys.maxsize
 def lightning_epoch_length(loader: object) -> int | None:
     """How many batches Lightning takes in an epoch, if it is Lightning that saves or loads this loader.
 
-    No one rule serves every caller. Given a state from after an epoch's last step, a plain loop needs an
-    empty rest of that epoch, while Lightning needs a whole new one, and both make the same calls. Only the
-    public interface of Lightning's `CombinedLoader` is used, so its modules and private names may change.
+    No one rule can serve: given a state saved after batch 8 of 10, a plain loop needs the last two, while
+    Lightning with `limit_train_batches=8` needs a whole new epoch, and both make the same calls.
+    So we look for its `CombinedLoader` among the callers, by that class's public interface alone.
     """
     frame: Any = sys._getframe()
     while frame := frame.f_back:

@@ -1,5 +1,6 @@
 """The public DataLoader."""
 
+import collections
 import itertools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, cast
@@ -42,6 +43,7 @@ class DataLoader(data.DataLoader):
     """
 
     __module__ = "dalivision"
+    transform: Transform | None = None  # torch's constructor reads properties that need it
 
     def __init__(
         self,
@@ -93,13 +95,10 @@ class DataLoader(data.DataLoader):
     @property
     def pin_memory(self) -> bool:
         """Results on a GPU cannot be pinned, by us or by a loader that a framework builds from this one."""
-        devices = (
-            getattr(each, "device", None)
-            for each in walk([cast(Transform, getattr(self, "transform", None))])
-        )
-        return vars(self)["pin_memory"] and not any(
-            isinstance(x, torch.device) and x.type == "cuda" for x in devices
-        )
+        if not vars(self)["pin_memory"]:
+            return False
+        devices = [getattr(each, "device", None) for each in walk([cast(Transform, self.transform)])]
+        return not any(isinstance(device, torch.device) and device.type == "cuda" for device in devices)
 
     @pin_memory.setter
     def pin_memory(self, pins: bool) -> None:
@@ -108,7 +107,7 @@ class DataLoader(data.DataLoader):
     @property
     def collate_fn(self) -> Callable[[Any], Any]:
         """It transforms too, so that a loader which a framework builds from this one still does."""
-        if getattr(self, "transform", None) is None:
+        if self.transform is None:
             return vars(self)["collate_fn"]
         function = self._batch_transform(self._new_skips(Tally()))
         function.reports_skips = frameworks.is_read_by_accelerate()
@@ -126,18 +125,13 @@ class DataLoader(data.DataLoader):
         return Skips(self.skipped, tally) if self.on_error == "skip" else None
 
     def _batch_transform(self, skips: Skips | None) -> BatchTransform:
-        transform = cast(Transform, self.transform)
-        return BatchTransform(
-            transform, self._own_collate_fn(), self.key, self.batch_sampler is not None, skips
-        )
+        transform, is_batched = cast(Transform, self.transform), self.batch_sampler is not None
+        return BatchTransform(transform, self._own_collate_fn(), self.key, is_batched, skips)
 
     def _own_collate_fn(self) -> Callable[[Any], Any]:
         function = vars(self)["collate_fn"]
-        return (
-            function.collate_fn
-            if type(function) is BatchTransform and self.transform is not None
-            else function
-        )
+        is_ours = type(function) is BatchTransform and self.transform is not None
+        return function.collate_fn if is_ours else function
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader stands in its latest epoch. Save it along with `torch.get_rng_state()`.
@@ -201,10 +195,8 @@ class DataLoader(data.DataLoader):
         with samplers.replaying(self, ended.position["starts"][0]):
             fetcher = self._new_fetcher(ended.position)
             # Of an epoch that was cut short, only the batch that a transform looks ahead to had been read.
-            for _ in itertools.islice(
-                fetcher, int(self.transform is not None) if ended.is_cut_short else None
-            ):
-                pass
+            count = int(self.transform is not None) if ended.is_cut_short else None
+            collections.deque(itertools.islice(fetcher, count), maxlen=0)
         return self._new_epoch(self._kept_or_new_fetcher())
 
     def _new_fetcher(self, position: Position | None = None) -> Fetcher:

@@ -35,8 +35,9 @@ def saved(loader: data.DataLoader, progress: Progress | None, skipped: list[str]
         return {**state, "rank": _rank(), "epoch": None}
     if not progress.is_over and (problem := obstacle(loader, progress.position)):
         warnings.warn(f"this state cannot be resumed in mid-epoch: {problem}", stacklevel=3)
+    position = _with_states(progress.position, pickle.loads)
     epoch = {
-        "position": _with_states(progress.position, pickle.loads),
+        "position": {**position, "digest": samplers.as_digest(position["digest"])},
         "ahead": progress.ahead,
         "received": progress.received,
         "is_over": progress.is_over,
@@ -66,8 +67,7 @@ def load(loader: data.DataLoader, state: Mapping[str, Any]) -> Progress | None:
 def _progress(loader: data.DataLoader, epoch: Mapping[str, Any], is_own: bool) -> Progress | None:
     position, ahead, is_over = _with_states(epoch["position"], pickle.dumps), epoch["ahead"], epoch["is_over"]
     received, is_cut_short = epoch.get("received", position["batches"]), epoch.get("is_cut_short", False)
-    # Lightning saves and loads unasked, so nothing here may stop its run. It also counts an epoch's batches,
-    # and never asks for the one after the last.
+    # Lightning loads unasked, so nothing here may stop its run.
     length = frameworks.lightning_epoch_length(loader)
     if length is not None and not is_over:
         is_over = position["batches"] == epoch["layout"]["batches"]
@@ -98,7 +98,8 @@ def _progress(loader: data.DataLoader, epoch: Mapping[str, Any], is_own: bool) -
 
 
 def _with_states(position: Position, convert: Callable[[Any], Any]) -> Position:
-    workers = {n: {k: convert(x) for k, x in each.items()} for n, each in position["workers"].items()}
+    pairs = position["workers"].items()
+    workers = {n: {k: x if k == "count" else convert(x) for k, x in each.items()} for n, each in pairs}
     return {**position, "workers": workers}
 
 

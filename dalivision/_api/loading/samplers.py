@@ -72,13 +72,18 @@ def digest(indices: object) -> int:
     return zlib.crc32(repr(indices).encode())
 
 
+def as_digest(noted: list[Any] | int | None) -> int | None:
+    """A list of indices is noted as a copy, which costs less for each batch than its digest."""
+    return digest(noted) if isinstance(noted, list) else noted
+
+
 class RecordingSampler:
     """Stands in for the loader's sampler, and notes what is needed to run that again."""
 
     def __init__(self, loader: data.DataLoader) -> None:
         self._loader, self._sampler = loader, loader._index_sampler
         self.starts: list[Snapshot] = []  # taken when it was opened, and when it was first asked
-        self.issued: collections.deque[Any] = collections.deque()  # the indices of batches on their way
+        self.issued: collections.deque[Any] = collections.deque()  # the batches on their way, for `as_digest`
         self.resumed: Iterator[Any] | None = None
 
     def __len__(self) -> int:
@@ -94,13 +99,13 @@ class RecordingSampler:
         if len(self.starts) == 1:
             self.starts = [*self.starts, self._snapshot()]
         for each in indices:
-            issued.append(each)
+            issued.append(each.copy() if type(each) is list else digest(each))
             yield each
 
     def _snapshot(self) -> Snapshot:
         return randomness.global_states(), sampler_states(self._loader)
 
-    def replay(self, starts: list[Snapshot], batches: int, last_digest: int | None) -> int:
+    def replay(self, starts: list[Snapshot], batches: int, noted: Any) -> int:
         """Takes torch's steps up to that batch again. Returns the seed that torch draws for its workers."""
         restore(self._loader, starts[0])
         self.starts, self.resumed = [self._snapshot()], iter(self._sampler)
@@ -111,7 +116,7 @@ class RecordingSampler:
         if isinstance(self._loader.dataset, data.IterableDataset):
             return seed
         last = collections.deque(itertools.islice(self.resumed, batches), maxlen=1)
-        if last_digest not in (None, *map(digest, last)):
+        if as_digest(noted) not in (None, *map(digest, last)):
             raise RuntimeError(
                 "the loader cannot resume, since its sampler does not give the indices that it gave before. "
                 "A sampler's order must follow from the generators at the epoch's start, and from its .epoch."
