@@ -1,4 +1,4 @@
-"""Trains through accelerate and Lightning, as one rank or under torchrun, and checks what the model gets."""
+"""Trains through accelerate and Lightning, as one rank and as two, and checks what the model gets."""
 
 import functools
 import gc
@@ -18,7 +18,6 @@ from torchvision.transforms import v2
 
 import dalivision
 
-RANKS = int(os.environ.get("WORLD_SIZE", 1))
 # Each image is flat at the level of its label. A second pass through the transform would show.
 SAMPLES = [(torch.full((3, 20 + label, 30), label, dtype=torch.uint8), label) for label in range(24)]
 
@@ -35,9 +34,13 @@ def labels_of(batch):
     return labels.tolist()
 
 
+def ranks():
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
 def assert_is_an_epoch(labels):
-    shares = [labels] * RANKS
-    if RANKS > 1:
+    shares = [labels] * ranks()
+    if ranks() > 1:
         dist.all_gather_object(shares, labels)
     assert sorted(label for share in shares for label in share) == list(range(24)), shares
 
@@ -46,7 +49,7 @@ def with_accelerate():
     for settings in ({}, {"dispatch_batches": True}, {"split_batches": True}):
         configuration = accelerate.DataLoaderConfiguration(**settings)
         accelerator = accelerate.Accelerator(cpu=True, dataloader_config=configuration)
-        assert accelerator.num_processes == RANKS
+        assert accelerator.num_processes == ranks()
         for options in (
             {},
             {"num_workers": 1},
@@ -104,12 +107,13 @@ class Model(lightning.LightningModule):
 
 
 def trainer(**options):
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": "callbacks" in options}
-    return lightning.Trainer(accelerator="cpu", devices=RANKS, **quiet, **options)
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    quiet["enable_checkpointing"] = "callbacks" in options
+    return lightning.Trainer(accelerator="cpu", devices=ranks(), **quiet, **options)
 
 
 def with_lightning(folder):
-    share, first, second = 24 // RANKS, Model(), Model()
+    share, first, second = 24 // ranks(), Model(), Model()
     steps = share // 4 + 2  # into the second epoch
     saving = ModelCheckpoint(folder, "stopped", every_n_train_steps=steps)
     trainer(max_steps=steps, callbacks=[saving]).fit(first, loader())
@@ -133,6 +137,20 @@ class Recorder(Model):
 
     def validation_step(self, batch, index):
         self.seen.append((self.current_epoch, "validation"))
+
+
+def lightning_leaves_each_rank_its_own_generator(folder):
+    """Its checkpoint holds only the first rank's state."""
+
+    def fit(path=None, **options):
+        generator = torch.Generator().manual_seed(dist.get_rank())
+        sampler = torch.utils.data.RandomSampler(range(1000), num_samples=16, generator=generator)
+        run = trainer(max_epochs=2, limit_val_batches=0, use_distributed_sampler=False, **options)
+        run.fit(model := Recorder(), dalivision.DataLoader(range(1000), 4, sampler=sampler), ckpt_path=path)
+        return model.seen
+
+    unbroken = fit(callbacks=[ModelCheckpoint(folder, "{step}", every_n_train_steps=2, save_top_k=-1)])
+    assert fit(f"{folder}/step=2.ckpt") == unbroken[2:]
 
 
 def unbroken_and_resumed(folder, new_loader, checkpoints, **options):
@@ -194,14 +212,28 @@ def lightning_ends_persistent_workers():
         assert not multiprocessing.active_children()
 
 
-if __name__ == "__main__":
-    gc.freeze()  # or Lightning's collections walk all that the imports made
+def run_rank(rank, count, folder):
+    numbers = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
+    if count > 1:
+        os.environ.update({name: str(number) for name, number in numbers.items()})
+        os.environ.update(GROUP_RANK="0", TORCHELASTIC_RUN_ID="test")  # the rest of what torchrun sets
+        dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=count)
     with_accelerate()
-    with_lightning(sys.argv[1])
-    if RANKS == 1:
+    with_lightning(folder)
+    if count > 1:
+        lightning_leaves_each_rank_its_own_generator(folder)
+    else:
         accelerate_skips_a_data_sets_own_error()
         accelerate_pins_no_cuda_tensors()
-        lightning_resumes_under_its_limits(sys.argv[1])
-        lightning_resumes_a_stream(sys.argv[1])
-        lightning_starts_over_where_it_cannot_resume(sys.argv[1])
+        lightning_resumes_under_its_limits(folder)
+        lightning_resumes_a_stream(folder)
+        lightning_starts_over_where_it_cannot_resume(folder)
         lightning_ends_persistent_workers()
+
+
+if __name__ == "__main__":
+    gc.freeze()  # or Lightning's collections walk all that the imports made
+    torch.set_num_threads(1)
+    for count in (1, 2):  # ranks are forked, since the imports take longer than the checks
+        arguments = count, tempfile.mkdtemp(dir=sys.argv[1])
+        torch.multiprocessing.start_processes(run_rank, arguments, count, start_method="fork")

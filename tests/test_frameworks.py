@@ -6,10 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from .scenarios import TWO_RANKS, launch
+from .scenarios import launch
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="the recipes extra is not installed")
-@pytest.mark.parametrize("launcher", [[sys.executable], TWO_RANKS], ids=["one rank", "two ranks"])
-def test_the_transform_runs_exactly_once(launcher, tmp_path):
-    launch([*launcher, Path(__file__).with_name("in_frameworks.py"), tmp_path])
+def test_accelerate_and_lightning_on_one_rank_and_on_two(tmp_path):
+    launch([sys.executable, Path(__file__).with_name("in_frameworks.py"), tmp_path])

@@ -86,14 +86,18 @@ def train(loader, first_epoch=0):
         yield None
 
 
-def run_until(name, stop):
-    """A checkpoint after so many items of `train`, and the rest of that unbroken run."""
+def checkpoints(name, stops):
+    """For each stop, a checkpoint after so many items of `train`, and the rest of that unbroken run."""
     seed_all(0)
-    loader, file = make(name), io.BytesIO()
+    loader, seen, saved = make(name), [], []
     run = train(loader)
-    epoch = list(itertools.islice(run, stop)).count(None)
-    torch.save({"loader": loader.state_dict(), "torch": torch.get_rng_state(), "epoch": epoch}, file)
-    return file.getvalue(), list(run)
+    for stop in stops:
+        seen += itertools.islice(run, stop - len(seen))
+        state = {"loader": loader.state_dict(), "torch": torch.get_rng_state(), "epoch": seen.count(None)}
+        torch.save(state, file := io.BytesIO())
+        saved.append(file.getvalue())
+    seen += run
+    return [(checkpoint, seen[stop:]) for checkpoint, stop in zip(saved, stops, strict=True)]
 
 
 def resume(name, checkpoint):
@@ -106,8 +110,7 @@ def resume(name, checkpoint):
 
 @pytest.mark.parametrize("name", OPTIONS)
 def test_a_resumed_run_is_the_unbroken_one(name):
-    for stop in (0, 3, 5, 6, 7, 8, 12):  # an epoch is six batches and its end
-        checkpoint, rest = run_until(name, stop)
+    for checkpoint, rest in checkpoints(name, (0, 3, 5, 6, 7, 8, 12)):  # an epoch is six batches and its end
         assert rest
         assert_same(resume(name, checkpoint), rest)
 
@@ -117,13 +120,13 @@ def resumed_as_lists(name, checkpoint):
 
 
 def test_in_a_new_process():
-    checkpoint, rest = run_until("workers", 3)
+    [(checkpoint, rest)] = checkpoints("workers", [3])
     assert scenarios.run_forked(resumed_as_lists, "workers", checkpoint) == repr(rest)
 
 
 @pytest.mark.parametrize("name", ["shuffled", "workers", "stream, workers"])
 def test_a_resumed_run_can_be_resumed(name):
-    checkpoint, rest = run_until(name, 2)
+    [(checkpoint, rest)] = checkpoints(name, [2])
     for steps in (0, 2):
         loader, state, file = make(name), torch.load(io.BytesIO(checkpoint)), io.BytesIO()
         loader.load_state_dict(state["loader"])
