@@ -95,6 +95,9 @@ class _Workers(_MultiProcessingDataLoaderIter):
         self.is_waiting = False  # a worker has sent a batch, or that batch's error
         return super()._process_data(*args)
 
+    def are_alive(self) -> bool:
+        return all(worker.is_alive() for worker in self._workers)
+
     def _keep_seed(self, drawn: int) -> None:
         self._seed = drawn if self._seed is None else self._seed
 
@@ -175,7 +178,7 @@ class Fetcher(Iterator[Any]):
 
     def can_start_again(self) -> bool:
         """Ctrl-C ends the workers too, and one inside torch's iterator may have broken that."""
-        return not (self.is_orphaned() or self._is_busy) and all(w.is_alive() for w in self.iterator._workers)
+        return not self.is_orphaned() and not self._is_busy and self.iterator.are_alive()
 
     def __next__(self) -> Any:
         iterator, position = self.iterator, self.position.copy()
