@@ -1,9 +1,15 @@
-"""Trains through accelerate and Lightning, as one rank or under torchrun, and checks what the model gets."""
+"""Trains through accelerate and Lightning, as one rank and as two, and checks what the model gets."""
 
+import functools
+import gc
+import multiprocessing
 import os
 import sys
+import tempfile
+import warnings
 
 import accelerate
+import datasets
 import lightning
 import torch
 import torch.distributed as dist
@@ -12,14 +18,13 @@ from torchvision.transforms import v2
 
 import dalivision
 
-RANKS = int(os.environ.get("WORLD_SIZE", 1))
 # Each image is flat at the level of its label. A second pass through the transform would show.
 SAMPLES = [(torch.full((3, 20 + label, 30), label, dtype=torch.uint8), label) for label in range(24)]
 
 
-def loader(shuffle=True, **options):
+def loader(shuffle=True, dataset=SAMPLES, **options):
     transform = dalivision.Compose([v2.RandomResizedCrop(8), v2.Pad(1), v2.RandomInvert(1)])
-    return dalivision.DataLoader(SAMPLES, 4, shuffle, transform=transform, **options)
+    return dalivision.DataLoader(dataset, 4, shuffle, transform=transform, **options)
 
 
 def labels_of(batch):
@@ -29,9 +34,13 @@ def labels_of(batch):
     return labels.tolist()
 
 
+def ranks():
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
 def assert_is_an_epoch(labels):
-    shares = [labels] * RANKS
-    if RANKS > 1:
+    shares = [labels] * ranks()
+    if ranks() > 1:
         dist.all_gather_object(shares, labels)
     assert sorted(label for share in shares for label in share) == list(range(24)), shares
 
@@ -40,7 +49,7 @@ def with_accelerate():
     for settings in ({}, {"dispatch_batches": True}, {"split_batches": True}):
         configuration = accelerate.DataLoaderConfiguration(**settings)
         accelerator = accelerate.Accelerator(cpu=True, dataloader_config=configuration)
-        assert accelerator.num_processes == RANKS
+        assert accelerator.num_processes == ranks()
         for options in (
             {},
             {"num_workers": 1},
@@ -50,6 +59,35 @@ def with_accelerate():
             assert_is_an_epoch([label for batch in prepared for label in labels_of(batch)])
             rest = accelerator.skip_first_batches(prepared, 1)
             assert [labels_of(batch) for batch in rest]
+
+
+class Unreadable(list):
+    def __getitem__(self, index):
+        if index == 5:
+            raise OSError("no luck")
+        return super().__getitem__(index)
+
+
+def accelerate_skips_a_data_sets_own_error():
+    for options in ({}, {"num_workers": 2}):
+        ours = loader(dataset=(dataset := Unreadable(SAMPLES)), on_error="skip", **options)
+        prepared = accelerate.Accelerator(cpu=True).prepare(ours)
+        for _ in range(2):
+            assert sorted(label for batch in prepared for label in labels_of(batch)) == [
+                *range(5),
+                *range(6, 24),
+            ]
+        assert ours.skipped == ["index 5"], ours.skipped
+        assert ours.dataset is dataset
+        prepared.dataset.note = "set through the copy"
+        assert (len(prepared.dataset), prepared.dataset[1][1], dataset.note) == (24, 1, prepared.dataset.note)
+
+
+def accelerate_pins_no_cuda_tensors():
+    on_gpu = dalivision.Compose([v2.Pad(1)], device="cuda")
+    for transform, pins in ((on_gpu, False), (v2.Compose([on_gpu]), False), (v2.Pad(1), True), (None, True)):
+        ours = dalivision.DataLoader(SAMPLES, 4, transform=transform, pin_memory=True)
+        assert accelerate.Accelerator(cpu=True).prepare(ours).pin_memory is pins
 
 
 class Model(lightning.LightningModule):
@@ -69,12 +107,13 @@ class Model(lightning.LightningModule):
 
 
 def trainer(**options):
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": "callbacks" in options}
-    return lightning.Trainer(accelerator="cpu", devices=RANKS, **quiet, **options)
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    quiet["enable_checkpointing"] = "callbacks" in options
+    return lightning.Trainer(accelerator="cpu", devices=ranks(), **quiet, **options)
 
 
 def with_lightning(folder):
-    share, first, second = 24 // RANKS, Model(), Model()
+    share, first, second = 24 // ranks(), Model(), Model()
     steps = share // 4 + 2  # into the second epoch
     saving = ModelCheckpoint(folder, "stopped", every_n_train_steps=steps)
     trainer(max_steps=steps, callbacks=[saving]).fit(first, loader())
@@ -88,6 +127,113 @@ def with_lightning(folder):
     )
 
 
-if __name__ == "__main__":
+class Recorder(Model):
+    """Notes the epoch and the labels of each step, and the epoch of each validation."""
+
+    def training_step(self, batch, index):
+        labels = batch["label"] if isinstance(batch, dict) else batch
+        self.seen.append((self.current_epoch, labels.tolist()))
+        return self.layer(torch.ones(1)).sum()
+
+    def validation_step(self, batch, index):
+        self.seen.append((self.current_epoch, "validation"))
+
+
+def lightning_leaves_each_rank_its_own_generator(folder):
+    """Its checkpoint holds only the first rank's state."""
+
+    def fit(path=None, **options):
+        generator = torch.Generator().manual_seed(dist.get_rank())
+        sampler = torch.utils.data.RandomSampler(range(1000), num_samples=16, generator=generator)
+        run = trainer(max_epochs=2, limit_val_batches=0, use_distributed_sampler=False, **options)
+        run.fit(model := Recorder(), dalivision.DataLoader(range(1000), 4, sampler=sampler), ckpt_path=path)
+        return model.seen
+
+    unbroken = fit(callbacks=[ModelCheckpoint(folder, "{step}", every_n_train_steps=2, save_top_k=-1)])
+    assert fit(f"{folder}/step=2.ckpt") == unbroken[2:]
+
+
+def unbroken_and_resumed(folder, new_loader, checkpoints, **options):
+    """What a whole run does, and what a run does from each of these checkpoints of it."""
+
+    def fit(callbacks, path=None):
+        run = trainer(max_epochs=3, num_sanity_val_steps=0, callbacks=callbacks, **options)
+        run.fit(model := Recorder(), new_loader(), torch.utils.data.DataLoader([0]), ckpt_path=path)
+        return model.seen
+
+    folder = tempfile.mkdtemp(dir=folder)
+    steps = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
+    unbroken = fit([steps, ModelCheckpoint(folder, "{epoch}", save_top_k=-1)])
+    idle = [ModelCheckpoint(folder, save_top_k=0)]
+    return unbroken, [fit(idle, f"{folder}/{name}.ckpt") for name in checkpoints]
+
+
+def lightning_resumes_under_its_limits(folder):
+    for options in ({"transform": abs}, {"num_workers": 1, "persistent_workers": True}):
+        ours = functools.partial(dalivision.DataLoader, range(20), 2, **options)
+        checkpoints = ["step=8", "epoch=0", "step=5", "step=16"]
+        unbroken, resumed = unbroken_and_resumed(folder, ours, checkpoints, limit_train_batches=8)
+        assert len(unbroken) == 3 * 9
+        assert resumed == [unbroken[9:], unbroken[9:], unbroken[5:], unbroken[18:]], resumed
+
+
+def lightning_resumes_a_stream(folder):
+    """Without a limit, Lightning holds a batch that the model has not seen, since it knows no length."""
+
+    def ours():
+        rows = datasets.Dataset.from_dict({"label": range(12)}).to_iterable_dataset()
+        return dalivision.DataLoader(rows, 4, transform=dict)
+
+    unbroken, resumed = unbroken_and_resumed(folder, ours, ["step=1", "step=2", "epoch=0"])
+    assert resumed == [unbroken[1:], unbroken[2:], unbroken[4:]], resumed
+    unbroken, resumed = unbroken_and_resumed(folder, ours, ["step=1", "epoch=0"], limit_train_batches=2)
+    assert resumed == [unbroken[1:], unbroken[3:]], resumed
+
+
+def lightning_starts_over_where_it_cannot_resume(folder):
+    class Plain(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(range(12))
+
+    with warnings.catch_warnings(record=True) as given:
+        warnings.simplefilter("always")
+        unbroken, (resumed,) = unbroken_and_resumed(
+            folder, lambda: dalivision.DataLoader(Plain(), 4), ["step=1"]
+        )
+    assert resumed == unbroken, resumed
+    assert any("starts its epoch over" in str(each.message) for each in given)
+
+
+def lightning_ends_persistent_workers():
+    ours = loader(num_workers=2, persistent_workers=True)
+    for _ in range(2):
+        trainer(max_epochs=2).fit(model := Model(), ours)
+        assert_is_an_epoch(model.seen[24:])
+        assert not multiprocessing.active_children()
+
+
+def run_rank(rank, count, folder):
+    numbers = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
+    if count > 1:
+        os.environ.update({name: str(number) for name, number in numbers.items()})
+        os.environ.update(GROUP_RANK="0", TORCHELASTIC_RUN_ID="test")  # the rest of what torchrun sets
+        dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=count)
     with_accelerate()
-    with_lightning(sys.argv[1])
+    with_lightning(folder)
+    if count > 1:
+        lightning_leaves_each_rank_its_own_generator(folder)
+    else:
+        accelerate_skips_a_data_sets_own_error()
+        accelerate_pins_no_cuda_tensors()
+        lightning_resumes_under_its_limits(folder)
+        lightning_resumes_a_stream(folder)
+        lightning_starts_over_where_it_cannot_resume(folder)
+        lightning_ends_persistent_workers()
+
+
+if __name__ == "__main__":
+    gc.freeze()  # or Lightning's collections walk all that the imports made
+    torch.set_num_threads(1)
+    for count in (1, 2):  # ranks are forked, since the imports take longer than the checks
+        arguments = count, tempfile.mkdtemp(dir=sys.argv[1])
+        torch.multiprocessing.start_processes(run_rank, arguments, count, start_method="fork")

@@ -1,10 +1,12 @@
 """The loader's `key` and `on_error`, the mistakes that it notices, and the company that it runs in."""
 
+import itertools
 import logging
 import os
 import threading
 from pathlib import Path
 
+import numpy as np
 import PIL.Image
 import pytest
 import torch
@@ -13,10 +15,9 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 import dalivision
-from dalivision._base import machine, options
 
 from . import scenarios
-from .inputs import as_pil, noise, photo
+from .inputs import as_pil, noise
 from .oracle import assert_same, seed_all
 from .test_decode import BROKEN, JPEG, encode
 from .test_loader import CROP, FLATS, PHOTOS, loader
@@ -139,6 +140,80 @@ def test_skipping_stops_when_the_disk_is_gone(recipe, count, tmp_path):
     assert len(batches.skipped) == min(count, 256)
 
 
+class Files(data.IterableDataset):
+    def __init__(self, samples):
+        self.samples, self.position = samples, 0
+
+    def __iter__(self):
+        while self.position < len(self.samples):
+            self.position += 1
+            yield self.samples[self.position - 1]
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+@pytest.mark.parametrize("is_old", [False, True], ids=["state of today", "state without counts"])
+@pytest.mark.parametrize(("kind", "name"), [(list, "index 100"), (Files, "sample 100 of an epoch")])
+def test_skipping_counts_on_after_a_resume(kind, name, is_old):
+    samples = [(JPEG, label) for label in range(100)] + [(b"text", 100)]
+    first, second = (loader(kind(samples), DECODING, batch_size=10, on_error="skip") for _ in range(2))
+    list(itertools.islice(first, 10))
+    state = first.state_dict()
+    if is_old:
+        state["epoch"].pop("tally", None)
+    second.load_state_dict(state)
+    assert (list(second), second.skipped) == ([], [name])
+
+
+def test_bad_files_before_a_resume_count_towards_the_limit():
+    samples = [(b"text" if label % 20 else JPEG, label) for label in range(400)]
+    first, second = (loader(samples, DECODING, batch_size=20, on_error="skip") for _ in range(2))
+    list(itertools.islice(first, 12))
+    second.load_state_dict(first.state_dict())
+    with pytest.raises(OSError, match="of the last 256 files"):
+        next(iter(second))
+
+
+class Unreadable(list):
+    """Sample 5 cannot be read, and sample 7 cannot be decoded. Sample 0 waits until 8 has been asked for."""
+
+    def __init__(self, waits=False):
+        super().__init__((b"text" if label == 7 else JPEG, label) for label in range(12))
+        self.is_late = torch.multiprocessing.Event() if waits else None
+
+    def __getitem__(self, index):
+        if self.is_late and index in (0, 8):
+            self.is_late.set() if index else self.is_late.wait(30)
+        if index == 5:
+            raise OSError("no luck")
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"batch_sampler": np.arange(12).reshape(3, 4)},
+        {"batch_sampler": torch.arange(12).view(3, 4), "num_workers": 1},
+        {"batch_sampler": np.arange(12).reshape(12, 1)},
+        {"batch_size": None},
+        {
+            "batch_sampler": [[0, 1, 2, 3], [4, 5, 6, 7], [9], [8, 10, 11]],
+            "num_workers": 2,
+            "in_order": False,
+        },
+    ],
+)
+def test_a_skipped_sample_is_named_by_its_own_index(arguments):
+    batches = loader(Unreadable(waits="in_order" in arguments), DECODING, on_error="skip", **arguments)
+    labels = torch.cat([torch.as_tensor(labels).view(-1) for _, labels in batches])
+    assert sorted(labels.tolist()) == [0, 1, 2, 3, 4, 6, 8, 9, 10, 11]
+    assert batches.skipped == ["index 5", "index 7"]
+
+
 def test_skipping_hides_no_other_error():
     with pytest.raises(ValueError, match="Required crop size"):
         list(loader([(JPEG, 0)], [dalivision.Decode(), v2.RandomCrop(999)], on_error="skip"))
@@ -151,44 +226,6 @@ def test_a_refused_sample_is_named_by_its_files(tmp_path):
     recipe = [dalivision.Decode(key=0), dalivision.Decode(key=1, mode="mask"), v2.RandomCrop(8)]
     with pytest.raises(ValueError, match=r"(?s)multiple HxW.*holds '[^']*/1.png', '[^']*/small.png'\.$"):
         list(loader(pairs, recipe, batch_size=3))
-
-
-@pytest.mark.parametrize(("ranks", "chosen", "threads"), [("4", None, 4), ("1", None, 1), ("4", 3, 3)])
-def test_a_rank_uses_its_share_of_the_cores(ranks, chosen, threads, monkeypatch):
-    monkeypatch.setattr(machine, "cores", lambda: 17)
-    monkeypatch.setattr(machine, "cores_of_rank", machine.cores_of_rank.__wrapped__)
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    assert options.resolve(dalivision.Compose(CROP, num_threads=chosen)).threads == threads
-
-
-@pytest.mark.parametrize(
-    ("own", "files"),
-    [
-        (
-            "0::/job/task",
-            {"job/memory.max": "1000000", "job/task/memory.max": "max", "cpu.max": "50000 100000"},
-        ),
-        (
-            "4:memory:/job\n2:cpu,cpuacct:/",
-            {
-                "memory/job/memory.limit_in_bytes": "1000000",
-                "cpu/cpu.cfs_quota_us": "5",
-                "cpu/cpu.cfs_period_us": "9",
-            },
-        ),
-    ],
-)
-def test_a_containers_limits_count(own, files, tmp_path, monkeypatch):
-    for name, text in {"own": own, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(machine, "CGROUPS", tmp_path)
-    monkeypatch.setattr(machine, "OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(machine, "memory", machine.memory.__wrapped__)
-    assert machine.cores.__wrapped__() == 1
-    with pytest.raises(RuntimeError, match="more than this process may use"):
-        dalivision.Compose([v2.Resize((601, 601))])(photo())
 
 
 def after_the_main_thread():

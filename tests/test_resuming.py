@@ -86,14 +86,18 @@ def train(loader, first_epoch=0):
         yield None
 
 
-def run_until(name, stop):
-    """A checkpoint after so many items of `train`, and the rest of that unbroken run."""
+def checkpoints(name, stops):
+    """For each stop, a checkpoint after so many items of `train`, and the rest of that unbroken run."""
     seed_all(0)
-    loader, file = make(name), io.BytesIO()
+    loader, seen, saved = make(name), [], []
     run = train(loader)
-    epoch = list(itertools.islice(run, stop)).count(None)
-    torch.save({"loader": loader.state_dict(), "torch": torch.get_rng_state(), "epoch": epoch}, file)
-    return file.getvalue(), list(run)
+    for stop in stops:
+        seen += itertools.islice(run, stop - len(seen))
+        state = {"loader": loader.state_dict(), "torch": torch.get_rng_state(), "epoch": seen.count(None)}
+        torch.save(state, file := io.BytesIO())
+        saved.append(file.getvalue())
+    seen += run
+    return [(checkpoint, seen[stop:]) for checkpoint, stop in zip(saved, stops, strict=True)]
 
 
 def resume(name, checkpoint):
@@ -106,8 +110,7 @@ def resume(name, checkpoint):
 
 @pytest.mark.parametrize("name", OPTIONS)
 def test_a_resumed_run_is_the_unbroken_one(name):
-    for stop in (0, 3, 5, 6, 7, 8, 12):  # an epoch is six batches and its end
-        checkpoint, rest = run_until(name, stop)
+    for checkpoint, rest in checkpoints(name, (0, 3, 5, 6, 7, 8, 12)):  # an epoch is six batches and its end
         assert rest
         assert_same(resume(name, checkpoint), rest)
 
@@ -117,13 +120,13 @@ def resumed_as_lists(name, checkpoint):
 
 
 def test_in_a_new_process():
-    checkpoint, rest = run_until("workers", 3)
+    [(checkpoint, rest)] = checkpoints("workers", [3])
     assert scenarios.run_forked(resumed_as_lists, "workers", checkpoint) == repr(rest)
 
 
 @pytest.mark.parametrize("name", ["shuffled", "workers", "stream, workers"])
 def test_a_resumed_run_can_be_resumed(name):
-    checkpoint, rest = run_until(name, 2)
+    [(checkpoint, rest)] = checkpoints(name, [2])
     for steps in (0, 2):
         loader, state, file = make(name), torch.load(io.BytesIO(checkpoint)), io.BytesIO()
         loader.load_state_dict(state["loader"])
@@ -189,3 +192,54 @@ def test_a_sampler_that_cannot_repeat_itself_is_refused():
     loader.load_state_dict(loader.state_dict())
     with pytest.raises(RuntimeError, match="does not give the indices"):
         list(loader)
+
+
+def on_rank(rank, monkeypatch, seeding, **options):
+    """A loader of 100 numbers, whose sampler draws from the generator that `seeding` names."""
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: rank)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    seed_all(rank)
+    generator = torch.Generator().manual_seed(10 if seeding == "shared" else 10 + rank)
+    if seeding in ("sampler", "shared"):
+        options["sampler"] = data.WeightedRandomSampler([1] * 100, 12, generator=generator)
+    else:
+        options.update(shuffle=True, generator=generator if seeding == "loader" else None)
+    return dalivision.DataLoader(range(100), 4, transform=lambda number: number, **options)
+
+
+@pytest.mark.parametrize("stop", [0, 2])
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+@pytest.mark.parametrize("seeding", ["sampler", "loader", "global"])
+def test_a_rank_keeps_its_own_generators_under_another_ranks_state(seeding, options, stop, monkeypatch):
+    first = on_rank(0, monkeypatch, seeding, **options)
+    list(itertools.islice(first, stop) if stop else [])
+    state = first.state_dict()
+    unbroken = on_rank(1, monkeypatch, seeding, **options)
+    expected = [*unbroken, *unbroken][stop:]
+    second = on_rank(1, monkeypatch, seeding, **options)
+    second.load_state_dict(state)
+    assert_same([*second, *second], expected)
+
+
+def test_a_generator_that_ranks_share_is_loaded_on_all(monkeypatch):
+    first = on_rank(0, monkeypatch, "shared")
+    list(first)
+    next(batches := iter(first))
+    state, expected = first.state_dict(), [*batches, *first]
+    second = on_rank(1, monkeypatch, "shared")
+    second.load_state_dict(state)
+    assert_same([*second, *second], expected)
+
+
+def test_workers_draw_apart_under_another_ranks_state(monkeypatch):
+    def draws(rank, state):
+        loader = on_rank(rank, monkeypatch, "shared", num_workers=1, collate_fn=lambda _: torch.rand(()))
+        loader.transform = None
+        loader.load_state_dict(state)
+        return torch.stack(list(loader))
+
+    first = on_rank(0, monkeypatch, "shared", num_workers=1)
+    next(iter(first))
+    state = first.state_dict()
+    assert not torch.isin(draws(0, state), draws(1, state)).any()
