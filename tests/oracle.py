@@ -76,7 +76,7 @@ def both(transforms, *inputs, lowering="kernels", seed=0, may_refuse=False, **op
     before = tree_map(lambda leaf: leaf.clone() if torch.is_tensor(leaf) else leaf, inputs)
     ours = attempt(dalivision.Compose(transforms, **LOWERINGS[lowering], **options), inputs, seed)
     for old, new in zip(tree_flatten(before)[0], tree_flatten(inputs)[0], strict=True):
-        if torch.is_tensor(old) and not old.is_meta:
+        if torch.is_tensor(old) and not old.is_meta and not _are_plainly_equal(new, old):
             torch.testing.assert_close(new, old, rtol=0, atol=0, equal_nan=True, msg="the input was modified")
     theirs = attempt(v2.Compose(transforms), moved(inputs, lowering), seed)
     if theirs.error is not None:
@@ -88,6 +88,12 @@ def both(transforms, *inputs, lowering="kernels", seed=0, may_refuse=False, **op
         raise ours.error
     assert ours.state == theirs.state, "the generators are in another state"
     return ours.value, theirs.value
+
+
+def _are_plainly_equal(first, second):
+    """It is many times quicker than `assert_close`, which knows NaN and sparse tensors too."""
+    is_dense = first.layout is torch.strided and not first.is_nested
+    return is_dense and first.dtype is second.dtype and torch.equal(first, second)
 
 
 def image_pairs(ours, theirs):
@@ -117,6 +123,8 @@ def _as_array(tensor):
 
 def error_of(mine, other):
     """The absolute difference. Where a value is not finite, it has to be the same on both sides."""
+    if np.array_equal(mine, other):
+        return np.zeros(other.shape)
     mine, other = mine.astype(np.float64), other.astype(np.float64)
     with np.errstate(invalid="ignore"):
         is_same = (mine == other) | (np.isnan(mine) & np.isnan(other))
@@ -129,7 +137,7 @@ def limit_of(bound, array, scale=1):
 
 def assert_close(ours, theirs, bound=IDENTICAL, scale=1):
     for mine, other in image_pairs(ours, theirs):
-        assert error_of(mine, other).max(initial=0) <= limit_of(bound, other, scale)
+        assert np.array_equal(mine, other) or error_of(mine, other).max() <= limit_of(bound, other, scale)
 
 
 def assert_same(ours, theirs):
@@ -155,6 +163,8 @@ def assert_batch_ends_as_the_loop(compose, samples, seed):
 
 def _levels_apart(mine, other):
     """Floats that have been normalized, or never scaled, span more than 1."""
+    if np.array_equal(mine, other):
+        return np.zeros(other.size)
     finite = other[np.isfinite(other)].astype(np.float64)
     span = max(finite.max(initial=0) - finite.min(initial=0), 1) if other.dtype.kind == "f" else 255
     return error_of(mine, other).ravel() * 255 / span

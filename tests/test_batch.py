@@ -1,5 +1,6 @@
 """`t.batch(samples)` is `default_collate([t(s) for s in samples])`."""
 
+import functools
 import io
 import random
 
@@ -107,15 +108,22 @@ def unlike_samples():
         *(interleaved, first[:1], first, first[None], first, tv_tensors.Image(first)),
         *(tensor / 255 for tensor in tensors[:3]),
         *map(as_pil, tensors[:3]),
+        tv_tensors.Video(first.expand(2, -1, -1, -1)),
+        (torch.tensor(0), tv_tensors.Image(first[:1]), "name"),
+        (torch.tensor(0), as_pil(first), np.ones((2, 2), np.uint8)),
     ]
+
+
+@functools.lru_cache(1)
+def accepted_samples(transform):
+    return accepted_by_torchvision([transform], unlike_samples(), (0, 3))
 
 
 @pytest.mark.parametrize("lowering", EACH_LOWERING)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_no_sample_is_affected_by_its_neighbours(case, lowering):
-    compose = dalivision.Compose([case.transform], **LOWERINGS[lowering])
-    accepted = accepted_by_torchvision([case.transform], unlike_samples(), (0, 3))
-    assert_batch_ends_as_the_loop(compose, accepted, 0)
+    compose = dalivision.Compose([case.transform, v2.RandomVerticalFlip()], **LOWERINGS[lowering])
+    assert_batch_ends_as_the_loop(compose, accepted_samples(case.transform), 0)
 
 
 def test_in_place_normalize_changes_just_the_inputs_that_torchvision_changes():
@@ -126,11 +134,11 @@ def test_in_place_normalize_changes_just_the_inputs_that_torchvision_changes():
     assert_same(ours, theirs)
 
 
-@pytest.mark.parametrize("place", [1, 3, 4])
-def test_an_unlike_sample_in_mid_batch(place, always_pipeline):
+@pytest.mark.parametrize("index", [1, 3, 4])
+def test_an_unlike_sample_in_mid_batch(index, always_pipeline):
     for unlike in (photo() / 255, photo().short(), photo().as_subclass(Tagged)):
         samples = list(photos(4))
-        samples.insert(place, unlike)
+        samples.insert(index, unlike)
         assert_equals_the_loop(dalivision.Compose(CROP, num_threads=2), samples)
 
 
@@ -156,8 +164,8 @@ def test_frames_of_a_clip_share_a_draw_and_clips_differ():
 
 
 def own_runs(runs, lowering):
-    """Without those in which the kernels gather the pixels that DALI's operators are to get."""
-    return [graph for graph, inputs in runs if ("chunks" in inputs) == (lowering == "kernels")]
+    """Without those in which the CPU's kernels gather the pixels that a GPU is to get."""
+    return [graph for graph, _ in runs if lowering != "cuda" or graph.gpu is not None]
 
 
 @pytest.mark.parametrize("lowering", EACH_LOWERING)
@@ -266,7 +274,7 @@ def test_what_is_no_batch_is_refused():
         compose.batch([as_pil(photo())])
 
 
-def test_a_callable_gets_the_very_object_that_the_last_returned():
+def test_a_callable_gets_the_same_object_that_the_last_returned():
     def draft(image):
         image.draft("RGB", (20, 16))  # works only on a JPEG that is not loaded yet
         return image
@@ -291,15 +299,3 @@ def test_any_iterable_will_do_and_may_edit_a_transform():
 def test_the_return_type_of_tv_tensors_is_followed():
     with tv_tensors.set_return_type("TVTensor"):
         assert type(assert_equals_the_loop(dalivision.Compose([*CROP, *NORM]), photos(3))) is tv_tensors.Image
-
-
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_samples_of_one_form_that_are_traced_in_turn(case):
-    """Many of these draw what an earlier sample did, and take its steps."""
-    compose, images = dalivision.Compose([case.transform, v2.RandomVerticalFlip()]), photos(6, 66, 74)
-    arrays = [np.full((2, 2), n, np.uint8) for n in range(6)]
-    for samples in (
-        [*images, *(images / 255), *map(as_pil, images), *map(tv_tensors.Image, images)],
-        [(torch.tensor(0), as_pil(image), array) for image, array in zip(images, arrays, strict=True)],
-    ):
-        assert_batch_ends_as_the_loop(compose, accepted_by_torchvision([case.transform], samples, [1]), 1)

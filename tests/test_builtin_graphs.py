@@ -41,7 +41,7 @@ def operators_of(pipeline):
 @pytest.mark.parametrize(
     ("recipe", "value", "passes"),
     [
-        ([*CROP, *NORM], photos(8), ["Resize", "CropMirrorNormalize"]),
+        ([*CROP, *NORM], photos(8), ["Slice", "Resize", "CropMirrorNormalize"]),
         ([v2.Resize(64), v2.CenterCrop(56), *NORM], photos(8), ["Resize", "CropMirrorNormalize"]),
         (
             [v2.RandomCrop(32, 4), v2.RandomHorizontalFlip(), *NORM],

@@ -192,7 +192,7 @@ def test_explain_shows_every_choice_and_does_not_mind_strict():
     plan = dalivision.Compose([choice], strict=True).explain(photo())
     assert sorted(row.runs_in for row in plan.rows) == ["(container)", "kernels", "kernels", "torchvision"]
     (row,) = dalivision.Compose([v2.RandAugment(1)], operators="builtin").explain(as_pil(photo())).rows
-    assert "PIL's warps" in row.note
+    assert "no operator for the step PilWarp" in row.note
 
 
 @pytest.mark.parametrize("method", ["explain", "preview"])

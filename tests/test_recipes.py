@@ -122,7 +122,10 @@ def test_recipe_matches_with_dalis_operators(name, lowering):
     results = [both(recipe, *make(seed), seed=seed, lowering=lowering, strict=True) for seed in range(6)]
     levels = np.concatenate([levels_apart(*pair) for pair in results])
     assert levels.mean() < 0.5
-    assert (levels <= 1.001).mean() >= 0.9
+    for bound, share in ((1, 0.9), (2, 0.98), (8, 0.995), (32, 0.9998)):
+        assert (levels <= bound + 0.001).mean() >= share
+    # A resize differs by up to 16 levels in its outermost ring. Only a policy's thresholds magnify that.
+    assert levels.max() <= 16 or "Augment" in name
 
 
 class PilBlur:

@@ -56,11 +56,12 @@ def encoded(image, kind="JPEG", **options):
     return file.getvalue()
 
 
-@pytest.mark.parametrize("lowering", EACH_LOWERING)
+@pytest.mark.parametrize("lowering", [each for each in EACH_LOWERING if each != "builtin"])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_the_catalogue(case, lowering, in_turn):
+    """DALI's operators trace each sample in turn, as in test_batch.py."""
     compose, t = Compose([case.transform], **LOWERINGS[lowering]), case.transform
-    is_staged = lowering != "builtin" and TRACED_IN_TURN.isdisjoint({case.name, case.name[3:]})
+    is_staged = TRACED_IN_TURN.isdisjoint({case.name, case.name[3:]})
     is_staged &= getattr(t, "value", 0) not in (None, "random")
     for seed, samples in enumerate(
         (
@@ -73,13 +74,10 @@ def test_the_catalogue(case, lowering, in_turn):
     ):
         in_turn.clear()
         assert_batch_ends_as_the_loop(compose, samples, seed)
-        strict = Compose([t], strict=True, **LOWERINGS[lowering])
-        if (
-            is_staged
-            and seed < 3
-            and all(attempt(strict, [x], n).error is None for n, x in enumerate([*samples] * 3))
-        ):
-            assert not in_turn, strict.explain(samples[0]).batching
+        if is_staged and seed < 3 and in_turn:  # only if some sample falls back, or is refused
+            strict = Compose([t], strict=True, **LOWERINGS[lowering])
+            errors = (attempt(strict, [x], n).error for n, x in enumerate([*samples] * 3))
+            assert any(errors), strict.explain(samples[0]).batching
 
 
 CONTAINERS = {

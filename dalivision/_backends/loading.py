@@ -1,4 +1,4 @@
-"""Takes files through a backend a few at a time, so that their decoded pixels fit in a bounded memory."""
+"""Takes samples through a backend a portion at a time, so that decoded pixels fit in a bounded memory."""
 
 import collections
 import itertools
@@ -22,27 +22,31 @@ _LARGE_PICTURE = 2**24  # after one of these, the memory that it took is given b
 
 
 def portions(groups: Sequence[Group], settings: Settings) -> Iterator[Sequence[Group]]:
-    """Each has a file for every thread, and more while they are small. Uses of one file stay together.
-
-    The groups are either pictures of their own, or the views of the same samples.
-    """
-    are_views = groups[0].table.count > 1
-    sources = _sources_of(groups[:1] if are_views else groups)
-    budget = max(
-        BYTES_PER_THREAD * settings.threads, 0 if groups[0].picture.device == CPU else _BYTES_ON_A_GPU
-    )
-    starts, count, total, previous = [0], 0, 0, None
-    for index, source in enumerate(sources):
-        if source is not previous and isinstance(source, File):
-            size, previous = decoded_size(source), source
-            if count >= settings.threads and total + size > budget:
-                starts, count, total = [*starts, index], 0, 0
-            count, total = count + 1, total + size
+    """Each has at most `batch_size` samples. The groups are pictures of their own, or views of one batch."""
+    are_views, limit = groups[0].table.count > 1, settings.batch_size
+    count = groups[0].table.count if are_views else len(groups)
+    if files := _sources_of(groups[:1] if are_views else groups):
+        starts: Sequence[int] = _starts_among(files, groups[0].picture.device != CPU, settings)
+    else:
+        starts = range(0, count, limit or count)
     if len(starts) == 1:
         yield groups
         return
-    for part in itertools.starmap(slice, itertools.pairwise([*starts, len(sources)])):
+    for part in itertools.starmap(slice, itertools.pairwise([*starts, count])):
         yield [group.part(part) for group in groups] if are_views else groups[part]
+
+
+def _starts_among(sources: Sequence[object], is_on_gpu: bool, settings: Settings) -> list[int]:
+    """A portion has a file for every thread, and more while they are small. Uses of a file stay together."""
+    budget = max(BYTES_PER_THREAD * settings.threads, _BYTES_ON_A_GPU * is_on_gpu)
+    starts, count, total, previous = [0], 0, 0, None
+    for index, source in enumerate(sources):
+        if source is not previous:
+            size, previous = decoded_size(source) if isinstance(source, File) else 0, source
+            if count == settings.batch_size or (size and count >= settings.threads and total + size > budget):
+                starts, count, total = [*starts, index], 0, 0
+            count, total = count + 1, total + size
+    return starts
 
 
 def write_loaded(backend: Backend, groups: Sequence[Group], settings: Settings) -> None:

@@ -181,6 +181,8 @@ def _two_cases(arguments: Sequence[Any]) -> tuple[bool, list[Any], list[Any]] | 
 def _combined(
     scope: Scope, plain: Callable[..., Any], vectorized: Callable[..., Any], arguments: tuple[object, ...]
 ) -> Any:
+    if not all(isinstance(each, Column | int | float | np.integer | np.bool_) for each in arguments):
+        raise NotStaged("one of its arguments is not a plain number")  # and would round in its own way
     if cases := _two_cases(arguments):
         return where(cases[0], plain(*cases[1]), plain(*cases[2]))
     return Column(scope, vectorized, arguments)

@@ -66,11 +66,9 @@ class _Run:
 
     def decode_files(self, settings: Settings) -> None:
         """A file's job reads the decoder's output, so it is a chunk of its own."""
-        indices, most = (
-            list(self._launch.files),
-            min(settings.batch_size or DECODER_CAPACITY, DECODER_CAPACITY),
-        )
-        for part in (indices[first : first + most] for first in range(0, len(indices), most)):
+        indices = list(self._launch.files)
+        for first in range(0, len(indices), DECODER_CAPACITY):
+            part = indices[first : first + DECODER_CAPACITY]
             inputs = decoder_inputs(*zip(*map(self._launch.files.__getitem__, part), strict=True))
             self._run_in(operator.decoding_graph(settings.threads), [(index, 1) for index in part], inputs)
 
