@@ -21,19 +21,20 @@ _BYTES_PER_PIECE = 2**24  # of a clip that is too long to decode whole
 _LARGE_PICTURE = 2**24  # after one of these, the memory that it took is given back
 
 
-def portions(groups: Sequence[Group], settings: Settings) -> Iterator[Sequence[Group]]:
+def portions(groups: Sequence[Group], sources: Sequence[object], settings: Settings) -> list[Sequence[Group]]:
     """Each has at most `batch_size` samples. The groups are pictures of their own, or views of one batch."""
-    are_views, limit = groups[0].table.count > 1, settings.batch_size
+    if not (sources or settings.batch_size):
+        return [groups]
+    are_views = groups[0].table.count > 1
     count = groups[0].table.count if are_views else len(groups)
-    if files := _sources_of(groups[:1] if are_views else groups):
-        starts: Sequence[int] = _starts_among(files, groups[0].picture.device != CPU, settings)
+    if sources:
+        starts: Sequence[int] = _starts_among(sources[:count], groups[0].picture.device != CPU, settings)
     else:
-        starts = range(0, count, limit or count)
+        starts = range(0, count, settings.batch_size or count)
     if len(starts) == 1:
-        yield groups
-        return
-    for part in itertools.starmap(slice, itertools.pairwise([*starts, count])):
-        yield [group.part(part) for group in groups] if are_views else groups[part]
+        return [groups]
+    parts = itertools.starmap(slice, itertools.pairwise([*starts, count]))
+    return [[group.part(part) for group in groups] if are_views else groups[part] for part in parts]
 
 
 def _starts_among(sources: Sequence[object], is_on_gpu: bool, settings: Settings) -> list[int]:
@@ -51,12 +52,12 @@ def _starts_among(sources: Sequence[object], is_on_gpu: bool, settings: Settings
 
 def write_loaded(backend: Backend, groups: Sequence[Group], settings: Settings) -> None:
     """Gives the backend sources that it can read. PIL decodes the files that DALI refuses."""
-    sources = _sources_of(groups)
+    sources = sources_of(groups)
     if any(map(_is_long_clip, sources)):
         _write_in_pieces(backend, [each for each in groups if _is_long_clip(each.sources[0])], settings)
         if not (groups := [each for each in groups if not _is_long_clip(each.sources[0])]):
             return None
-        sources = _sources_of(groups)
+        sources = sources_of(groups)
     if Deferred in map(type, sources):
         sources = map_on_threads(_loaded, sources, settings.threads)
         groups = _with_sources(groups, sources)
@@ -94,8 +95,8 @@ def _pieces(clip: Group) -> Iterator[Group]:
         yield Group(picture.of_frames(part, pixels), [pixels], table, [output[part]])
 
 
-def give_back_memory(groups: Sequence[Group]) -> None:
-    for each in _sources_of(groups):
+def give_back_memory(sources: Sequence[object]) -> None:
+    for each in sources:
         if isinstance(each, File) and each.shape[-1] * each.shape[-2] * 3 > _LARGE_PICTURE:
             return decoder.release_memory()
 
@@ -112,7 +113,7 @@ def fault_of(source: object) -> Exception | None:
     return None
 
 
-def _sources_of(groups: Sequence[Group]) -> list[Any]:
+def sources_of(groups: Sequence[Group]) -> list[Any]:
     """Those of all samples, or none if no group starts from files."""
     for group in groups:
         if group.picture.starts_from_files:

@@ -1,8 +1,7 @@
 """Computes the pixels of pictures, many at a time, each on the backend that it is meant for."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -14,7 +13,7 @@ from .._ir.columns import ONE_SAMPLE
 from .._ir.picture import PIL_IMAGE, Picture
 from .._ir.steps import Crop, Jpeg
 from .backend import Backend, Group, Schedule, Tensors
-from .loading import give_back_memory, portions, write_loaded
+from .loading import give_back_memory, portions, sources_of, write_loaded
 
 if availability.UNAVAILABLE_REASON is None:
     from .builtin.backend import BUILTIN
@@ -106,7 +105,10 @@ def _alone(picture: Picture) -> Group:
 
 
 def _on_their_devices(write: Callable[[], Result], groups: Sequence[Group]) -> Result:
-    gpus = {device for group in groups for device in group.picture.devices if device != CPU}
+    gpus: set[torch.device] = set()
+    for group in groups:
+        gpus |= group.picture.devices
+    gpus.discard(CPU)
     with no_fork():
         if not gpus:
             return write()
@@ -115,23 +117,23 @@ def _on_their_devices(write: Callable[[], Result], groups: Sequence[Group]) -> R
 
 def _with_outputs(group: Group, stacked: bool = False) -> Group:
     picture, sources, table, _ = group
-    *lead, height, width = picture.shape
-    empty: Any = functools.partial(torch.empty, dtype=picture.form.dtype, device=picture.device)
+    shape, dtype, device = picture.shape, picture.form.dtype, picture.device
     if stacked:
-        return Group(
-            picture, sources, table, empty((table.count, *lead, table.first(height), table.first(width)))
-        )
-    return Group(picture, sources, table, [empty((*lead, *size)) for size in table.rows((height, width))])
+        outputs: Tensors = torch.empty((table.count, *map(table.first, shape)), dtype=dtype, device=device)
+    else:
+        outputs = [torch.empty(size, dtype=dtype, device=device) for size in table.rows(shape)]
+    return Group(picture, sources, table, outputs)
 
 
 def _write(groups: Sequence[Group], settings: Settings) -> None:
     """The passes, in order: portions of bounded memory, earlier segments, the loading of files, a backend."""
-    for portion in portions(groups, settings):
-        _write_segments(portion, settings)
-    give_back_memory(groups)
+    files = sources_of(groups)
+    for portion in portions(groups, files, settings):
+        _write_segments(portion, settings, bool(files))
+    give_back_memory(files)
 
 
-def _write_segments(groups: Sequence[Group], settings: Settings) -> None:
+def _write_segments(groups: Sequence[Group], settings: Settings, has_files: bool) -> None:
     earlier: dict[Picture, Group] = {}  # views share the segment before them
     by_backend: dict[Backend, list[Group]] = {}
     for group in groups:
@@ -142,9 +144,12 @@ def _write_segments(groups: Sequence[Group], settings: Settings) -> None:
             group = group._replace(picture=picture, sources=earlier[source].outputs)
         by_backend.setdefault(_backend_of(picture, settings), []).append(group)
     if earlier:
-        _write_segments(list(earlier.values()), settings)
+        _write_segments(list(earlier.values()), settings, has_files)
     for backend, own in by_backend.items():
-        write_loaded(backend, own, settings)
+        if has_files:
+            write_loaded(backend, own, settings)
+        else:
+            backend.write(own, settings)
 
 
 def _segmented(picture: Picture, settings: Settings) -> Picture:

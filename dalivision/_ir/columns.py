@@ -212,6 +212,9 @@ as_float32: Callable[[float], float] = _lifted(
 )
 
 
+_NUMBERS = (int, float, Column, np.integer, np.floating)
+
+
 def is_known(value: object) -> bool:
     return type(value) is not Column
 
@@ -222,7 +225,7 @@ def is_int(value: object) -> bool:
 
 
 def is_number(value: object) -> bool:
-    return isinstance(value, int | float | Column | np.integer | np.floating)
+    return isinstance(value, _NUMBERS)
 
 
 def both(first: bool, second: bool) -> bool:
@@ -242,6 +245,8 @@ def where(flag: bool, chosen: Number, otherwise: Number) -> Number:
 
 def require(condition: object, reason: str) -> None:
     """Declines unless the condition holds. A column is checked later, once the batch has been drawn."""
+    if condition is True:
+        return
     if type(condition) is Column:
         condition.scope.failures.append((both(condition.scope.active, negated(condition)), reason))
     elif not condition:

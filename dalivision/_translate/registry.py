@@ -1,5 +1,7 @@
 """Which function translates which class, and whether it may translate a given transform."""
 
+import functools
+import operator
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -62,7 +64,7 @@ def translates(
 
 def acts_on(*kinds: object) -> dict[str, Any]:
     """For `translates`: a v2 class is expected to transform leaves of just these kinds."""
-    return {"_transformed_types": lambda found: found == kinds}
+    return {"_transformed_types": functools.partial(operator.eq, kinds)}
 
 
 def translates_named(*names: str, needs_picture: bool = True) -> Callable[[Translator], Translator]:
@@ -81,10 +83,11 @@ def rule_of(transform: Transform) -> Rule | None:
 
     This is the one place that decides whether a transform is native.
     """
-    rule = registered_rule(transform)
-    if rule is None or type(transform) is types.FunctionType:
+    cls = type(transform)
+    rule = RULES.get(cls) or registered_rule(transform)
+    if rule is None or cls is types.FunctionType:
         return rule
-    return None if patch_of(transform, type(transform)) or odd_attribute(transform, rule) else rule
+    return None if patch_of(transform, cls) or odd_attribute(transform, rule) else rule
 
 
 def registered_rule(transform: Transform) -> Rule | None:
@@ -134,6 +137,7 @@ def is_transparent(transforms: Iterable[Transform]) -> bool:
     return all(type(t) in RULES and rule_of(t) and not vars(t).get("inplace") for t in walk(transforms))
 
 
+@functools.lru_cache(maxsize=256)
 def is_v1(cls: type) -> bool:
     """Whether the class takes a lone image: it is v1's, timm's or open_clip's, or derives from one."""
     modules = (base.__module__ for base in cls.__mro__)

@@ -79,7 +79,8 @@ class Sample:
     def open_as(self, value: Any) -> None:
         """Carries on with `value`, which may hold pictures."""
         self._value = value
-        if type(value) in _LONE_IMAGES or isinstance(value, PIL_IMAGE):  # the short way for the usual case
+        # The general way below gives the same, but costs a call on a tiny image a few percent more.
+        if type(value) in _LONE_IMAGES or isinstance(value, PIL_IMAGE):
             picture = self.picture(value)
             self.leaves, self._structure, self.targets = [picture], _Structure.BARE, [0]
             self.only = None if picture.unsupported_reason or picture.is_mask else picture

@@ -10,6 +10,7 @@ import torch
 from torchvision.transforms import functional as v1_functional
 from torchvision.transforms.v2 import functional as v2_functional
 from torchvision.transforms.v2 import query_chw, query_size
+from torchvision.tv_tensors import Mask
 
 from .._backends.render import backend_for
 from .._base.errors import Declined
@@ -149,7 +150,7 @@ class Tracer(abc.ABC):
                 self.fall_back_transform(UNPROFITABLE)
                 continue
             self.api = rule.api
-            if rule.opens_sample:
+            if rule.opens_sample and not sample.leaves:
                 sample.open()
             if (
                 self._is_before_noise
@@ -227,15 +228,11 @@ class Tracer(abc.ABC):
 
     def map_targets(self, change: Callable[[Any], object], with_arrays: bool = False) -> None:
         """Replaces each target, and perhaps each NumPy array, with what `change` returns for it."""
-        sample = self.sample
-        sample.set_leaves(
-            [
-                change(leaf)
-                if index in sample.targets or (with_arrays and isinstance(leaf, np.ndarray))
-                else leaf
-                for index, leaf in enumerate(sample.leaves)
-            ]
-        )
+        sample, leaves = self.sample, list(self.sample.leaves)
+        for index, leaf in enumerate(leaves):
+            if index in sample.targets or (with_arrays and isinstance(leaf, np.ndarray)):
+                leaves[index] = change(leaf)
+        sample.set_leaves(leaves)
 
     @property
     def size(self) -> tuple[int, int]:
@@ -264,7 +261,7 @@ class Tracer(abc.ABC):
         """What becomes of one leaf. A picture takes the op's steps, unless the op declines."""
         if "fill" in arguments:
             arguments = self.with_own_fill(leaf, arguments)
-        if masks.is_mask(leaf):
+        if (leaf.kind if type(leaf) is Picture else type(leaf)) is Mask:
             return self._applied_to_mask(op, leaf, arguments)
         if type(leaf) is not Picture:
             return self._call_functional(op, leaf, arguments)

@@ -1,7 +1,8 @@
 """Whether a native run beside a fallback would save more than it costs.
 
-Such a run has to be planned, and its pixels brought from PIL's layout and back.
-`bench.recipes` measures what is left of that.
+Such a run has to be planned, and its pixels brought from PIL's layout and back. Without this check, the lists
+of `python -m bench.recipes mixed` take two to five times as long. It changes no bit: what it leaves to
+torchvision are steps for which both give the same.
 """
 
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from .._base.options import Transform
-from .registry import RULES, members, rule_of
+from .registry import RULES, is_v1, members, registered_rule, rule_of, walk
 
 _NOTHING, _LITTLE, _ENOUGH = range(3)  # what a transform gains
 _FEWEST_VALUES = 75_000  # in an image on which one transform that gains little pays for its run
@@ -40,7 +41,7 @@ def gains_nothing(transforms: Sequence[Transform]) -> bool:
     has_foreign = False
     for transform in transforms:
         if _GAINS.get(type(transform)) != _NOTHING:
-            if rule_of(transform):
+            if registered_rule(transform):
                 return False
             has_foreign = True
     return has_foreign
@@ -54,7 +55,7 @@ def unprofitable_end(transforms: Sequence[Transform], start: int, value: object)
         if total >= _ENOUGH:
             return 0
     is_beside_fallback = end < len(transforms) or (start > 0 and _gain(transforms[start - 1]) is None)
-    return end if is_beside_fallback and (total == _NOTHING or _is_small(value)) else 0
+    return end if is_beside_fallback and (total == _NOTHING or _is_small(value, transforms[start:end])) else 0
 
 
 def _gain(transform: Transform) -> int | None:
@@ -65,7 +66,9 @@ def _gain(transform: Transform) -> int | None:
     return _GAINS[kind] if kind in _GAINS else _ENOUGH if rule_of(transform) else None
 
 
-def _is_small(value: object) -> bool:
+def _is_small(value: object, run: Sequence[Transform]) -> bool:
     if isinstance(value, PIL.Image.Image):
         return 3 * value.width * value.height < _FEWEST_VALUES
-    return isinstance(value, torch.Tensor) and value.numel() < _FEWEST_VALUES
+    # In floats, which v1 goes through, our sums may differ from torchvision's in the last bit.
+    is_exact = getattr(value, "dtype", None) is torch.uint8 and not any(is_v1(type(t)) for t in walk(run))
+    return is_exact and isinstance(value, torch.Tensor) and value.numel() < _FEWEST_VALUES

@@ -1,6 +1,5 @@
 """The CPU backend: it decides how to share out the work, and has it lowered and run."""
 
-import operator
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -12,7 +11,7 @@ from ..._io.frames import split_evenly
 from ..._ir.columns import ONE_SAMPLE, require
 from ..._ir.passes import is_divisible
 from ..._ir.picture import Picture
-from ..._ir.steps import Crop, Form, Step, with_forms
+from ..._ir.steps import Crop, Form, Step
 from ..backend import Backend, Group, Schedule, Sources, Tensors, describe_chunks
 from ..program.launch import Part, lower
 from ..program.programs import Program, program_of
@@ -20,7 +19,6 @@ from ..program.sources import locate
 from . import running
 
 _MAX_WARPED_PIXELS = 2**30  # the kernel indexes with 32 bits
-_IS_WARP = operator.attrgetter("is_warp")
 
 
 class Kernels(Backend):
@@ -28,10 +26,9 @@ class Kernels(Backend):
     takes_masks = True
 
     def check(self, steps: Sequence[Step], form: Form) -> None:
-        for step, (_, height, width, _) in with_forms(steps, form) if any(map(_IS_WARP, steps)) else ():
-            require(
-                not step.is_warp or (height + 4) * (width + 4) < _MAX_WARPED_PIXELS, "the image is too large"
-            )
+        for step in steps:
+            if step.is_warp:  # what an op does before a warp keeps the size
+                require((form.height + 4) * (form.width + 4) < _MAX_WARPED_PIXELS, "the image is too large")
 
     def prepare(self, picture: Picture) -> None:
         picture.program = Program(picture.steps, picture.start)

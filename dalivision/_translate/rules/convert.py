@@ -22,7 +22,7 @@ from ..sample import exact_type
 from ..tracer import Tracer
 
 _COPY = (Copy(),)
-_NO_ENTRY = object()
+_NO_ENTRY, _FLOAT = object(), frozenset({float})
 
 
 def to_dtype(picture: Picture, api: Api, dtype: torch.dtype, scale: bool) -> Sequence[Step]:
@@ -61,16 +61,17 @@ def normalize(
     return (step,) if count == channels else (Channels((0,) * count), step)
 
 
-def _numbers(values: object) -> tuple[float, ...]:
+def _numbers(values: Any) -> tuple[float, ...]:
+    if type(values) in (list, tuple) and _FLOAT.issuperset(map(type, values)):
+        return tuple(values)
     if isinstance(values, torch.Tensor | np.ndarray):
         require(values.ndim < 2 and not getattr(values, "requires_grad", False), "mean and std are not flat")
         values = values.tolist()
     if not isinstance(values, list | tuple):
         values = (values,)
     for value in values:
-        if type(value) is not float:
-            is_scalar = isinstance(value, int | np.number) or (torch.is_tensor(value) and value.ndim == 0)
-            require(is_scalar, "mean and std are not numbers")
+        is_scalar = isinstance(value, int | float | np.number) or (torch.is_tensor(value) and value.ndim == 0)
+        require(is_scalar, "mean and std are not numbers")
     return tuple(map(float, values))
 
 
@@ -86,7 +87,7 @@ def leaves_input_alone(
 
 @translates(v1.Normalize, v2.Normalize)
 def _normalize(t: v1.Normalize | v2.Normalize, s: Tracer) -> None:
-    if any(picture.kind is PIL_IMAGE for picture in s.leaves if type(picture) is Picture):
+    if PIL_IMAGE in [leaf.kind for leaf in s.leaves if type(leaf) is Picture]:
         s.fall_back_transform(Fallback("Normalize takes no PIL images"))
     elif leaves_input_alone(t, s):
         s.apply(normalize, mean=t.mean, std=t.std, inplace=t.inplace)

@@ -84,9 +84,9 @@ def pad(picture: Picture, api: Api, padding: object, fill: object, padding_mode:
         require(api is Api.V2, "v1 pads a tensor with a single number")
         require(padding_mode == "constant" or len(fill) == 1, "only constant padding takes several fills")
     if padding_mode == "constant":
-        rows = form.height + minimum(top, 0) + minimum(bottom, 0)
-        columns = form.width + minimum(left, 0) + minimum(right, 0)
-        require((rows > 0) & (columns > 0), "negative padding leaves nothing of the image")
+        for side, before, after in ((form.height, top, bottom), (form.width, left, right)):
+            is_left = (side + before > 0) & (side + after > 0) & (side + before + after > 0)
+            require(is_left, "negative padding leaves nothing of the image")
     else:
         require_one_leading_dim(picture, arithmetic)
         require(
