@@ -42,11 +42,11 @@ def our_call(workload, **options):
     return compose.batch if workload.call == "each" else compose
 
 
-def verify(name, ours, oracle, value, device):
+def verify(name, ours, oracle, value, is_loose=False):
     seed_all(0)
     mine, state = ours(value), torch.get_rng_state()
     seed_all(0)
-    verdict = compare(mine, oracle(value).to(device), is_builtin=device != "cpu")
+    verdict = compare(mine, oracle(value), is_loose)
     if not (verdict.passes and torch.equal(state, torch.get_rng_state())):
         raise SystemExit(f"{name}: the result is not torchvision's ({verdict}), so it is not timed")
 

@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 
 import pytest
 import torch
@@ -14,9 +15,18 @@ def pytest_addoption(parser):
     parser.addoption(
         "--long", action="store_true", help="run more property-based examples and rounds of leak tests"
     )
+    parser.addoption(
+        "--standin", action="store_true", help="with `-k cuda`, run the tests of GPU kernels on the stand-in"
+    )
 
 
 def pytest_configure(config):
+    if config.getoption("--standin"):
+        from .standin import torch_cuda
+
+        torch_cuda.install()
+        os.environ["DALIVISION_TESTS_STANDIN"] = "1"  # for the processes that tests start
+
     from hypothesis import HealthCheck, settings
 
     settings.register_profile(
@@ -43,6 +53,23 @@ def one_torch_thread():
 def always_pipeline(monkeypatch):
     """Sends even the smallest call through DALI's threads, and cuts lone frames into bands."""
     monkeypatch.setattr("dalivision._backends.cpu.running.MIN_PIPELINE_VALUES", 0)
+
+
+@pytest.fixture
+def cuda_kernels_too(monkeypatch):
+    """Whatever the CPU's kernels compute, the g++ build of the CUDA kernels has to give the same bits."""
+    from dalivision._backends.cpu.backend import Kernels
+    from dalivision._jit import processor
+
+    from . import cuda_on_cpu
+
+    def write(backend, groups, settings, write=Kernels.write):
+        write(backend, groups, settings)
+        cuda_on_cpu.assert_same_as_the_cpu(groups)
+
+    # Without fused multiply-adds, the CPU rounds in another way.
+    if shutil.which("g++") and ("fma" in processor.features() or not processor.is_x86()):
+        monkeypatch.setattr(Kernels, "write", write)
 
 
 @pytest.fixture

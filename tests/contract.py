@@ -10,6 +10,7 @@ from dalivision._base.versions import resizes_bytes_in_fixed_point
 from .oracle import (
     BUILTIN,
     IDENTICAL,
+    LOWERINGS,
     ONE_LEVEL,
     Bound,
     assert_same,
@@ -26,6 +27,7 @@ def check(case, value, lowering, seed, is_photo=True, **options):
     """Holds one call to the contract, and returns its errors in levels, or None if it was refused."""
     if type(case.transform).__module__ == "timm.data.auto_augment" and not isinstance(value, PIL.Image.Image):
         # timm refuses a tensor only if an operation is drawn, so strict may refuse before timm does.
+        value = moved(value, LOWERINGS[lowering].get("device", "cpu"))
         assert_same(*both([case.transform], value, lowering=lowering, seed=seed, may_refuse=True))
         return None
     ours, theirs = both([case.transform], value, lowering=lowering, seed=seed, may_refuse=True, **options)
@@ -36,17 +38,17 @@ def check(case, value, lowering, seed, is_photo=True, **options):
         error = error_of(mine, other)
         levels = error * (255 / case.scale if other.dtype.kind == "f" else 1)
         errors.append(levels)
-        if lowering == "kernels":
-            _check_kernels(case, value, other, error, levels, seed)
+        if "builtin" not in lowering:
+            _check_kernels(case, value, other, error, levels, lowering, seed)
         else:
             _check_builtin(case, value, other, error, levels, lowering, seed, is_photo)
     return errors
 
 
-def _check_kernels(case, value, other, error, levels, seed):
+def _check_kernels(case, value, other, error, levels, lowering, seed):
     is_pil = isinstance(value, PIL.Image.Image)
     if case.kind == "nearest warp":
-        return _check_ties(case, value, error, "kernels", seed)
+        return _check_ties(case, value, error, lowering, seed)
     if case.kind == "chain":
         return _check_chain(levels, 0.995)
     bound = ONE_LEVEL
@@ -146,20 +148,16 @@ def _check_ties(case, value, error, lowering, seed):
     assert not (error.reshape(-1, *differs.shape).any(axis=0) & ~differs).any()
     is_inside = (mine >= 2).all(axis=0) & (other >= 2).all(axis=0)
     assert np.abs(mine - other)[:, is_inside].max(initial=0) <= 1
-    assert (
-        _distance_from_tie(case, ramp, mine, other, lowering, seed)[(mine != other) & is_inside].max(
-            initial=0
-        )
-        < 2e-3
-    )
+    distances = _distance_from_tie(case, ramp, mine, other, seed)
+    assert distances[(mine != other) & is_inside].max(initial=0) < 2e-3
 
 
-def _distance_from_tie(case, ramp, mine, other, lowering, seed):
+def _distance_from_tie(case, ramp, mine, other, seed):
     if case.kind == "nearest resize":
         return _resize_tie_distance(case, ramp, other.shape[1:], seed)
     smooth = type(case.transform).__new__(type(case.transform))
     vars(smooth).update(vars(case.transform), interpolation=v2.InterpolationMode.BILINEAR)
-    exact = attempt(smooth, [moved(ramp, lowering)], seed).value[:2].cpu().numpy()
+    exact = attempt(smooth, [ramp], seed).value[:2].numpy()
     # Near the source's edge the fill is blended in, and the ramp no longer tells the coordinate.
     sides = np.array(ramp.shape[1:]).reshape(2, 1, 1)
     is_clear = ((np.minimum(mine, other) > 2) & (np.maximum(mine, other) < sides + 1)).all(axis=0)

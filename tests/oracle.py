@@ -8,16 +8,26 @@ import numpy as np
 import PIL.Image
 import pytest
 import torch
-from torch.utils._pytree import tree_flatten, tree_map
+from torch.utils._pytree import tree_flatten, tree_map, tree_map_only
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import dalivision
+from dalivision._base import cuda
 from dalivision._base.versions import KeyPoints
+from dalivision._translate.registry import walk
 
-NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
-LOWERINGS = {"kernels": {}, "builtin": {"operators": "builtin"}, "cuda": {"device": "cuda"}}
-EACH_LOWERING = ["kernels", "builtin", pytest.param("cuda", marks=NEEDS_CUDA)]
+NEEDS_CUDA = pytest.mark.skipif(not cuda.is_available(), reason="there is no CUDA device")
+NEEDS_HARDWARE = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+LOWERINGS = {
+    "kernels": {},
+    "builtin": {"operators": "builtin"},
+    "cuda": {"device": "cuda"},
+    "cuda-builtin": {"device": "cuda", "operators": "builtin"},
+}
+EACH_KERNELS = ["kernels", pytest.param("cuda", marks=NEEDS_CUDA)]
+EACH_BUILTIN = ["builtin", pytest.param("cuda-builtin", marks=NEEDS_HARDWARE)]
+EACH_LOWERING = [*EACH_KERNELS, *EACH_BUILTIN]
 
 
 class Bound(NamedTuple):
@@ -60,11 +70,22 @@ def attempt(function, inputs, seed):
         return Outcome(None, error, ())
 
 
-def moved(value, lowering):
-    """The oracle's input: on a GPU, torchvision gets it there."""
-    if lowering != "cuda":
-        return value
-    return tree_map(lambda leaf: leaf.cuda() if torch.is_tensor(leaf) else leaf, value)
+def moved(value, device):
+    return tree_map_only(torch.Tensor, lambda leaf: leaf.to(device), value)
+
+
+def in_torchvision(transforms, is_on_gpu):
+    """The oracle. It runs on the CPU, except for transforms that draw on the device of their input."""
+
+    def on_gpu(transform):
+        return lambda *inputs: moved(transform(*moved(inputs, "cuda")), "cpu")
+
+    if not is_on_gpu:
+        return v2.Compose(transforms)
+    names = [{type(member).__name__ for member in walk([each])} for each in transforms]
+    pairs = zip(transforms, names, strict=True)
+    compose = v2.Compose([on_gpu(each) if own & {"AugMix", "GaussianNoise"} else each for each, own in pairs])
+    return lambda *inputs: moved(compose(*inputs), "cuda")
 
 
 def both(transforms, *inputs, lowering="kernels", seed=0, may_refuse=False, **options):
@@ -78,7 +99,7 @@ def both(transforms, *inputs, lowering="kernels", seed=0, may_refuse=False, **op
     for old, new in zip(tree_flatten(before)[0], tree_flatten(inputs)[0], strict=True):
         if torch.is_tensor(old) and not old.is_meta and not _are_plainly_equal(new, old):
             torch.testing.assert_close(new, old, rtol=0, atol=0, equal_nan=True, msg="the input was modified")
-    theirs = attempt(v2.Compose(transforms), moved(inputs, lowering), seed)
+    theirs = attempt(in_torchvision(transforms, "cuda" in lowering), inputs, seed)
     if theirs.error is not None:
         if not may_refuse:
             raise theirs.error
@@ -151,8 +172,7 @@ def assert_batch_ends_as_the_loop(compose, samples, seed):
     """
     batched = attempt(lambda: compose.batch(samples, collate=False), [], seed)
     looped = attempt(lambda: list(map(compose, samples)), [], seed)
-    there = moved(samples, "cuda" if compose.device else "kernels")
-    theirs = attempt(lambda: list(map(v2.Compose(compose.transforms), there)), [], seed)
+    theirs = attempt(lambda: list(map(in_torchvision(compose.transforms, compose.device), samples)), [], seed)
     for other in (theirs, looped):
         assert (type(batched.error), batched.state) == (type(other.error), other.state), other.error
     assert_same(batched.value, looped.value)
@@ -173,7 +193,7 @@ def _levels_apart(mine, other):
 def assert_parity(transforms, *inputs, bound=IDENTICAL, scale=1, lowering="kernels", **options):
     """Returns our result."""
     ours, theirs = both(transforms, *inputs, lowering=lowering, **options)
-    assert_close(ours, theirs, bound if lowering == "kernels" else max(bound, BUILTIN), scale)
+    assert_close(ours, theirs, max(bound, BUILTIN) if "builtin" in lowering else bound, scale)
     return ours
 
 

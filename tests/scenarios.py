@@ -68,7 +68,8 @@ def launch(command, timeout=400, **environment):
 def run_forked(scenario, *args, timeout=400):
     """For a scenario that needs no new interpreter: its process is a fork of one that has the imports."""
     multiprocessing.set_forkserver_preload([__name__])
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"), _settle) as pool:
+    method = "spawn" if any("cuda" in str(each) for each in args) else "forkserver"  # CUDA survives no fork
+    with ProcessPoolExecutor(1, multiprocessing.get_context(method), _settle) as pool:
         process = pool.submit(os.getpid).result()
         try:
             return pool.submit(scenario, *args).result(timeout)
@@ -78,6 +79,8 @@ def run_forked(scenario, *args, timeout=400):
 
 
 def _settle():
+    if os.environ.get("DALIVISION_TESTS_STANDIN"):
+        importlib.import_module("tests.standin.torch_cuda").install()
     gc.freeze()  # what the imports made, which is slow to walk at each fork and exit
     torch.set_num_threads(1)
     multiprocessing.set_start_method("fork", force=True)
@@ -217,7 +220,7 @@ def interruptions(lowering):
             signal.setitimer(signal.ITIMER_REAL, 0)
         assert torch.equal(compose(clips[trial % 7]).cpu(), expected[trial % 7])
     if (child := os.fork()) == 0:  # no lock was left held, and no pipeline left behind
-        sys.exit(lowering != "cuda" and not torch.equal(composes[1](clips[0]), expected[0]))
+        sys.exit("cuda" not in lowering and not torch.equal(composes[1](clips[0]), expected[0]))
     assert os.waitpid(child, 0)[1] == 0
 
 
@@ -387,9 +390,9 @@ def huge_tensors(lowering):
         assert torch.equal(result.view(-1)[-shape[-1] :].cpu(), huge.view(-1)[-shape[-1] :].flip(0))
         assert result.view(-1)[: -shape[-1]].max() == 0
         del result
-        if lowering == "kernels":
+        if "builtin" not in lowering:
             huge[..., -600:, :] = 200
-            result = dalivision.Compose([v2.Resize((256, 256))], **options)(huge)
+            result = dalivision.Compose([v2.Resize((256, 256))], **options)(huge).cpu()
             assert result[..., -1, :].unique().tolist() == [200]
             assert not result[..., 0, :].any()
 

@@ -26,6 +26,8 @@ from .oracle import (
     limit_of,
 )
 
+pytestmark = pytest.mark.usefixtures("cuda_kernels_too")
+
 ODD_INPUTS = [
     *(
         noise(*shape)
@@ -175,8 +177,8 @@ def test_nan_and_infinity_stay_where_they_are_in_torchvision(case):
 )
 def test_strips_and_hundredfold_resizes(old, new, lowering):
     for value in (noise(3, *old), noise(1, *old, dtype=torch.float32), as_pil(noise(3, *old))):
-        for mode in (Mode.BILINEAR, Mode.BICUBIC, Mode.NEAREST) if lowering == "kernels" else ():
-            assert_parity([v2.Resize(new, mode)], value, bound=ONE_LEVEL, strict=True)
+        for mode in (Mode.BILINEAR, Mode.BICUBIC, Mode.NEAREST) if "builtin" not in lowering else ():
+            assert_parity([v2.Resize(new, mode)], value, bound=ONE_LEVEL, lowering=lowering, strict=True)
         ((mine, other),) = image_pairs(*both([v2.Resize(new)], value, lowering=lowering, strict=True))
         assert error_of(mine, other)[:, 1:-1, 1:-1].max(initial=0) <= (
             1 / 255 if other.dtype.kind == "f" else 1

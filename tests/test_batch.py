@@ -165,7 +165,7 @@ def test_frames_of_a_clip_share_a_draw_and_clips_differ():
 
 def own_runs(runs, lowering):
     """Without those in which the CPU's kernels gather the pixels that a GPU is to get."""
-    return [graph for graph, _ in runs if lowering != "cuda" or graph.gpu is not None]
+    return [graph for graph, _ in runs if "cuda" not in lowering or graph.gpu is not None]
 
 
 @pytest.mark.parametrize("lowering", EACH_LOWERING)

@@ -13,7 +13,7 @@ from dalivision._backends.dali import pool
 
 from .catalogue import MEAN, STD
 from .inputs import as_pil, photo, photos
-from .oracle import NEEDS_CUDA, attempt, seed_all
+from .oracle import attempt, seed_all
 
 NORM = [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
 CROP = [v2.RandomResizedCrop(32), v2.RandomHorizontalFlip()]
@@ -91,32 +91,3 @@ def test_more_frames_than_one_run_takes(transform, runs, monkeypatch):
     monkeypatch.setattr(graphs, "MAX_PLANES", 7)
     assert torch.equal(attempt(compose.batch, [clips], 1).value, expected)
     assert len(runs) > 4 * count
-
-
-@NEEDS_CUDA
-@pytest.mark.parametrize("index", range(max(torch.cuda.device_count(), 1)))
-def test_cuda_tensors_stay_on_their_device_and_stream(index):
-    compose, clip = dalivision.Compose([v2.Pad(1), v2.RandomInvert(1)], strict=True), photos(16, 375, 500)
-    with torch.cuda.device(index), torch.cuda.stream(torch.cuda.Stream()):
-        for offset in range(20):
-            late = clip.cuda()
-            torch.cuda._sleep(10_000_000)  # the input is not ready when the call is made
-            result = compose(late.add_(offset)).clone()
-            del late
-            assert result.device == torch.device("cuda", index)
-            assert torch.equal(result.cpu(), 255 - v2.Pad(1)(clip + offset))
-
-
-@NEEDS_CUDA
-def test_nvjpeg_is_close_to_pil():
-    ours = dalivision.Compose([dalivision.Decode()], device="cuda").batch([jpeg()] * 3)
-    assert ours.is_cuda
-    assert (ours.cpu().float() - dalivision.Decode()(jpeg())).abs().mean() < 1
-
-
-@NEEDS_CUDA
-def test_results_live_where_they_are_asked_to():
-    recipe, image = [v2.Pad(1), v2.RandomInvert(1)], photo()
-    assert torch.equal(dalivision.Compose(recipe, device="cpu")(image.cuda()), v2.Compose(recipe)(image))
-    assert dalivision.Compose([*recipe, v2.ToPILImage(), v2.PILToTensor()])(image.cuda()).is_cpu
-    assert dalivision.Compose([v2.ToPILImage(), *recipe, v2.PILToTensor()], device="cuda")(image).is_cuda

@@ -68,7 +68,13 @@ def test_where_nothing_can_be_written_it_warns_once():
     """Not even root can write under /proc. The install itself is never written to."""
     assert run_forked(first_use, "/proc/nowhere").count("cannot keep its kernels in '/proc/nowhere'") == 1
     package = Path(dalivision.__file__).parent
-    assert {path.suffix for path in package.rglob("*") if path.is_file()} <= {".py", ".pyc", ".typed"}
+    assert {path.suffix for path in package.rglob("*") if path.is_file()} <= {
+        ".py",
+        ".pyc",
+        ".typed",
+        ".cuh",
+        ".json",
+    }
 
 
 @pytest.mark.parametrize("part", ["entry", "folder"])

@@ -74,7 +74,7 @@ def test_a_fallback_gives_torchvisions_result_and_is_reported(reason):
 @pytest.mark.parametrize("lowering", EACH_LOWERING)
 def test_steps_around_a_fallback_stay_native(lowering, always_pipeline, runs):
     assert_parity([v2.RandomAutocontrast(1), torch.clone, v2.ColorJitter(0.5)], photo(), lowering=lowering)
-    assert len(runs) == 2
+    assert len([graph for graph, _ in runs if (graph.gpu is not None) == ("cuda" in lowering)]) == 2
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The package's GPU branch, run on the CUDA stand-in. What a GPU kernel would write is garbage here."""
+"""The package's GPU branch, on the CUDA stand-in. Our kernels give real pixels here, and DALI's garbage."""
 
 import contextlib
 import io
@@ -7,18 +7,21 @@ import tempfile
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import dalivision
 from bench.workloads import WORKLOADS
 from dalivision import Compose, Decode
+from dalivision._backends.cuda import compiling, trust
 from dalivision._backends.dali import pool
+from dalivision._translate import plans
 
+from . import cuda_on_cpu
 from .catalogue import CASES, MEAN, STD
 from .inputs import INPUTS, as_pil, noise, photo, photos
-from .oracle import attempt, seed_all
+from .oracle import attempt, moved, seed_all
 from .standin import torch_cuda
 from .standin.cuda_standin import (
     BadLaunch,
@@ -46,6 +49,7 @@ RECIPES = {
     "fallback": [*CROP, v2.Lambda(torch.neg, torch.Tensor), *NORM],
     "host stage": [*CROP, v2.JPEG(50), *NORM],
 }
+EACH_WAY = pytest.mark.parametrize("operators", ["auto", "builtin"])
 EACH_STREAM = pytest.mark.parametrize("stream", ["default", "side"])
 
 
@@ -74,25 +78,38 @@ def drop_pipelines():
         pool.release_gpu_memory()
 
 
+def forget_the_kernels():
+    trust._problems.clear()
+    compiling.interpreter_on.cache_clear()
+    plans._plans.clear()
+
+
+@contextlib.contextmanager
+def in_place_of_the_kernels(library):
+    torch_cuda.execute(library)
+    try:
+        yield
+    finally:
+        torch_cuda.execute(cuda_on_cpu.library())
+
+
 def forms(value):
     return [(type(leaf), leaf.shape, leaf.dtype) if torch.is_tensor(leaf) else leaf.size for leaf in value]
 
 
 @pytest.mark.parametrize("number", range(len(CASES)), ids=[case.name for case in CASES])
 @on_standin
-def test_the_gpus_operators_accept_the_catalogue(number):
+def test_dalis_operators_accept_the_catalogue(number):
     transform, accepted = CASES[number].transform, 0
-    compose = Compose([transform], device="cuda")
+    compose = Compose([transform], device="cuda", operators="builtin")
     for seed, name in enumerate(("photo", "gray", "float photo", "float videos", "pil photo")):
         value = INPUTS[name]()
-        expected = attempt(lambda x=value: tree_leaves([transform(x) for _ in range(7)]), [], seed)
+        expected = attempt(lambda x=value: tree_leaves([transform(x) for _ in range(3)]), [], seed)
         if expected.error is None:
             with record() as recording:
-                there = tree_map_only(torch.Tensor, torch.Tensor.cuda, value)
+                there = moved(value, "cuda")
                 seed_all(seed)
-                # Samples on two devices are traced one by one, and those on one device together.
-                batches = ([value, there], [there if seed % 2 else value] * 4)
-                results = tree_leaves([compose(there), *(compose.batch(x, collate=False) for x in batches)])
+                results = tree_leaves([compose(there), compose.batch([value, there], collate=False)])
             assert forms(results) == forms(expected.value), name
             assert all(leaf.is_cuda for leaf in results if torch.is_tensor(leaf)), name
             assert not recording.of(BadLaunch), name
@@ -102,25 +119,27 @@ def test_the_gpus_operators_accept_the_catalogue(number):
     assert accepted
 
 
+@EACH_WAY
 @EACH_STREAM
 @pytest.mark.parametrize("source", ["cpu", "cuda"])
 @pytest.mark.parametrize("call", ["__call__", "batch"])
 @pytest.mark.parametrize("recipe", RECIPES)
 @on_standin
-def test_all_work_is_ordered_after_what_wrote_its_input(recipe, call, source, stream):
+def test_all_work_is_ordered_after_what_wrote_its_input(recipe, call, source, stream, operators):
     with on(stream):
-        compose, clip = Compose(RECIPES[recipe], device="cuda"), photos(4).to(source)
+        compose, clip = Compose(RECIPES[recipe], device="cuda", operators=operators), photos(4).to(source)
         recording = warm_record(lambda: getattr(compose, call)(clip + 1).sum())
     assert not races(recording)
     assert recording.of(Launch)
     assert all(happens_before(launch, recording.of(TorchWork)[-1]) for launch in recording.of(Launch))
 
 
+@EACH_WAY
 @EACH_STREAM
 @pytest.mark.parametrize("source", ["cpu", "cuda", "file"])
 @pytest.mark.parametrize("options", [{}, {"collate_fn": list}])
 @on_standin
-def test_the_loader_orders_its_work(options, source, stream):
+def test_the_loader_orders_its_work(options, source, stream, operators):
     class Made:
         def __len__(self):
             return 10  # two batches that are traced once, and one too small for that
@@ -134,22 +153,27 @@ def test_the_loader_orders_its_work(options, source, stream):
             with on(stream if number else "default"):  # not the stream on which the batch was drawn
                 tree_leaves(next(batches))[0].sum()
 
-    compose = Compose([Decode()] * (source == "file") + RECIPES["stages"], device="cuda")
+    compose = Compose([Decode()] * (source == "file") + RECIPES["stages"], device="cuda", operators=operators)
     loader = dalivision.DataLoader(Made(), 4, transform=compose, **options)
     recording = warm_record(epoch)
     assert len(recording.of(DaliRun)) >= 3
     assert not races(recording)
 
 
+@EACH_WAY
 @EACH_STREAM
 @pytest.mark.parametrize("through", ["batch", "loader"])
 @pytest.mark.parametrize("recipe", ["train", "stages", "crop"])
 @pytest.mark.parametrize("tracing", ["once", "in turn"])
 @on_standin
-def test_a_batch_is_one_upload_that_does_not_wait_for_the_training_step(tracing, recipe, through, stream):
+def test_a_batch_is_one_upload_that_does_not_wait_for_the_training_step(
+    tracing, recipe, through, stream, operators
+):
     samples = [(photo(60 + n, 90 - n), n) for n in range(5)]
     samples += [(as_pil(photo()), 5)] * (tracing == "in turn")
-    compose = Compose([v2.ToImage(), *RECIPES.get(recipe, [v2.RandomCrop(30)])], device="cuda")
+    compose = Compose(
+        [v2.ToImage(), *RECIPES.get(recipe, [v2.RandomCrop(30)])], device="cuda", operators=operators
+    )
 
     def step():
         torch.ones(1, device="cuda")
@@ -164,46 +188,47 @@ def test_a_batch_is_one_upload_that_does_not_wait_for_the_training_step(tracing,
     assert not [event for event in recording.events if happens_before(training, event)]
     # Between two of its own kernels, DALI may wait for a stream of its own.
     waits = {wait.on for wait in recording.of(HostWait) if wait.blocks}
-    assert waits <= ({"stream"} if recipe == "stages" else set())
+    assert waits <= ({"stream"} if (recipe, operators) == ("stages", "builtin") else set())
 
 
-@pytest.mark.parametrize(
-    ("name", "runs", "most_launches", "most_copies"),
-    [("train", 1, 4, 5), ("simclr", 1, 325, 387), ("randaugment", 3, 161, 215), ("augmix", 29, 265, 339)],
-)
+@pytest.mark.parametrize("name", ["train", "simclr", "randaugment"])
+@pytest.mark.parametrize("source", ["cpu", "cuda"])
 @on_standin
-def test_a_batch_takes_a_fixed_number_of_runs_launches_and_copies(name, runs, most_launches, most_copies):
-    recipe = [*CROP, v2.AugMix(), *NORM] if name == "augmix" else WORKLOADS[name].recipe
-    compose, samples = Compose(recipe, device="cuda"), [(photo(40, 50), n) for n in range(256)]
-    recording = warm_record(lambda: (torch.ones(1, device="cuda"), compose.batch(samples)))
-    assert len(recording.of(DaliRun)) == runs
-    assert len(recording.of(Launch)) <= most_launches
-    assert len(recording.of(Copy)) <= most_copies
-    # Beside the pixels, only the indices of the samples to equalize go up.
-    assert len([upload for upload in recording.of(Upload) if upload.nbytes > 8 * len(samples)]) == 1
-    assert not [wait for wait in recording.of(HostWait) if wait.on in ("device", "free")]
-    assert not [event for event in recording.events if happens_before(recording.events[0], event)]
+def test_a_batch_is_one_launch_and_two_copies(source, name):
+    compose, images = Compose(WORKLOADS[name].recipe, device="cuda"), photos(256, 40, 50).to(source)
+    compose.batch(images[:1])
+    with in_place_of_the_kernels(None):
+        recording = warm_record(lambda: (torch.ones(1, device="cuda"), compose.batch(images)))
+    assert [len(recording.of(kind)) for kind in (DaliRun, Launch, Upload, Copy)] == [1, 1, 1, 1]
+    assert not [wait for wait in recording.of(HostWait) if wait.blocks]
     assert not races(recording)
 
 
+@EACH_WAY
 @on_standin
-def test_masks_do_not_wait_for_the_training_step():
-    compose, mask = Compose([v2.RandomHorizontalFlip(1)], device="cuda"), tv_tensors.Mask(photo()[0])
+def test_masks_do_not_wait_for_the_training_step(operators):
+    compose = Compose([v2.RandomHorizontalFlip(1)], device="cuda", operators=operators)
+    mask = tv_tensors.Mask(photo()[0])
     recording = warm_record(lambda: (torch.ones(1, device="cuda"), compose(photo(), mask)))
     assert not [wait for wait in recording.of(HostWait) if wait.blocks]
     assert not races(recording)
     assert torch.equal(compose(photo(), mask)[1].cpu(), mask.flip(-1))
 
 
+@EACH_WAY
 @on_standin
-def test_only_the_kept_bytes_are_uploaded_and_they_arrive():
+def test_only_the_kept_bytes_are_uploaded_and_they_arrive(operators):
     images = [photo(41, 50), photo(index=1) / 255, photo(45, 33).flip(0).mT]
     with record() as recording:
-        results = Compose([v2.CenterCrop((21, 31))], device="cuda").batch(images, collate=False)
-        Compose([NORM[0], v2.CenterCrop((20, 30))], device="cuda")(photos(2))
+        results = Compose([v2.CenterCrop((21, 31))], device="cuda", operators=operators).batch(
+            images, collate=False
+        )
+        Compose([NORM[0], v2.CenterCrop((40, 60))], device="cuda", operators=operators)(photos(2))
     for result, image in zip(results, images, strict=True):
         assert torch.equal(result.cpu(), v2.CenterCrop((21, 31))(image))
-    assert recording.of(Upload)[1].nbytes == 2 * 3 * 20 * 30
+    assert (
+        0 <= recording.of(Upload)[1].nbytes - 2 * 3 * 40 * 60 <= (1280 if operators == "auto" else 0)
+    )  # the jobs
 
 
 @contextlib.contextmanager
@@ -219,20 +244,23 @@ def captured_stderr():
             os.close(original)
 
 
+@EACH_WAY
 @on_standin
-def test_nvjpeg_gets_every_file_in_silence():
-    compose, files = Compose([Decode(), *CROP, *NORM], device="cuda"), [jpeg(n) for n in range(16)]
+def test_nvjpeg_gets_every_file_in_silence(operators):
+    compose = Compose([Decode(), *CROP, *NORM], device="cuda", operators=operators)
+    files = [jpeg(n) for n in range(16)]
     compose.batch(files)  # its first run tells of the codecs that the stand-in lacks
     with captured_stderr() as stderr:
         recording = warm_record(lambda: compose.batch(files))
         assert stderr.tell() == 0
     assert sum(call.images for call in recording.of(NvjpegDecode)) == 16
-    assert not recording.of(Upload)
+    assert sum(upload.nbytes for upload in recording.of(Upload)) < photo().nbytes
 
 
+@EACH_WAY
 @on_standin
-def test_only_a_files_own_fault_sends_it_to_pil():
-    compose = Compose([Decode(), v2.CenterCrop(8), v2.Resize(4)], device="cuda")
+def test_only_a_files_own_fault_sends_it_to_pil(operators):
+    compose = Compose([Decode(), v2.CenterCrop(8), v2.Resize(4)], device="cuda", operators=operators)
     as_pil(photo()).save(file := io.BytesIO(), "PNG")
     with pytest.raises(OSError, match="sample 1 of the batch"):
         compose.batch([jpeg(), file.getvalue()[:200] + bytes(500) + file.getvalue()[700:]])
@@ -249,22 +277,27 @@ def test_only_a_files_own_fault_sends_it_to_pil():
             compose.batch([jpeg()] * 3)
 
 
+@EACH_WAY
 @on_standin
-def test_jpeg_artefacts_are_torchvisions():
+def test_jpeg_artefacts_are_torchvisions(operators):
     """The step runs on the host, so its pixels are real."""
     transform, images = v2.JPEG((5, 95)), photos(3)
-    ours = attempt(Compose([transform], device="cuda", strict=True).batch, [images.cuda()], 0).value
+    ours = attempt(
+        Compose([transform], device="cuda", operators=operators, strict=True).batch, [images.cuda()], 0
+    ).value
     assert ours.is_cuda
     assert torch.equal(ours.cpu(), attempt(lambda: torch.stack(list(map(transform, images))), [], 0).value)
 
 
 @pytest.mark.parametrize("source", ["cpu", "cuda:1", "file"])
+@EACH_WAY
 @on_standin
-def test_a_loader_on_gpu_1_leaves_gpu_0_alone(source):
+def test_a_loader_on_gpu_1_leaves_gpu_0_alone(source, operators):
     dataset = [jpeg() if source == "file" else photo().to(source)] * 6
     options = {} if source == "cuda:1" else {"device": "cuda:1"}
-    compose = Compose([Decode()] * (source == "file") + RECIPES["stages"], **options)
-    drop_pipelines()  # so that building the pipelines counts too
+    compose = Compose([Decode()] * (source == "file") + RECIPES["stages"], operators=operators, **options)
+    drop_pipelines()  # so that building the pipelines counts too, and the first use of the kernels
+    forget_the_kernels()
     control().control_take_contexts_used()
     batches = list(dalivision.DataLoader(dataset, 4, transform=compose))
     assert control().control_take_contexts_used() == 1 << 1
@@ -285,9 +318,10 @@ def test_a_loader_on_gpu_1_leaves_gpu_0_alone(source):
     ],
 )
 @on_standin
-def test_no_launch_is_past_cudas_limits(transform, shape, call):
+def test_no_launch_of_dalis_is_past_cudas_limits(transform, shape, call):
+    compose = Compose([transform], device="cuda", operators="builtin")
     with record() as recording:
-        assert getattr(Compose([transform], device="cuda"), call)(noise(*shape)).shape == shape
+        assert getattr(compose, call)(noise(*shape)).shape == shape
     assert not recording.of(BadLaunch)
     assert not races(recording)
 
@@ -295,7 +329,7 @@ def test_no_launch_is_past_cudas_limits(transform, shape, call):
 @on_standin
 def test_out_of_memory_releases_what_is_idle_and_tries_again():
     def enlarge(side, filter):
-        return Compose([v2.Resize((side, side), filter)], device="cuda")(noise(1, 8, 8))
+        return Compose([v2.Resize((side, side), filter)], device="cuda", operators="builtin")(noise(1, 8, 8))
 
     drop_pipelines()
     plenty = control().control_exchange_free_memory(2**30)

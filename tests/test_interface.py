@@ -148,6 +148,7 @@ def test_one_large_image_is_cut_into_bands(runs):
 @pytest.mark.parametrize("lowering", EACH_LOWERING)
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
 def test_autograd_and_autocast_contexts(context, lowering):
+    image = (photo() / 255).to(LOWERINGS[lowering].get("device", "cpu"))
     with context():
         assert_parity(RECIPE, photos(2), lowering=lowering, scale=5, strict=True)
         for transform in (
@@ -155,7 +156,7 @@ def test_autograd_and_autocast_contexts(context, lowering):
             v2.RandomRotation(9, Mode.BILINEAR),
             v2.RandomAdjustSharpness(2, 1),
         ):
-            assert_parity([transform], photo() / 255, bound=ONE_LEVEL, lowering=lowering)
+            assert_parity([transform], image, bound=ONE_LEVEL, lowering=lowering)
 
 
 @pytest.mark.parametrize("lowering", EACH_LOWERING)

@@ -20,7 +20,7 @@ from .catalogue import MEAN, STD
 from .inputs import as_pil, noise, photo, photos
 from .oracle import EACH_LOWERING, LOWERINGS, ONE_LEVEL, assert_parity, assert_same, seed_all
 
-pytestmark = pytest.mark.parametrize("lowering", EACH_LOWERING)
+pytestmark = [pytest.mark.usefixtures("cuda_kernels_too"), pytest.mark.parametrize("lowering", EACH_LOWERING)]
 
 
 def row(values):
@@ -41,7 +41,7 @@ def test_filter_at_the_border(lowering):
     assert values(lowering, v2.Resize((1, 2), antialias=False), stripes) == [0, 0]
     with pytest.warns(UserWarning, match="Anti-alias"):
         assert values(lowering, v2.Resize((1, 2), antialias=False), as_pil(stripes), strict=False) == [73, 46]
-    if lowering == "kernels":  # DALI's own resize is exempt in the outermost ring
+    if "builtin" not in lowering:  # DALI's own resize is exempt in the outermost ring
         assert values(lowering, v2.Resize((1, 2)), stripes) == [73, 46]
         assert values(lowering, v2.Resize((1, 2)), as_pil(stripes)) == [73, 46]
 
@@ -101,8 +101,7 @@ def test_direction_of_turning(lowering):
 def test_arrays_are_native(lowering):
     array = noise(512, 960, 3).numpy()
     recipe = [v1.ToTensor(), v1.Normalize(MEAN, STD)]
-    if lowering != "cuda":  # torchvision has no way to put an array there
-        assert_parity(recipe, array, scale=1 / min(STD), lowering=lowering, strict=True)
+    assert_parity(recipe, array, scale=1 / min(STD), lowering=lowering, strict=True)
     assert_same(run(lowering, recipe, array), run(lowering, recipe, np.asfortranarray(array)))
 
 
@@ -159,9 +158,7 @@ def test_other_pil_modes(lowering, mode):
         v2.ToImage(),
         v1.ToTensor(),
     ):
-        assert_parity(
-            [transform], image, lowering=lowering if lowering != "cuda" else "builtin", may_refuse=True
-        )
+        assert_parity([transform], image, lowering=lowering, may_refuse=True)
 
 
 def test_gradients_flow(lowering):

@@ -15,6 +15,8 @@ from .inputs import as_pil, detection_sample, if_present, noise, photo
 from .oracle import assert_parity, assert_same, attempt, both
 from .test_properties import resizes, seeds, sizes, windows
 
+pytestmark = pytest.mark.usefixtures("cuda_kernels_too")
+
 DTYPES = [torch.bool, torch.uint8, torch.int64]
 JITTER = [
     v2.ScaleJitter((100, 100), (0.3, 2)),

@@ -16,6 +16,8 @@ from .catalogue import CASES
 from .inputs import INPUTS
 from .oracle import EACH_LOWERING
 
+pytestmark = pytest.mark.usefixtures("cuda_kernels_too")
+
 # The only reasons for which a transform of the catalogue may run in torchvision.
 FALLBACKS = {
     "kernels": ("PIL always antialiases",),
@@ -36,7 +38,7 @@ def test_transform_meets_the_contract(case, lowering):
                 try:
                     accepted += contract.check(*arguments, strict=True) is not None
                 except dalivision.UnsupportedTransform as refusal:
-                    allowed = FALLBACKS["kernels" if lowering == "kernels" else "builtin"]
+                    allowed = FALLBACKS["builtin" if "builtin" in lowering else "kernels"]
                     assert any(reason in str(refusal) for reason in allowed), refusal
                     accepted += contract.check(*arguments) is not None
             except Exception as error:

@@ -21,8 +21,10 @@ from .oracle import (
     assert_batch_ends_as_the_loop,
     assert_same,
     attempt,
-    moved,
+    in_torchvision,
 )
+
+pytestmark = pytest.mark.usefixtures("cuda_kernels_too")
 
 sides = st.one_of(st.integers(1, 9), st.integers(1, 100), st.sampled_from([15, 16, 17, 31, 32, 33, 64]))
 sizes = st.tuples(sides, sides)
@@ -130,11 +132,11 @@ def test_fusion_changes_no_bit(lowering, recipe, value, seed):
     options = LOWERINGS[lowering]
     fused = attempt(dalivision.Compose(recipe, **options), [value], seed)
     apart = attempt(v2.Compose([dalivision.Compose([t], **options) for t in recipe]), [value], seed)
-    oracle = attempt(v2.Compose(recipe), [moved(value, lowering)], seed)
+    oracle = attempt(in_torchvision(recipe, "cuda" in lowering), [value], seed)
     assert type(fused.error) is type(apart.error)
     if oracle.error is None:
         assert fused.state == apart.state == oracle.state
-    if fused.error is None and lowering == "kernels":
+    if fused.error is None and "builtin" not in lowering:
         assert_same(fused.value, apart.value)
     elif fused.error is None and not any("Normalize" in type(t).__name__ for t in recipe):
         assert_same(fused.value, apart.value)  # one fn.crop_mirror_normalize rounds once, and two round twice
@@ -154,7 +156,7 @@ def test_strides_threads_and_chunks_change_no_bit(
     options = {**LOWERINGS[lowering], "strict": True}
     plain = attempt(dalivision.Compose(recipe, num_threads=1, **options), [tensor.contiguous()], seed)
     assume(not isinstance(plain.error, dalivision.UnsupportedTransform))  # torchvision's bits go by strides
-    if attempt(v2.Compose(recipe), [moved(tensor, lowering)], seed).error is None:
+    if attempt(v2.Compose(recipe), [tensor], seed).error is None:
         assert plain.error is None
         other = dalivision.Compose(recipe, num_threads=threads, batch_size=batch_size, **options)
         assert_same(attempt(other, [tensor], seed).value, plain.value)

@@ -18,7 +18,9 @@ from dalivision._base.versions import TENSORS_HAVE_LANCZOS
 
 from .catalogue import MEAN, STD
 from .inputs import as_pil, detection_sample, photo, photos
-from .oracle import EACH_LOWERING, assert_same, attempt, both, error_of, image_pairs
+from .oracle import EACH_BUILTIN, EACH_KERNELS, LOWERINGS, assert_same, attempt, both, error_of, image_pairs
+
+pytestmark = pytest.mark.usefixtures("cuda_kernels_too")
 
 NORM = [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
 CROP = [v2.RandomResizedCrop(176), v2.RandomHorizontalFlip()]
@@ -104,18 +106,19 @@ def levels_apart(ours, theirs):
     return np.concatenate([(error_of(mine, other) * std * 255).ravel() for mine, other in pairs])
 
 
+@pytest.mark.parametrize("lowering", EACH_KERNELS)
 @pytest.mark.parametrize("name", RECIPES)
-def test_recipe_is_native_and_matches(name):
+def test_recipe_is_native_and_matches(name, lowering):
     recipe, make = RECIPES[name]
-    apart = v2.Compose([dalivision.Compose([transform]) for transform in recipe])
+    apart = v2.Compose([dalivision.Compose([transform], **LOWERINGS[lowering]) for transform in recipe])
     for seed in range(12):
-        ours, theirs = both(recipe, *make(seed), seed=seed, strict=True)
+        ours, theirs = both(recipe, *make(seed), seed=seed, lowering=lowering, strict=True)
         levels = levels_apart(ours, theirs) * (0.5 / min(STD) if name == "diffusion" else 1)
         assert (levels <= 1.001).mean() >= 0.995
         assert_same(ours, attempt(apart, make(seed), seed).value)
 
 
-@pytest.mark.parametrize("lowering", EACH_LOWERING[1:])
+@pytest.mark.parametrize("lowering", EACH_BUILTIN)
 @pytest.mark.parametrize("name", RECIPES)
 def test_recipe_matches_with_dalis_operators(name, lowering):
     recipe, make = RECIPES[name]

@@ -28,6 +28,8 @@ from .oracle import (
     image_pairs,
 )
 
+pytestmark = pytest.mark.usefixtures("cuda_kernels_too")
+
 Pair = collections.namedtuple("Pair", "image label")
 GEOMETRY = [
     v2.RandomZoomOut(fill={tv_tensors.Image: (1, 2, 3), "others": 0}, p=0.8),

@@ -22,7 +22,16 @@ from dalivision._translate.eager import Eager
 
 from .catalogue import CASES, MEAN, STD
 from .inputs import as_pil, noise, photo, photos
-from .oracle import EACH_LOWERING, LOWERINGS, assert_batch_ends_as_the_loop, assert_same, attempt
+from .oracle import (
+    EACH_KERNELS,
+    EACH_LOWERING,
+    LOWERINGS,
+    assert_batch_ends_as_the_loop,
+    assert_same,
+    attempt,
+)
+
+pytestmark = pytest.mark.usefixtures("cuda_kernels_too")
 
 NORM = [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
 CROP = [v2.RandomResizedCrop(16), v2.RandomHorizontalFlip()]
@@ -56,7 +65,7 @@ def encoded(image, kind="JPEG", **options):
     return file.getvalue()
 
 
-@pytest.mark.parametrize("lowering", [each for each in EACH_LOWERING if each != "builtin"])
+@pytest.mark.parametrize("lowering", EACH_KERNELS)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_the_catalogue(case, lowering, in_turn):
     """DALI's operators trace each sample in turn, as in test_batch.py."""
@@ -116,7 +125,7 @@ def test_samples_in_each_container(kind, container, lowering, in_turn, tmp_path)
     samples = [CONTAINERS[container](make(image), n) for n, image in enumerate(ragged() * 6)]
     looped = attempt(lambda: default_collate([compose(sample) for sample in samples]), [], 0)
     batched = attempt(compose.batch, [samples], 0)
-    assert (batched.error, batched.state, bool(in_turn)) == (None, looped.state, lowering == "builtin")
+    assert (batched.error, batched.state, bool(in_turn)) == (None, looped.state, "builtin" in lowering)
     assert_same(batched.value, looped.value)
 
 
@@ -161,7 +170,7 @@ def test_files_of_all_kinds_in_one_batch(operators, in_turn):
 )
 def test_branches_within_and_between(recipe, lowering, in_turn):
     assert_batch_ends_as_the_loop(Compose(recipe, **LOWERINGS[lowering]), photos(200, 16, 16), 0)
-    assert bool(in_turn) == (lowering == "builtin")
+    assert bool(in_turn) == ("builtin" in lowering)
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,8 @@ from .oracle import assert_batch_ends_as_the_loop, assert_parity, assert_refused
 from .other_libraries import HAS_OPEN_CLIP
 from .test_decode import JPEG
 
+pytestmark = pytest.mark.usefixtures("cuda_kernels_too")
+
 POLICIES = [
     "rand-m9-mstd0.5-inc1", "rand-m20-mmax30-n4-mstd101", "rand-m7-tweights", "rand-t3aw-p1",
     "v0", "v0r-mstd0.5", "original", "originalr", "3a", "augmix-m5-w4-d2", "augmix-m9-b1",

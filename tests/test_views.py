@@ -52,7 +52,7 @@ def test_calls_and_staged_batches_are_torchvisions(name, lowering):
     recipe, sample = RECIPES[name]
     assert_parity(recipe, sample, lowering=lowering, strict=True)
     compose = dalivision.Compose(recipe, **LOWERINGS[lowering])
-    assert ("once" in compose.explain(sample).batching) == (lowering != "builtin")
+    assert ("once" in compose.explain(sample).batching) == ("builtin" not in lowering)
     for samples in ([sample] * 2, [sample] * 6):
         assert_batch_ends_as_the_loop(compose, samples, 1)
         looped = attempt(lambda x: default_collate([compose(each) for each in x]), [samples], 1)

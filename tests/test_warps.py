@@ -13,6 +13,8 @@ from .inputs import as_pil, detection_sample, noise, photo
 from .oracle import ONE_LEVEL, assert_parity, both
 from .test_properties import apis, seeds, sizes
 
+pytestmark = pytest.mark.usefixtures("cuda_kernels_too")
+
 MODES = [Mode.NEAREST, Mode.BILINEAR, Mode.BICUBIC]
 
 

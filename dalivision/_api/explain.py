@@ -12,7 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from .._backends.backend import Schedule
-from .._backends.render import backend_for, schedules
+from .._backends.render import backend_for, kernel_problem, schedules
 from .._base import availability
 from .._base.errors import NotStaged
 from .._base.options import Settings, Transform
@@ -54,6 +54,7 @@ class Explanation:
     rows: list[_Row]
     runs: list[str]
     batching: str
+    problems: list[str]
 
     def __repr__(self) -> str:
         width = max(shutil.get_terminal_size((100, 24)).columns, 60)
@@ -80,7 +81,8 @@ class Explanation:
         return f"{heading}<table>{'</tr>'.join(rows)}</tr></table><p>{summary}</p>"
 
     def _summary(self) -> list[str]:
-        return [*(f"Run {number}, {run}" for number, run in enumerate(self.runs, 1)), self.batching]
+        runs = [f"Run {number}, {run}" for number, run in enumerate(self.runs, 1)]
+        return [*self.problems, *runs, self.batching]
 
 
 class _Notes:
@@ -89,6 +91,7 @@ class _Notes:
     def __init__(self, value: object, is_varargs: bool, settings: Settings) -> None:
         self.rows: list[_Row] = []
         self.runs: list[str] = []
+        self.problems: set[str] = set()
         self.last_computed = 0  # the row before which pixels were last needed
         sample = Sample(copied(value), settings.device, is_varargs)
         self.tracer = EveryBranch(sample, Batch(settings, Draws()), observer=self)
@@ -103,6 +106,8 @@ class _Notes:
             tensors = (x for x in tree_leaves(sample.value()) if isinstance(x, Picture | torch.Tensor))
             device = settings.device or next((x.device for x in tensors if x.device.type == "cuda"), CPU)
             self.rows.append(_Row(describe(transform), backend_for(device, settings).name))
+            if not settings.builtin and (problem := kernel_problem(device)):
+                self.problems.add(problem)
 
     def fell_back(self, fallback: Fallback) -> None:
         reason, row = fallback.reason, self.rows[-1]
@@ -135,7 +140,7 @@ def explain(
         notes.tracer.trace(transforms)
     notes.note_runs(notes.tracer.sample.pictures())
     batching = _describe_batching(transforms, copied(value), settings, notes.last_computed)
-    return Explanation(_describe_value(value), notes.rows, notes.runs, batching)
+    return Explanation(_describe_value(value), notes.rows, notes.runs, batching, sorted(notes.problems))
 
 
 def _describe_batching(

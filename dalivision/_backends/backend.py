@@ -34,6 +34,14 @@ class Group(NamedTuple):
         table = self.table.of_samples(np.arange(self.table.count)[samples])
         return Group(self.picture, self.sources[samples], table, self.outputs[samples])
 
+    def with_sources_on(self, device: torch.device) -> "Group":
+        """For sources that are tensors."""
+        if self.sources[0].device == device:
+            return self
+        if isinstance(self.sources, torch.Tensor):
+            return self._replace(sources=self.sources.to(device))
+        return self._replace(sources=[source.to(device) for source in self.sources])
+
 
 class Schedule(NamedTuple):
     """How a backend would compute one picture: where, in words, and the steps that it would really run."""

@@ -18,13 +18,23 @@ from .loading import give_back_memory, portions, sources_of, write_loaded
 if availability.UNAVAILABLE_REASON is None:
     from .builtin.backend import BUILTIN
     from .cpu.backend import KERNELS
+    from .cuda.backend import CUDA_KERNELS
+    from .cuda.trust import problem_on
     from .gpus import on_gpus
 
 Result = TypeVar("Result")
 
 
 def backend_for(device: torch.device, settings: Settings) -> Backend:
-    return BUILTIN if settings.builtin or device != CPU else KERNELS
+    if settings.builtin:
+        return BUILTIN
+    return KERNELS if device == CPU else BUILTIN if problem_on(device) else CUDA_KERNELS
+
+
+def kernel_problem(device: torch.device) -> str | None:
+    """A sentence on why DALI's operators take the place of our kernels on this device, if they do."""
+    problem = device != CPU and problem_on(device)
+    return f"The kernels cannot be used on {device}: {problem}." if problem else None
 
 
 def render(pictures: Sequence[Picture], settings: Settings) -> list[object]:
@@ -154,8 +164,8 @@ def _write_segments(groups: Sequence[Group], settings: Settings, has_files: bool
 
 def _segmented(picture: Picture, settings: Settings) -> Picture:
     """The kernels have no JPEG codec, so there such a step is a segment for DALI's operator."""
-    has_jpeg = Jpeg in map(type, picture.steps)
-    return picture.split_around(Jpeg) if has_jpeg and _backend_of(picture, settings) is KERNELS else picture
+    is_split = Jpeg in map(type, picture.steps) and _backend_of(picture, settings) is not BUILTIN
+    return picture.split_around(Jpeg) if is_split else picture
 
 
 def _backend_of(segment: Picture, settings: Settings) -> Backend:

@@ -21,6 +21,11 @@ def device_count() -> int:
     return cuda.device_count()
 
 
+def architectures() -> list[str]:
+    """Those of this machine's GPUs, as NVRTC names them."""
+    return sorted({"sm_{}{}".format(*cuda.get_device_capability(index)) for index in range(device_count())})
+
+
 def current_device() -> int:
     return cuda.current_device()
 

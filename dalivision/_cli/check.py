@@ -47,20 +47,21 @@ class Result(NamedTuple):
     speed_up: float
 
 
-def compare(ours: torch.Tensor, theirs: torch.Tensor, is_builtin: bool) -> Verdict:
+def compare(ours: torch.Tensor, theirs: torch.Tensor, is_loose: bool) -> Verdict:
     """Judges the output of a whole recipe that ends in Normalize(MEAN, STD).
 
     Each step may be a level off, and later steps magnify that. So the bound is on the bulk of the values.
+    It is looser for DALI's operators and for nvJPEG, which have arithmetic of their own.
     """
     if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
         return Verdict(np.inf, np.inf, 0, False)
     levels = (ours.cpu() - theirs.cpu()).abs() * torch.tensor(STD).view(3, 1, 1) * 255
     mean, share = levels.mean().item(), (levels <= _ONE_LEVEL).float().mean().item()
-    passes = mean < 1 and share >= 0.9 if is_builtin else share >= 0.995
+    passes = mean < 1 and share >= 0.9 if is_loose else share >= 0.995
     return Verdict(levels.max().item(), mean, share, passes)
 
 
-def recipes(given: Inputs, device: str) -> Iterator[Recipe]:
+def recipes(given: Inputs) -> Iterator[Recipe]:
     pictures, files, videos = given
 
     def as_batch(items: Sequence[Any]) -> list[Any]:
@@ -73,7 +74,7 @@ def recipes(given: Inputs, device: str) -> Iterator[Recipe]:
         v2.RandomGrayscale(0.2),
         v2.RandomApply([v2.GaussianBlur(23)]),
     ]
-    tensors = [as_tensor(picture).to(device) for picture in pictures]
+    tensors = list(map(as_tensor, pictures))
     clip = v2.functional.resize(tensors[0], [375, 500])
     clip = torch.stack([clip.roll(4 * frame, -1) for frame in range(_FRAMES)])
     yield Recipe("eval", [v2.Resize(256), v2.CenterCrop(224), *norm], as_batch(tensors), True)
@@ -93,29 +94,29 @@ def recipes(given: Inputs, device: str) -> Iterator[Recipe]:
         yield Recipe("clip", [DecodeVideo(8, stride=2), *crop, *norm], videos, True)
 
 
-def run(recipe: Recipe, device: str) -> Result:
+def run(recipe: Recipe, device: str, operators: str) -> Result:
     """Times one thread against one, since torchvision gains next to nothing from more within a sample."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        return _run(recipe, device, threads)
+        return _run(recipe, device, operators, threads)
     finally:
         torch.set_num_threads(threads)
 
 
-def _run(recipe: Recipe, device: str, threads: int) -> Result:
-    def ours(threads: int = 1) -> torch.Tensor:
-        compose = Compose(recipe.transforms, device=device, num_threads=threads)
-        return (
-            compose.batch(recipe.inputs)
-            if recipe.is_batched
-            else default_collate(list(map(compose, recipe.inputs)))
-        )
+def _run(recipe: Recipe, device: str, operators: str, threads: int) -> Result:
+    """The pixels are held to torchvision's on the CPU. Its time is taken where ours is."""
+    inputs = [each.to(device) if torch.is_tensor(each) else each for each in recipe.inputs]
 
-    def theirs(transforms: list[Any] = recipe.transforms) -> torch.Tensor:
-        return default_collate(list(map(v2.Compose(transforms), recipe.inputs))).to(device)
+    def ours(threads: int = 1) -> torch.Tensor:
+        compose = Compose(recipe.transforms, device=device, num_threads=threads, operators=operators)
+        return compose.batch(inputs) if recipe.is_batched else default_collate(list(map(compose, inputs)))
+
+    def theirs(transforms: list[Any] = recipe.transforms, inputs: list[Any] = recipe.inputs) -> torch.Tensor:
+        return default_collate(list(map(v2.Compose(transforms), inputs)))
 
     decodes = type(recipe.transforms[0]) is Decode
+    fastest = [_fastest_decoding, *recipe.transforms[1:]] if decodes else recipe.transforms
     verdicts, ratios = [], []
     for seed in range(_ROUNDS):
         # The first run has the user's threads. It also compiles and builds what the timed one needs.
@@ -123,11 +124,11 @@ def _run(recipe: Recipe, device: str, threads: int) -> Result:
             _timed(lambda: ours(threads), seed),
             _timed(theirs, seed),
         )
-        verdict = compare(mine, other, is_builtin=device != "cpu")
+        verdict = compare(mine, other, is_loose=operators == "builtin" or (decodes and device != "cpu"))
         verdicts.append(verdict._replace(passes=verdict.passes and torch.equal(my_state, other_state)))
         del mine, other
-        if decodes:
-            other_time = _timed(lambda: theirs([_fastest_decoding, *recipe.transforms[1:]]), seed)[1]
+        if decodes or device != "cpu":
+            other_time = _timed(lambda: theirs(fastest, inputs).to(device), seed)[1]
         ratios.append(other_time / _timed(ours, seed)[1])
     largest, means, shares, passes = zip(*verdicts, strict=True)
     return Result(Verdict(max(largest), max(means), min(shares), all(passes)), statistics.median(ratios))

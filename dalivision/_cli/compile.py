@@ -1,17 +1,19 @@
-"""`dalivision compile`: builds every kernel for a feature level, so that no later call has to."""
+"""`dalivision compile`: builds every kernel ahead of time, so that no later call has to."""
 
 import logging
 import multiprocessing
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from typing import Any
 
 from .._backends.cpu.native import callbacks, interpreter
 from .._backends.cpu.native.instructions import IMPLEMENTATIONS
-from .._base import machine
+from .._backends.cuda import compiling
+from .._backends.cuda.native import needs
+from .._base import cuda, machine
 from .._io.native import jpeg, reading
 from .._ir.steps import VARIANTS
 from .._jit import compiler, processor, store
@@ -21,7 +23,7 @@ from .progress import show
 
 def every_kernel() -> list[tuple[Callable[..., int], tuple[Any, ...]]]:
     """All that is ever compiled: a function that returns its address, and what that is specialized for."""
-    others = [interpreter.interpreter, callbacks.operator_setup, callbacks.operator_run]
+    others = [interpreter.interpreter, callbacks.operator_setup, callbacks.operator_run, needs.measure]
     others += [jpeg.jpeg_headers, reading.file_reader, reading.file_collector, compiled_draws.draw_loop]
     functions = [each.function for each in vars(samplers).values() if isinstance(each, samplers.Sampler)]
     return [
@@ -31,27 +33,37 @@ def every_kernel() -> list[tuple[Callable[..., int], tuple[Any, ...]]]:
     ]
 
 
-def run(level: str | None) -> int:
+def run(level: str | None, gpus: Sequence[str] | None) -> int:
     level, known = level or processor.levels()[0], processor.every_level()
     if level not in known:
         print(f"dalivision compile: the levels are {', '.join(known)}, and not {level!r}", file=sys.stderr)
         return 2
+    gpus = cuda.architectures() if gpus is None else gpus
+    try:
+        unknown = gpus and set(gpus).difference(known := compiling.architectures())
+    except (RuntimeError, ImportError) as error:
+        print(f"dalivision compile: {error}", file=sys.stderr)
+        return 1
+    if unknown:
+        print(
+            f"dalivision compile: the GPUs are {', '.join(known)}, and not {min(unknown)!r}", file=sys.stderr
+        )
+        return 2
     if processor.description()[1:] != (level, ""):  # Numba chooses its target when it is imported
         target = {"NUMBA_CPU_NAME": level, "NUMBA_CPU_FEATURES": "", "PYTHONPATH": os.pathsep.join(sys.path)}
+        options = [f"--level={level}", *(f"--gpu={gpu}" for gpu in gpus)]
         os.execve(
-            sys.executable,
-            [sys.executable, "-m", "dalivision", "compile", "--level", level],
-            os.environ | target,
+            sys.executable, [sys.executable, "-m", "dalivision", "compile", *options], os.environ | target
         )
     try:
         store.writable_folder()
     except OSError as error:
         return _fail(error)
     kernels = every_kernel()
-    _build_all(len(kernels))
-    if not all(store.read(compiler.name_of(kernel, *variant)) for kernel, variant in kernels):
+    if not all(map(store.read, _build_all([*gpus, *range(len(kernels))]))):
         return _fail(OSError("some are missing afterwards, perhaps because its disk is full"))
-    print(f"{len(kernels)} kernels for {level} are in {str(store.root())!r}.")
+    for_gpus = f", and those for {' and '.join(gpus)}," if gpus else ""
+    print(f"{len(kernels)} kernels for {level}{for_gpus} are in {str(store.root())!r}.")
     return 0
 
 
@@ -60,18 +72,18 @@ def _fail(error: OSError) -> int:
     return 1
 
 
-def _build_all(count: int) -> None:
-    pool = ProcessPoolExecutor(
-        min(machine.cores(), count), multiprocessing.get_context("fork"), _start_worker
-    )
+def _build_all(tasks: Sequence[int | str]) -> list[str]:
+    """Returns the names of their entries in the store."""
+    names, count, context = [], len(tasks), multiprocessing.get_context("fork")
+    pool = ProcessPoolExecutor(min(machine.cores(), count), context, _start_worker)
     try:
-        for done, future in enumerate(
-            as_completed([pool.submit(_build, number) for number in range(count)]), 1
-        ):
-            show(f"[{done}/{count}] {future.result()}", is_milestone=done % max(count // 10, 1) == 0)
+        for done, future in enumerate(as_completed([pool.submit(_build, task) for task in tasks]), 1):
+            names.append(future.result())
+            show(f"[{done}/{count}] {names[-1]}", is_milestone=done % max(count // 10, 1) == 0)
     finally:
         show("")
         pool.shutdown(cancel_futures=True)
+    return names
 
 
 def _start_worker() -> None:
@@ -79,7 +91,11 @@ def _start_worker() -> None:
     logging.getLogger("dalivision").disabled = True
 
 
-def _build(number: int) -> str:
-    kernel, variant = every_kernel()[number]
+def _build(task: int | str) -> str:
+    """The task is a GPU's architecture, or an index into `every_kernel`."""
+    if isinstance(task, str):
+        compiling.cubin(task)
+        return compiling.entry_name(task)
+    kernel, variant = every_kernel()[task]
     kernel(*variant)
     return compiler.name_of(kernel, *variant)

@@ -115,8 +115,7 @@ def as_callback(function: Callable[..., Any], signature: Any) -> Any:
 
 
 def _compile(name: str, function: Callable[..., Any], signature: Any) -> int:
-    _announce()
-    _log.info("compiling the kernel %s", name)
+    announce(name)
     function.__qualname__ = re.sub(r"\W", "_", name)  # so that kernels from different processes link together
     callback = as_callback(function, signature)
     _libraries.append((name, callback))
@@ -124,8 +123,13 @@ def _compile(name: str, function: Callable[..., Any], signature: Any) -> int:
     return callback.address
 
 
+def announce(name: str) -> None:
+    _announce_once()
+    _log.info("compiling the kernel %s", name)
+
+
 @functools.cache
-def _announce() -> None:
+def _announce_once() -> None:
     _log.warning(
         "dalivision is compiling kernels, which takes some seconds and happens once. "
         "`dalivision compile` does it ahead of time."

@@ -137,7 +137,6 @@ def is_transparent(transforms: Iterable[Transform]) -> bool:
     return all(type(t) in RULES and rule_of(t) and not vars(t).get("inplace") for t in walk(transforms))
 
 
-@functools.lru_cache(maxsize=256)
 def is_v1(cls: type) -> bool:
     """Whether the class takes a lone image: it is v1's, timm's or open_clip's, or derives from one."""
     modules = (base.__module__ for base in cls.__mro__)

@@ -171,7 +171,9 @@ class Sample:
         has_boxes = any(isinstance(leaf, annotations[1:]) for leaf in self.leaves)
         for index, leaf in enumerate(self.leaves):
             is_label = has_boxes and type(leaf) is torch.Tensor and leaf.ndim < 3 and not is_file(leaf)
-            if is_label or isinstance(leaf, annotations):
+            if type(leaf) is tv_tensors.Mask:  # it goes up with the images, and only its kept window does
+                self.leaves[index] = self.picture(leaf)
+            elif is_label or isinstance(leaf, annotations):
                 self.leaves[index] = cuda.moved(leaf, device)
 
 

@@ -13,7 +13,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from .._base.options import Transform
-from .registry import RULES, is_v1, members, registered_rule, rule_of, walk
+from .registry import RULES, Api, members, registered_rule, rule_of, walk
 
 _NOTHING, _LITTLE, _ENOUGH = range(3)  # what a transform gains
 _FEWEST_VALUES = 75_000  # in an image on which one transform that gains little pays for its run
@@ -70,5 +70,7 @@ def _is_small(value: object, run: Sequence[Transform]) -> bool:
     if isinstance(value, PIL.Image.Image):
         return 3 * value.width * value.height < _FEWEST_VALUES
     # In floats, which v1 goes through, our sums may differ from torchvision's in the last bit.
-    is_exact = getattr(value, "dtype", None) is torch.uint8 and not any(is_v1(type(t)) for t in walk(run))
-    return is_exact and isinstance(value, torch.Tensor) and value.numel() < _FEWEST_VALUES
+    is_small = (
+        isinstance(value, torch.Tensor) and value.dtype is torch.uint8 and value.numel() < _FEWEST_VALUES
+    )
+    return is_small and all(getattr(registered_rule(each), "api", None) is Api.V2 for each in walk(run))

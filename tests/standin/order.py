@@ -25,7 +25,7 @@ def races(recording):
         elif isinstance(event, DaliResult):
             for earlier in (*fed, *launches):
                 expect(earlier, event)
-            writers[event.writes] = event
+            writers.update(dict.fromkeys(event.writes, event))
     for block in recording.blocks.values():
         if not block.users <= block.guards:
             found.append(f"torch may reuse {block} while another stream reads it")

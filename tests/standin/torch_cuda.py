@@ -4,26 +4,34 @@ Its operations are computed at once, and recorded as work of the current stream.
 """
 
 import contextlib
+import ctypes
 import dataclasses
 import threading
 import types
 import weakref
+from io import BytesIO
 
+import numpy as np
 import torch
 from nvidia.dali.tensors import TensorGPU
+from PIL.Image import open as open_image
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from dalivision._backends.builtin import graphs
-from dalivision._backends.dali import pool
+from dalivision._backends.cuda import compiling, operator
+from dalivision._backends.cuda.source import CALL
+from dalivision._backends.dali import decoder, pool
+from dalivision._backends.program.launch import JOB
 from dalivision._base import cuda
 
+from .. import cuda_on_cpu
 from . import cuda_standin
 from .cuda_standin import DaliResult, DaliRun, TorchWork, Upload, control, log
 
 DEVICES = 2
 _thread = threading.local()
 _alive = None  # during a recording, its storages: so that an address names only one of them
+_storages = weakref.WeakSet()  # all that are on a GPU
 _generators = [torch.Generator() for _ in range(DEVICES)]
 
 
@@ -107,7 +115,9 @@ def _place(tensor, device):
     storage = tensor.untyped_storage()
     storage.block = Block(storage.data_ptr(), storage.nbytes(), device, {current_stream(device)}, set())
     # Some of DALI's copies leave their direction to CUDA, which must know that this is device memory.
-    control().control_borrow(storage.data_ptr(), storage.nbytes())
+    if not control().control_borrow(storage.data_ptr(), storage.nbytes()):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+    _storages.add(storage)
     weakref.finalize(storage, control().control_return_borrowed, storage.data_ptr())
     return tensor
 
@@ -147,13 +157,22 @@ def _to(tensor, *args, **kwargs):
         _work("download", source, [tensor], [])
         current_stream(source).synchronize()
     if target.type == "cuda":
-        is_pinned = hasattr(tensor.untyped_storage(), "is_marked_pinned")
-        _work(
-            "upload", target, [], [_place(result, target)], Upload, is_pinned=is_pinned, nbytes=result.nbytes
-        )
-        if not (is_pinned and non_blocking):
-            current_stream(target).synchronize()
+        _upload(tensor, _place(result, target), non_blocking)
     return result
+
+
+def _copy(target, source, non_blocking=False):
+    if not _block(target) or _block(source):
+        return _call(torch.Tensor.copy_, (target, source), {})
+    _upload(source, target.copy_(source), non_blocking)
+    return target
+
+
+def _upload(source, target, non_blocking):
+    device, is_pinned = _block(target).device, hasattr(source.untyped_storage(), "is_marked_pinned")
+    _work("upload", device, [], [target], Upload, is_pinned=is_pinned, nbytes=target.nbytes)
+    if not (is_pinned and non_blocking):
+        current_stream(device).synchronize()
 
 
 def _describe(tensor, name):
@@ -178,6 +197,7 @@ def _pinned(tensor):
 
 _SPECIAL = {
     torch.Tensor.to: _to,
+    torch.Tensor.copy_: _copy,
     torch.Tensor.cpu: lambda tensor: _to(tensor, "cpu"),
     torch.Tensor.cuda: lambda tensor, device=None: _to(tensor, torch.device("cuda", _index(device))),
     torch.Tensor.get_device: lambda tensor: _block(tensor).device.index if _block(tensor) else -1,
@@ -244,26 +264,83 @@ def record():
         _alive = None
 
 
-def _note_runs():
-    run_on_stream, read = pool._run_on_stream, graphs._read
+def _touched_by(calls):
+    """The blocks that these launches read, and those that they write, as tensors.
+
+    Here a kernel could read the host's memory too, or another GPU's. On a real one that would be fatal.
+    """
+    device, rows = _block(calls).device, calls.numpy().view(CALL)[:, 0]
+    first = rows[0]
+    jobs = np.frombuffer(ctypes.string_at(int(first["jobs"]), int(first["job_count"]) * JOB.itemsize), JOB)
+    storages = sorted((x for x in list(_storages) if x.block.device == device), key=lambda x: x.block.address)
+    starts, sizes = np.array([(x.block.address, x.block.size) for x in storages]).T
+
+    def blocks_of(firsts, lasts):
+        found = np.searchsorted(starts, firsts, "right") - 1
+        assert ((found >= 0) & (lasts < starts[found] + sizes[found])).all(), (
+            f"a launch reads outside {device}"
+        )
+        return [torch.empty(0, dtype=torch.uint8).set_(storages[index]) for index in set(found.tolist())]
+
+    counts, strides = ("channels", "height", "width"), ("channel_stride", "row_stride", "pixel_stride")
+    extents = sum((jobs[count] - 1) * jobs[stride] for count, stride in zip(counts, strides, strict=True))
+    own = np.array([first[name] for name in CALL.names[:6] if first[name]])
+    written = blocks_of(jobs["output"], jobs["output"] + jobs["output_size"] - 1)
+    return blocks_of(jobs["address"], jobs["address"] + extents) + blocks_of(own, own) + written, written
+
+
+def _note_runs(checks_addresses):
+    run_on_stream, copied_to_torch, launch = pool._run_on_stream, pool.copied_to_torch, operator.run
 
     def noted(pipeline, inputs, stream):
         if _alive is not None:
             with torch._C.DisableTorchFunction():
-                fed = [tensor for tensor in _tensors(inputs) if _block(tensor)]
+                fed = [x for x in _tensors(inputs, vars(_thread).pop("touched", [])) if _block(x)]
                 parts = [leaf.data_ptr() for leaf in tree_leaves(inputs) if isinstance(leaf, TensorGPU)]
                 wholes = [each.block.address for each in _alive if any(map(each.block.holds, parts))]
                 log(None, DaliRun, reads=sorted({*_use(fed, stream), *wholes}))
         return run_on_stream(pipeline, inputs, stream)
 
-    def read_noted(output, device):
-        frames = read(output, device)
-        if _alive is not None and device.type == "cuda":
-            with torch._C.DisableTorchFunction():
-                log(current_stream(device).handle, DaliResult, writes=_block(frames.flat).address)
-        return frames
+    def note_result(tensors, device):
+        with torch._C.DisableTorchFunction():
+            log(current_stream(device).handle, DaliResult, writes=[_block(x).address for x in tensors])
 
-    pool._run_on_stream, graphs._read = noted, read_noted
+    def copy_noted(output, dtype, device):
+        note_result([flat := copied_to_torch(output, dtype, device)], device)
+        return flat
+
+    def launch_noted(calls, keep_alive):
+        with torch._C.DisableTorchFunction():
+            _thread.touched, written = _touched_by(calls)
+        try:
+            launch(calls, keep_alive)
+        finally:
+            _thread.touched = []
+        note_result(written, calls.device)
+
+    pool._run_on_stream, pool.copied_to_torch = noted, copy_noted
+    if checks_addresses:
+        operator.run = launch_noted
+
+
+def _decode_with_pil():
+    """The stand-in's nvJPEG writes nothing, so PIL's pixels are put in the place of its own."""
+    decode_on_gpu = decoder.decode_on_gpu
+
+    def decoded(files, device, threads):
+        pixels = decode_on_gpu(files, device, threads)
+        with torch._C.DisableTorchFunction():
+            pixels.numpy()[:] = np.concatenate(
+                [np.ravel(open_image(BytesIO(x.data)).convert("RGB")) for x in files]
+            )
+        return pixels
+
+    decoder.decode_on_gpu = decoded
+
+
+def execute(library):
+    """Launches run this build of the kernels from now on. With None they are only counted."""
+    control().control_set_interpreter(library and library.interpret)
 
 
 @contextlib.contextmanager
@@ -294,7 +371,10 @@ def install(only_where_cuda_is_current=False):
         **dict.fromkeys(["init", "empty_cache", "_is_in_bad_fork"], lambda: False),
     )
     torch.Tensor.record_stream = lambda tensor, stream: _block(tensor).guards.add(stream)
-    _note_runs()
+    _note_runs(checks_addresses=not only_where_cuda_is_current)
+    compiling.cubin = lambda architecture: cuda_on_cpu.built()  # NVRTC has tests of its own
+    execute(cuda_on_cpu.library())
+    _decode_with_pil()
     if not only_where_cuda_is_current:
         run_thread = threading.Thread.run
         threading.Thread.run = lambda thread: _CudaTensors().__enter__() and run_thread(thread)

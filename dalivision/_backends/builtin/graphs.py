@@ -1,6 +1,5 @@
 """Graphs of operators: what they are built from, and how one is run."""
 
-import ctypes
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -10,7 +9,6 @@ import torch
 from nvidia.dali import fn
 from nvidia.dali.data_node import DataNode
 
-from ..._base import cuda
 from ..._base.options import Settings
 from ..._io.frames import CPU
 from ..dali import pool
@@ -21,8 +19,6 @@ from .ops.operator import TORCH_DTYPES, Operator, clamped
 # GPU operators put a run's planes, or its tiles of 65,536 values, on an axis of the launch grid that
 # ends at 65,535. Past that they leave their output unwritten, or abort the process.
 MAX_PLANES, MAX_VALUES = 65_535, 2**31
-# A pipeline's batch size is fixed when it is built. It holds this many samples, or a power of four more.
-_SMALLEST_CAPACITY = 64
 
 
 class Node(NamedTuple):
@@ -116,9 +112,7 @@ def as_input(frames: torch.Tensor) -> pool.Array:
 def execute(
     structure: Structure | MixStructure, inputs: pool.Inputs, device: torch.device, settings: Settings
 ) -> Frames:
-    capacity = _SMALLEST_CAPACITY
-    while capacity < len(next(iter(inputs.values()))):
-        capacity *= 4
+    capacity = pool.capacity_for(len(next(iter(inputs.values()))))
     definition = define if isinstance(structure, Structure) else define_mix
     graph = pool.Graph(definition, structure, settings.threads, capacity, device.index)
     return pool.run(graph, inputs, functools.partial(_read, device=device))
@@ -129,8 +123,4 @@ def _read(output: pool.Output, device: torch.device) -> Frames:
     size = sum(map(math.prod, shapes))
     if device == CPU:
         return Frames(torch.from_dlpack(output.as_reshaped_tensor([size])), shapes)
-    # When a tensor that points into DALI's GPU memory is freed, DALI makes the whole device synchronize.
-    flat = torch.empty(size, dtype=TORCH_DTYPES[output.dtype], device=device)
-    stream = ctypes.c_void_p(cuda.current_stream(device).cuda_stream)
-    output.copy_to_external(ctypes.c_void_p(flat.data_ptr()), stream, non_blocking=True)
-    return Frames(flat, shapes)
+    return Frames(pool.copied_to_torch(output, TORCH_DTYPES[output.dtype], device), shapes)

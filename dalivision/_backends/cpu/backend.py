@@ -2,20 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-import torch
-
 from ..._base.options import Settings
 from ..._io.encoded import Encoded
-from ..._io.frames import split_evenly
+from ..._io.frames import CPU, split_evenly
 from ..._ir.columns import ONE_SAMPLE, require
 from ..._ir.passes import is_divisible
 from ..._ir.picture import Picture
 from ..._ir.steps import Crop, Form, Step
-from ..backend import Backend, Group, Schedule, Sources, Tensors, describe_chunks
-from ..program.launch import Part, lower
-from ..program.programs import Program, program_of
-from ..program.sources import locate
+from ..backend import Backend, Group, Schedule, describe_chunks
+from ..program.launch import Part, lower, part_of
+from ..program.programs import prepare, program_of
 from . import running
 
 _MAX_WARPED_PIXELS = 2**30  # the kernel indexes with 32 bits
@@ -24,14 +20,12 @@ _MAX_WARPED_PIXELS = 2**30  # the kernel indexes with 32 bits
 class Kernels(Backend):
     name = "kernels"
     takes_masks = True
+    prepare = staticmethod(prepare)
 
     def check(self, steps: Sequence[Step], form: Form) -> None:
         for step in steps:
             if step.is_warp:  # what an op does before a warp keeps the size
                 require((form.height + 4) * (form.width + 4) < _MAX_WARPED_PIXELS, "the image is too large")
-
-    def prepare(self, picture: Picture) -> None:
-        picture.program = Program(picture.steps, picture.start)
 
     def schedule(self, picture: Picture, settings: Settings) -> Schedule:
         program, threads = program_of(picture), settings.threads_per_run
@@ -58,16 +52,19 @@ KERNELS = Kernels()
 
 
 def _parts(group: Group, threads: int) -> Iterator[Part]:
-    picture, sources, table, outputs = group
-    program, result, output = program_of(picture), picture.form, _addresses(outputs)
-    memory = locate(_on_host(sources), picture.selection, program.window, table)
-    bands = _band_count(picture, threads) if threads and table is ONE_SAMPLE and not memory.files else 1
+    whole = part_of(group.with_sources_on(CPU) if getattr(group.sources[0], "is_cuda", False) else group)
+    picture, (_, height, width, dtype) = group.picture, whole.result
+    bands = (
+        _band_count(picture, threads)
+        if threads and group.table is ONE_SAMPLE and not whole.memory.files
+        else 1
+    )
     if bands == 1:
-        yield Part(program, table, memory, output, result)
+        yield whole
         return
-    for top, bottom in split_evenly(result.height, bands):
-        band = program_of(picture.with_steps((*picture.steps, Crop(top, 0, bottom - top, result.width))))
-        yield Part(band, table, memory, output + top * result.width * result.dtype.itemsize, result)
+    for top, bottom in split_evenly(height, bands):
+        band = program_of(picture.with_steps((*picture.steps, Crop(top, 0, bottom - top, width))))
+        yield whole._replace(program=band, output=whole.output + top * width * dtype.itemsize)
 
 
 def _band_count(picture: Picture, threads: int) -> int:
@@ -75,19 +72,3 @@ def _band_count(picture: Picture, threads: int) -> int:
     is_large = picture.start.values + picture.form.values >= 2 * running.MIN_PIPELINE_VALUES
     is_cut = is_large and picture.frame_count < threads and is_divisible(program_of(picture).steps)
     return min(2 * threads, picture.form.height) if is_cut else 1
-
-
-def _on_host(sources: Sources) -> Sources:
-    if not getattr(sources[0], "is_cuda", False):
-        return sources
-    return sources.cpu() if isinstance(sources, torch.Tensor) else [each.cpu() for each in sources]
-
-
-def _addresses(tensors: Tensors) -> int | np.ndarray:
-    if isinstance(tensors, torch.Tensor):
-        return tensors.data_ptr() + np.arange(len(tensors)) * (tensors.nbytes // len(tensors))
-    return (
-        tensors[0].data_ptr()
-        if len(tensors) == 1
-        else np.fromiter(map(torch.Tensor.data_ptr, tensors), np.int64)
-    )

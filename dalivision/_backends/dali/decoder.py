@@ -1,9 +1,10 @@
-"""DALI's image decoder, as the head of a graph in either lowering."""
+"""DALI's image decoder, as the head of a graph in any backend."""
 
 import ctypes
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
 from nvidia.dali import fn
 from nvidia.dali.data_node import DataNode
@@ -15,19 +16,35 @@ from . import pool
 DECODER_CAPACITY = 64
 # What a failure in an operator is raised as.
 DALI_ERRORS = (RuntimeError, ValueError, IndexError)
+_AS_PIL = {"adjust_orientation": False, "jpeg_fancy_upsampling": True}
 
 
 def decoded_window(device: str) -> DataNode:
     """A window of each file, as HWC RGB. On the CPU, no more than that window is decoded."""
-    files = fn.external_source(name="encoded", no_copy=True)
     start, shape = fn.external_source(name="window_start"), fn.external_source(name="window_shape")
     window = {"start": start, "shape": shape, "axis_names": "HW"}
-    as_pil = {"adjust_orientation": False, "jpeg_fancy_upsampling": True}
     if device == "cpu":
-        return fn.decoders.image_slice(files, **window, **as_pil)
+        return fn.decoders.image_slice(fn.external_source(name="encoded", no_copy=True), **window, **_AS_PIL)
+    return fn.slice(_decoded_on_gpu(), **window)
+
+
+def _decoded_on_gpu(structure: None = None) -> DataNode:
     # Asked for a window as well as fancy upsampling, DALI would pass nvJPEG over for the CPU.
     # Pinning its threads to the GPU's cores makes it complain wherever those are not ours to use.
-    return fn.slice(fn.decoders.image(files, device="mixed", affine=False, **as_pil), **window)
+    files = fn.external_source(name="encoded", no_copy=True)
+    return fn.decoders.image(files, device="mixed", affine=False, **_AS_PIL)
+
+
+def decode_on_gpu(files: Sequence[Encoded], device: torch.device, threads: int) -> torch.Tensor:
+    """The whole images end to end, as HWC RGB."""
+
+    def read(output: pool.Output) -> torch.Tensor:
+        if list(map(tuple, output.shape())) != [(file.height, file.width, 3) for file in files]:
+            raise RuntimeError("DALI decoded a file to another size than its header gives")
+        return pool.copied_to_torch(output, torch.uint8, device)
+
+    graph = pool.Graph(_decoded_on_gpu, None, threads, pool.capacity_for(len(files)), device.index)
+    return pool.run(graph, {"encoded": [np.frombuffer(file.data, np.uint8) for file in files]}, read)
 
 
 def is_refused(file: Encoded) -> bool:

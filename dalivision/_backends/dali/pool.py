@@ -5,6 +5,7 @@ threads ever share one, and one that was interrupted cannot hand out its stale r
 """
 
 import ctypes
+import math
 import os
 import threading
 import weakref
@@ -20,7 +21,7 @@ from nvidia.dali.tensors import TensorCPU, TensorListCPU, TensorListGPU
 from ..._base import cuda
 from ..._base.forks import no_fork
 
-# Each pipeline costs three threads or more. A recipe needs one on the CPU and up to twenty on a GPU.
+# Each pipeline costs three threads or more. A recipe needs one or two, or up to twenty with DALI's operators.
 MAX_IDLE_PIPELINES = 32
 # DALI would keep each freed host block above 32 MB in a pool, which cannot be emptied.
 os.environ.setdefault("DALI_MALLOC_POOL_THRESHOLD", "1000000M")
@@ -51,6 +52,19 @@ _all_pipelines: "weakref.WeakSet[Pipeline]" = weakref.WeakSet()
 def share_random_value(value: DataNode, owners: DataNode) -> DataNode:
     """Hands sample `owners[i]` of `value` to chunk i, so that chunks of one input share one draw."""
     return fn.permute_batch(value, indices=owners)
+
+
+def capacity_for(samples: int) -> int:
+    """A pipeline's batch size is fixed when it is built, so it is 64 or a power of four more."""
+    return 64 if samples <= 64 else 4 * capacity_for(-(-samples // 4))
+
+
+def copied_to_torch(output: TensorListGPU, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """The samples end to end. Freeing a view of DALI's memory would synchronize the device."""
+    flat = torch.empty(sum(map(math.prod, output.shape())), dtype=dtype, device=device)
+    stream = ctypes.c_void_p(cuda.current_stream(device).cuda_stream)
+    output.copy_to_external(ctypes.c_void_p(flat.data_ptr()), stream, non_blocking=True)
+    return flat
 
 
 def construct(graph: Graph) -> Pipeline:

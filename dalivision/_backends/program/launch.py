@@ -10,8 +10,9 @@ from ..._base.records import record
 from ..._io.encoded import Encoded
 from ..._ir.columns import Table
 from ..._ir.steps import Form
-from .programs import Program
-from .sources import Memory, Window
+from ..backend import Group
+from .programs import Program, program_of
+from .sources import Memory, Window, addresses_of, locate
 
 # Strides and sizes are in bytes.
 FRAME = record(
@@ -41,6 +42,13 @@ class Part(NamedTuple):
     memory: Memory
     output: Any
     result: Form
+
+
+def part_of(group: Group) -> Part:
+    picture, sources, table, outputs = group
+    program = program_of(picture)
+    memory = locate(sources, picture.selection, program.window, table)
+    return Part(program, table, memory, addresses_of(outputs), picture.form)
 
 
 class Launch:

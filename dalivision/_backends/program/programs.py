@@ -93,6 +93,10 @@ class Program:
 _recent_program = functools.lru_cache(maxsize=1024)(Program)
 
 
+def prepare(picture: Picture) -> None:
+    picture.program = Program(picture.steps, picture.start)
+
+
 def program_of(picture: Picture) -> Program:
     if picture.program is not None:
         return picture.program

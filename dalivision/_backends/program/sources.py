@@ -28,17 +28,21 @@ class Memory(NamedTuple):
     keep_alive: object
 
 
+def addresses_of(tensors: Sequence[torch.Tensor] | torch.Tensor) -> int | np.ndarray:
+    if isinstance(tensors, torch.Tensor):
+        return tensors.data_ptr() + np.arange(len(tensors)) * (tensors.stride(0) * tensors.itemsize)
+    if len(tensors) == 1:
+        return tensors[0].data_ptr()
+    return np.fromiter(map(torch.Tensor.data_ptr, tensors), np.int64)
+
+
 def locate(sources: Any, selection: Sequence[int] | None, window: Crop, table: Table) -> Memory:
     """For sources of one dtype and with the same leading dims. Only `window` of each frame may be read."""
     if isinstance(sources, torch.Tensor):
-        first = _of_tensor(sources[0], selection)
-        return first._replace(
-            address=first.address + np.arange(len(sources)) * sources.stride(0) * sources.itemsize
-        )
+        return _of_tensor(sources[0], selection)._replace(address=addresses_of(sources))
     if table.count > 1 and set(map(type, sources)) == {torch.Tensor} and sources[0].ndim == 3:  # with no loop
         strides = as_rows(map(torch.Tensor.stride, sources), 3).T * sources[0].itemsize
-        addresses = np.fromiter(map(torch.Tensor.data_ptr, sources), np.int64)
-        return Memory._make((addresses, *strides, None, {}, sources))
+        return Memory._make((addresses_of(sources), *strides, None, {}, sources))
     windows = table.rows((window.top, window.left, window.height, window.width))
     each = list(map(_of_source, sources, windows, itertools.repeat(selection)))
     if len(each) == 1:

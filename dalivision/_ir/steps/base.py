@@ -50,20 +50,30 @@ class NoArguments(NamedTuple):
 
 # A field of a kernel's arguments that is given as a tensor. The kernel gets its offset among the constants.
 Constant = Any
+EXAMPLE_CONSTANT = torch.from_numpy(np.array([0.75, 0.5, 0.3], np.float32))
 
 
 class Kernel:
     """A function from one frame to another, which each device implements under this name.
 
-    `arguments` is a NamedTuple of ints, floats, bools and constants, and last perhaps a sequence of floats.
-    A kernel is compiled once for each of its variants, such as a pixel type, and each variant has a number.
+    It is compiled once for each of its variants, such as a pixel type, and each variant has a number.
+
+    Attributes:
+        example: arguments that suit a frame of 3x37x41, on which a GPU is checked at first use.
+        arguments: their type, a NamedTuple of ints, floats, bools and constants, and last perhaps a sequence.
+        passes: the most that it makes on a GPU. In a pass, no thread reads what another writes.
     """
 
     def __init__(
-        self, name: str, arguments: type, *choices: Iterable[Any], variants: Iterable[Any] = ()
+        self,
+        name: str,
+        example: tuple[Any, ...],
+        *choices: Iterable[Any],
+        variants: Iterable[Any] = (),
+        passes: int = 1,
     ) -> None:
         """The variants are all combinations of the `choices`, unless they are listed."""
-        self.name, self.arguments = name, arguments
+        self.name, self.example, self.arguments, self.passes = name, example, type(example), passes
         self._numbers: dict[tuple[Any, ...], int] = {}
         for variant in variants or itertools.product(*choices):
             self._numbers[variant] = len(VARIANTS)

@@ -9,7 +9,7 @@ import torch
 
 from ..._base.errors import NotStaged
 from ..columns import both, is_known, where
-from .base import PIXELS, Constant, Form, Instruction, Kernel, Step, encode, form_after
+from .base import EXAMPLE_CONSTANT, PIXELS, Constant, Form, Instruction, Kernel, Step, encode, form_after
 
 
 class Mixing(Enum):
@@ -29,7 +29,7 @@ class Term(NamedTuple):
 
 # It stands before, between and after the branches, and adds its source to a sum that it keeps. Its target
 # gets the original frame or, after the last term, the sum.
-MIX = Kernel("mix", Term, PIXELS)
+MIX = Kernel("mix", Term(0, 1, EXAMPLE_CONSTANT, 0), PIXELS)
 
 
 @dataclass(slots=True, eq=False)

@@ -22,17 +22,17 @@ class Amount(NamedTuple):
     value: float
 
 
-GRAY = Kernel("gray", NoArguments, variants=EACH_ARITHMETIC)
-BRIGHTNESS = Kernel("brightness", Amount, PIXELS)
-CONTRAST = Kernel("contrast", Amount, variants=EACH_ARITHMETIC)
-SATURATION = Kernel("saturation", Amount, variants=EACH_ARITHMETIC)
-HUE = Kernel("hue", Amount, variants=_OF_TENSORS)
-PIL_HUE = Kernel("pil_hue", Amount)
-SOLARIZE = Kernel("solarize", Amount, PIXELS)
-LIFT = Kernel("lift", Amount)
-POSTERIZE = Kernel("posterize", Amount, PIXELS)
-AUTOCONTRAST = Kernel("autocontrast", NoArguments, variants=EACH_ARITHMETIC)
-EQUALIZE = Kernel("equalize", NoArguments)
+GRAY = Kernel("gray", NoArguments(), variants=EACH_ARITHMETIC)
+BRIGHTNESS = Kernel("brightness", Amount(1.3), PIXELS)
+CONTRAST = Kernel("contrast", Amount(1.3), variants=EACH_ARITHMETIC, passes=5)
+SATURATION = Kernel("saturation", Amount(1.3), variants=EACH_ARITHMETIC)
+HUE = Kernel("hue", Amount(0.3), variants=_OF_TENSORS)
+PIL_HUE = Kernel("pil_hue", Amount(0.3))
+SOLARIZE = Kernel("solarize", Amount(0.6), PIXELS)
+LIFT = Kernel("lift", Amount(40))
+POSTERIZE = Kernel("posterize", Amount(3), PIXELS)
+AUTOCONTRAST = Kernel("autocontrast", NoArguments(), variants=EACH_ARITHMETIC, passes=5)
+EQUALIZE = Kernel("equalize", NoArguments(), passes=5)
 
 
 @dataclass(slots=True, unsafe_hash=True)

@@ -21,7 +21,7 @@ class Scaling(NamedTuple):
 # A variant is the source's dtype, the target's, whether it divides by the scale, and whether it normalizes.
 CONVERT = Kernel(
     "convert",
-    Scaling,
+    Scaling(1.7, (0.4, 0.5, 0.6, 0.2, 0.3, 0.7)),
     variants=[
         *itertools.product([torch.uint8], FLOATS, _FLAGS, _FLAGS),
         *itertools.product(FLOATS, FLOATS, _NO, _FLAGS),

@@ -9,7 +9,7 @@ import numpy as np
 from .base import PIXELS, Arithmetic, Form, Instruction, Kernel, Step
 from .color import EACH_ARITHMETIC, Amount
 
-SHARPNESS = Kernel("sharpness", Amount, variants=EACH_ARITHMETIC)
+SHARPNESS = Kernel("sharpness", Amount(1.7), variants=EACH_ARITHMETIC)
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -27,7 +27,7 @@ class Window(NamedTuple):
     sigma: float
 
 
-BLUR = Kernel("blur", Window, PIXELS)
+BLUR = Kernel("blur", Window(5, 23, 1.3), PIXELS, passes=4)
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -51,7 +51,7 @@ class Box(NamedTuple):
     is_vertical: bool
 
 
-BOX_BLUR = Kernel("box_blur", Box)
+BOX_BLUR = Kernel("box_blur", Box(1, 2**22, 2**21, True))
 BOX_BITS, _PASSES = 24, 3  # a box's weights add up to 2**BOX_BITS
 
 

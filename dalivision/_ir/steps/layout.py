@@ -7,10 +7,20 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .base import PIXELS, PIXELS_OR_LABELS, Constant, Form, Instruction, Kernel, NoArguments, Step
+from .base import (
+    EXAMPLE_CONSTANT,
+    PIXELS,
+    PIXELS_OR_LABELS,
+    Constant,
+    Form,
+    Instruction,
+    Kernel,
+    NoArguments,
+    Step,
+)
 
 # No step is encoded as this. An interpreter uses it when a program leaves the pixels in the wrong place.
-GATHER = Kernel("gather", NoArguments, (np.uint8, np.uint16, np.float32, np.int64))
+GATHER = Kernel("gather", NoArguments(), (np.uint8, np.uint16, np.float32, np.int64))
 GATHER_BY_SIZE = {1: GATHER(np.uint8), 2: GATHER(np.uint16), 4: GATHER(np.float32), 8: GATHER(np.int64)}
 
 
@@ -56,7 +66,7 @@ class Padding(NamedTuple):
     fills: Sequence[float]
 
 
-PAD = Kernel("pad", Padding, PIXELS_OR_LABELS)
+PAD = Kernel("pad", Padding(-3, 5, 2, (0, 0, 0)), PIXELS_OR_LABELS)
 PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
 
 
@@ -85,7 +95,7 @@ class Axes(NamedTuple):
     vertical: bool
 
 
-FLIP = Kernel("flip", Axes, PIXELS_OR_LABELS)
+FLIP = Kernel("flip", Axes(True, True), PIXELS_OR_LABELS)
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -106,7 +116,7 @@ class Picks(NamedTuple):
     order: Sequence[float]
 
 
-PICK_CHANNELS = Kernel("pick_channels", Picks, PIXELS)
+PICK_CHANNELS = Kernel("pick_channels", Picks((2, 0, 0)), PIXELS)
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -132,7 +142,7 @@ class Patch(NamedTuple):
     is_flat: bool  # there is one value for each channel
 
 
-ERASE = Kernel("erase", Patch, PIXELS)
+ERASE = Kernel("erase", Patch(3, 5, 20, 9, EXAMPLE_CONSTANT, True), PIXELS)
 
 
 @dataclass(slots=True, eq=False)

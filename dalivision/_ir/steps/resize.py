@@ -29,10 +29,14 @@ class Resizing(NamedTuple):
     antialias: bool
 
 
+_EXAMPLE = Resizing(50, 43, 7, 1, False, True, 2, True)
 RESAMPLE = Kernel(
-    "resample", Resizing, variants=[*itertools.product([np.uint8], Arithmetic), (np.float32, Arithmetic.V1)]
+    "resample",
+    _EXAMPLE,
+    variants=[*itertools.product([np.uint8], Arithmetic), (np.float32, Arithmetic.V1)],
+    passes=5,
 )
-NEAREST = Kernel("nearest", Resizing, PIXELS_OR_LABELS)
+NEAREST = Kernel("nearest", _EXAMPLE, PIXELS_OR_LABELS, passes=2)
 
 
 @dataclass(slots=True, unsafe_hash=True)

@@ -30,7 +30,9 @@ class Mapping(NamedTuple):
     fills: Sequence[float]
 
 
-WARP = Kernel("warp", Mapping, PIXELS, (False, True))  # the flag says whether it is bilinear
+_MATRIX, _FILLS = (0.9, 0.3, 1.5, -0.2, 1.1, 2.5, 0.002, 0.001), (1, 0, 1)
+_EXAMPLE = Mapping(*_MATRIX, True, True, True, False, False, 0, _FILLS)
+WARP = Kernel("warp", _EXAMPLE, PIXELS, (False, True))  # the flag says whether it is bilinear
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -109,7 +111,7 @@ class CornerMapping(NamedTuple):
 
 
 _TAPS = {"nearest": 1, "bilinear": 2, "bicubic": 4}  # along each axis
-PIL_WARP = Kernel("pil_warp", CornerMapping, _TAPS.values())
+PIL_WARP = Kernel("pil_warp", CornerMapping(*_MATRIX, False, _FILLS), _TAPS.values())
 
 
 @dataclass(slots=True, unsafe_hash=True)

@@ -1,0 +1,1 @@
+"""Runs a launch on a GPU. The kernels are CUDA C++, which NVRTC compiles."""

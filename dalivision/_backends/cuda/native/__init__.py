@@ -1,0 +1,1 @@
+"""What Numba compiles for the host's part of a launch."""

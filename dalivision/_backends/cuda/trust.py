@@ -1,0 +1,54 @@
+"""Whether the kernels may be used on a GPU. They have to give known results there first."""
+
+import functools
+import threading
+import warnings
+
+import torch
+
+from ..._base.forks import no_fork
+from ..._base.options import Settings
+from ..gpus import on_gpus
+from . import examples, running
+from .compiling import interpreter_on
+from .teams import teams_for
+
+_lock = threading.Lock()
+_problems: dict[torch.device, str | None] = {}
+
+
+def problem_on(device: torch.device) -> str | None:
+    """Why DALI's operators are used in their place, if they are. It is found out once, with a warning."""
+    if device not in _problems:
+        with no_fork(), _lock:
+            if device not in _problems:
+                _problems[device] = problem = _find_problem(device)
+                if problem:
+                    warnings.warn(
+                        f"dalivision cannot use its kernels on {device}: {problem}. It uses DALI's operators "
+                        "there, which are slower and give slightly different pixels.",
+                        RuntimeWarning,
+                        stacklevel=2,
+                    )
+    return _problems[device]
+
+
+def _find_problem(device: torch.device) -> str | None:
+    try:
+        wrong = on_gpus(functools.partial(_wrong_kernels, device), [device], is_from_host=True)
+    except torch.OutOfMemoryError:
+        raise  # which says nothing about the kernels
+    except (RuntimeError, OSError, ImportError) as error:
+        return str(error).strip().splitlines()[0].rstrip(".")
+    return f"{wrong[0]} gave a wrong result" if wrong else None
+
+
+def _wrong_kernels(device: torch.device) -> list[str]:
+    """With a block for each frame, and then with two."""
+    wrong, blocks = [], interpreter_on(device).blocks
+    for team_size in (1, min(2, blocks)):
+        launch, results = examples.launch_on(device)
+        teams = teams_for(launch, blocks // team_size)._replace(blocks=team_size)
+        running.run(launch, 0, teams, device, Settings(device, 1, None, False, False))
+        wrong += examples.wrong_kernels(results)
+    return wrong

@@ -1,0 +1,258 @@
+"""Our kernels from end to end, on the CUDA stand-in: their pixels, their limits, and their failures."""
+
+import contextlib
+import functools
+import io
+import re
+import sys
+import warnings
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+from torchvision.transforms import v2
+
+import dalivision
+from dalivision import Compose, Decode, DecodeVideo, Views
+from dalivision._backends.cuda import compiling, source, teams
+from dalivision._cli import check
+from dalivision._cli.main import main
+
+from . import cuda_on_cpu, other_libraries
+from .catalogue import CASES
+from .inputs import INPUTS, as_pil, detection_sample, noise, photo, photos
+from .oracle import assert_same, attempt, moved
+from .standin.cuda_standin import BadLaunch, Copy, Launch, NvjpegDecode, control
+from .standin.order import races
+from .standin.process import missing_tool, on_standin
+from .standin.torch_cuda import record
+from .test_gpu_standin import (
+    CROP,
+    NORM,
+    RECIPES,
+    drop_pipelines,
+    forget_the_kernels,
+    in_place_of_the_kernels,
+    jpeg,
+)
+from .videos import counting
+
+pytestmark = pytest.mark.skipif(bool(missing_tool()), reason=str(missing_tool()))
+
+ALL_CASES = [*CASES, *other_libraries.CASES]
+
+
+def assert_same_on_both_devices(recipe, use, seed=0, **options):
+    """`use(compose, device)` gives the same bits, by our kernels alone. Returns the GPU's recording."""
+    on_cpu = attempt(use, [Compose(recipe, device="cpu", **options), "cpu"], seed)
+    Compose([v2.Pad(1)], device="cuda")(photo())  # the check at first use is no part of the recording
+    with record() as recording:
+        on_gpu = attempt(use, [Compose(recipe, device="cuda", **options), "cuda"], seed)
+    assert (type(on_gpu.error), on_gpu.state) == (type(on_cpu.error), on_cpu.state), on_gpu.error
+    assert all(leaf.is_cuda for leaf in tree_leaves(on_gpu.value) if getattr(leaf, "ndim", 0) > 2)
+    assert_same(moved(on_gpu.value, "cpu"), on_cpu.value)
+    assert {launch.kernel for launch in recording.of(Launch)} <= {"interpret"}
+    assert not recording.of(BadLaunch)
+    assert not races(recording)
+    assert not [copy for copy in recording.of(Copy) if copy.direction == "D2H"]
+    return recording
+
+
+@pytest.mark.parametrize("number", range(len(ALL_CASES)), ids=[case.name for case in ALL_CASES])
+@on_standin
+def test_the_catalogue_has_the_cpus_bits(number):
+    def use(value, is_there, compose, device):
+        there = moved(value, device)
+        # Samples on two devices are traced one by one, and those on one device together.
+        batches = ([value, there], [there if is_there else value] * 4)
+        return [compose(there), *(compose.batch(each, collate=False) for each in batches)]
+
+    transform = ALL_CASES[number].transform
+    takes_tensors = type(transform).__module__ != "timm.data.auto_augment"
+    for seed, name in enumerate(["pil photo", *["photo", "gray", "float videos"] * takes_tensors]):
+        assert_same_on_both_devices([transform], functools.partial(use, INPUTS[name](), seed % 2), seed)
+
+
+@pytest.mark.parametrize(
+    "name", ["masks", "views", "files", "views of files", "clips", "loader", "strided", "halves", "two GPUs"]
+)
+@pytest.mark.parametrize("batch_size", [None, 3])
+@on_standin
+def test_each_way_of_use_has_the_cpus_bits(name, batch_size):
+    views, files = Views([v2.Compose(RECIPES["stages"])] * 2), [jpeg(n) for n in range(5)]
+    as_pil(photo()).save(webp := io.BytesIO(), "WebP")
+    geometry = [v2.RandomRotation(30), v2.ElasticTransform(), v2.RandomIoUCrop(), *CROP, v2.RandomCrop(40, 9)]
+    recipe, use = {
+        "masks": (geometry, lambda t, device: [t(moved(detection_sample(), x)) for x in ("cpu", device)]),
+        "views": ([v2.Resize(50), views], lambda t, _: t.batch(photos(5))),
+        "files": ([Decode(), *RECIPES["train"]], lambda t, _: t.batch([*files, webp.getvalue(), files[0]])),
+        "views of files": ([Decode(), views], lambda t, _: t.batch(files)),
+        "clips": ([DecodeVideo(4), *CROP, *NORM], lambda t, _: t.batch([counting()] * 4)),
+        "loader": (
+            RECIPES["host stage"],
+            lambda t, _: list(dalivision.DataLoader(photos(9), 4, transform=t)),
+        ),
+        "strided": (CROP, lambda t, device: t.batch(photos(10).to(device).mT[::2, :, 3::2, 5:])),
+        "halves": ([*CROP, v2.ToDtype(torch.bfloat16, True), NORM[1]], lambda t, _: t.batch(photos(4))),
+        "two GPUs": (CROP, lambda t, device: t(photo().to(device.replace("cuda", "cuda:1")))),
+    }[name]
+    recording = assert_same_on_both_devices(recipe, use, batch_size=batch_size, strict=True)
+    assert recording.of(Launch)
+    if name == "views of files":
+        assert sum(call.images for call in recording.of(NvjpegDecode)) == len(files)
+
+
+@pytest.mark.parametrize(
+    ("shape", "recipe"),
+    [
+        ((31_000, 3, 4, 5), [v2.RandomRotation(30), v2.ColorJitter(0.4, 0.4)]),
+        ((66_000, 2, 2), [v2.RandomRotation(30)]),
+        ((1, 2_100_000, 2), [v2.RandomVerticalFlip(1)]),
+        ((1, 6_200, 8_200), [v2.RandomEqualize(1), v2.Resize(300)]),
+        ((3, 3, 900, 1_000), [v2.RandomAutocontrast(1), v2.GaussianBlur(3), v2.Resize(700)]),
+    ],
+    ids=["31,000 frames", "66,000 channels", "a tall strip", "50 megapixels", "a few large frames"],
+)
+@on_standin
+def test_large_inputs(shape, recipe):
+    image = noise(*shape)
+    assert assert_same_on_both_devices(recipe, lambda compose, _: compose(image), strict=True).of(Launch)
+
+
+@on_standin
+def test_more_than_2_to_the_31_values():
+    """The last frame lies beyond 4 GiB in the input. Only its rows are ever touched."""
+    clip = torch.empty(2_100, 1, 1_024, 2_048, dtype=torch.uint8, device="cuda")
+    clip[::2_099] = noise(2, 1, 1_024, 2_048).cuda()
+    recipe = [v2.CenterCrop(8), v2.RandomHorizontalFlip(1)]
+    assert torch.equal(Compose(recipe, strict=True)(clip)[::2_099], v2.Compose(recipe)(clip[::2_099]))
+    rows_far_apart = clip.view(1, -1)[:, :: 2**32, None].expand(1, 2, 2)
+    with pytest.raises(ValueError, match="less than 4 GiB apart"):
+        Compose([v2.RandomInvert(1)])(rows_far_apart)
+    with pytest.raises(dalivision.UnsupportedTransform, match="too large"):
+        Compose([v2.RandomInvert(1)], strict=True)(clip.view(1, 2_100, -1).expand(1, -1, -1))
+
+
+@on_standin
+def test_a_large_frame_is_shared_by_all_blocks_and_scratch_memory_is_bounded():
+    def plan(shape):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(
+                "dalivision._backends.cuda.running.run", lambda *arguments: seen.append(arguments[2])
+            )
+            Compose([v2.GaussianBlur(3), v2.Resize(8)])(torch.empty(shape, device="cuda"))
+        return seen[-1]
+
+    seen = []
+    Compose([v2.Pad(1)], device="cuda")(photo())
+    assert plan((3, 1_080, 1_920)).blocks == 132
+    many = plan((200, 3, 1_080, 1_920))
+    assert many.teams * many.blocks > 120
+    assert many.scratch_size <= teams.MOST_SCRATCH
+
+
+def with_a_fault(old, new):
+    assert source.text().count(old) == 1
+    return cuda_on_cpu.loaded(cuda_on_cpu.built("-O0", text=source.text().replace(old, new)))
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ("a wrong kernel", "gray-uint8-V1 gave a wrong result"),
+        ("kernels that write nothing", "gave a wrong result"),
+        ("no NVRTC", "NVRTC .* is missing, which `pip install"),
+        ("no bindings", "cuda.bindings"),
+        ("code that the driver refuses", "cuModuleLoadData failed with CUDA_ERROR_INVALID_IMAGE"),
+    ],
+)
+@on_standin
+def test_kernels_that_cannot_be_trusted_give_way_to_dalis_operators(fault, reason):
+    from cuda.bindings import nvrtc
+
+    def fail():
+        raise RuntimeError('Failure finding "libnvrtc.so"')
+
+    compose = Compose([v2.Grayscale(), v2.Resize(8)], device="cuda")
+    with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
+        if fault == "a wrong kernel":
+            stack.enter_context(in_place_of_the_kernels(with_a_fault("green * 0.587f", "green * 0.588f")))
+        elif fault == "kernels that write nothing":
+            stack.enter_context(in_place_of_the_kernels(None))
+        elif fault == "no NVRTC":
+            patch.setattr(compiling, "cubin", compiling.build)
+            patch.setattr(nvrtc, "nvrtcVersion", fail)
+        elif fault == "no bindings":
+            patch.setitem(sys.modules, "cuda.bindings", None)
+        else:
+            patch.setattr(compiling, "cubin", lambda architecture: b"no code")
+        forget_the_kernels()
+        stack.callback(forget_the_kernels)
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            compose(photo())
+            with record() as recording:
+                assert compose.batch(photos(4)).shape[:3] == (4, 1, 8)
+        (warning,) = said
+        assert re.search(f"kernels on cuda:0: .*{reason}.* DALI's operators", str(warning.message))
+        assert "interpret" not in {launch.kernel for launch in recording.of(Launch)} != set()
+        explained = " ".join(repr(compose.explain(photo())).split())
+        assert re.search(f"DALI ops .* cannot be used on cuda:0: .*{reason}", explained)
+    assert "GPU kernels" in repr(compose.explain(photo()))
+
+
+@on_standin
+def test_a_failed_launch_raises_and_the_next_is_right():
+    compose, image = Compose([v2.RandomInvert(1), v2.Pad(1)], device="cuda"), photo()
+    expected = compose(image)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(teams, "aligned", lambda size: 0)  # the kernels find no room for a frame
+        with pytest.raises(RuntimeError, match="CUDA"):
+            compose(image)
+    assert torch.equal(compose(image), expected)
+
+
+@on_standin
+def test_out_of_memory_takes_back_what_dali_holds_and_tries_again():
+    def enlarge(side, **options):
+        return Compose([v2.Resize((side, side), 0)], device="cuda", **options)(noise(1, 8, 8))
+
+    enlarge(16)
+    drop_pipelines()
+    plenty = control().control_exchange_free_memory(2**30)
+    try:
+        with in_place_of_the_kernels(None):
+            enlarge(18_000, operators="builtin")
+            assert enlarge(30_000).shape == (1, 30_000, 30_000)
+            with pytest.raises(torch.OutOfMemoryError, match="batch_size"):
+                enlarge(40_000)
+        assert torch.equal(enlarge(16).cpu(), v2.Resize((16, 16), 0)(noise(1, 8, 8)))
+    finally:
+        control().control_exchange_free_memory(plenty)
+
+
+@on_standin
+def test_the_stand_in_sees_a_launch_that_reads_the_hosts_memory():
+    compose = Compose([v2.Pad(1)], device="cuda")
+    compose(photo())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("dalivision._backends.cuda.running._point_at", lambda *arguments: None)
+        with pytest.raises(AssertionError, match="outside cuda:0"):
+            compose(photo())
+
+
+@on_standin
+def test_the_check_command_tries_both_ways():
+    """DALI's operators write nothing here, so their rows have to fail."""
+    with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()) as said:
+        patch.setattr(check, "_BATCH", 2)
+        patch.setattr(check, "_FRAMES", 2)
+        patch.setattr(check, "_ROUNDS", 1)
+        patch.setattr("dalivision._base.cuda.device_count", lambda: 1)
+        assert main(["check"]) == 1
+    rows = re.findall(r"^\w+ +(cpu|cuda:0) +(kernels|builtin) .* (ok|FAILED)$", said.getvalue(), re.MULTILINE)
+    assert set(rows) == {
+        ("cpu", "kernels", "ok"),
+        ("cuda:0", "kernels", "ok"),
+        ("cuda:0", "builtin", "FAILED"),
+    }
