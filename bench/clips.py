@@ -63,7 +63,7 @@ def main():
             ours(path)
             memory = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
-            verify(name, calls[0], calls[1], path, "cpu")
+            verify(name, calls[0], calls[1], path)
             own, *others = (
                 each * 1e3 / CLIPS
                 for each in race({c: functools.partial(c, path) for c in calls}, rounds).values()

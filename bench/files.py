@@ -33,9 +33,11 @@ def write_folder(root, count):
     return root
 
 
-def our_loader(root, **options):
-    transform = dalivision.Compose([dalivision.Decode(**options), *CROP, *NORM])
-    return dalivision.DataLoader(ImageFolder(root, loader=Path), BATCH, shuffle=True, transform=transform)
+def our_loader(root, batch_size=BATCH, device=None, **options):
+    transform = dalivision.Compose([dalivision.Decode(**options), *CROP, *NORM], device=device)
+    return dalivision.DataLoader(
+        ImageFolder(root, loader=Path), batch_size, shuffle=True, transform=transform
+    )
 
 
 def run_epoch(loader):
@@ -82,7 +84,7 @@ def camera():
         v1.Compose([opened, v1.Resize(256), v1.CenterCrop(224), *CLASSIC[2:]]),
     )
     ours = dalivision.Compose(recipe).batch
-    verify("camera", ours, functools.partial(collated, v2.Compose(recipe)), files, "cpu")
+    verify("camera", ours, functools.partial(collated, v2.Compose(recipe)), files)
     return files, functools.partial(collated, theirs), ours
 
 
@@ -92,9 +94,7 @@ def views():
     ours = dalivision.Compose([dalivision.Decode(), dalivision.Views(each)]).batch
     theirs = functools.partial(collated, v2.Compose([opened, v2.ToImage(), dalivision.Views(each)]))
     for place in (0, -1):
-        verify(
-            "views", *(lambda x, call=call, at=place: call(x)[at] for call in (ours, theirs)), files, "cpu"
-        )
+        verify("views", *(lambda x, call=call, at=place: call(x)[at] for call in (ours, theirs)), files)
     return files, theirs, ours
 
 

@@ -5,7 +5,6 @@ The images are so small that their pixels cost next to nothing.
 
 import argparse
 import functools
-import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -53,7 +52,7 @@ def on_the_cpu(folder, rounds):
             functools.partial(loop, v2.Compose(their_recipe), load),
             dalivision.Compose(our_recipe).batch,
         )
-        verify(name, *(lambda x, call=call: call(x)[0] for call in reversed(calls)), samples, "cpu")
+        verify(name, *(lambda x, call=call: call(x)[0] for call in reversed(calls)), samples)
         theirs, ours = race({call: functools.partial(call, samples) for call in calls}, rounds).values()
         print_row(
             f"host-{name}",
@@ -64,25 +63,26 @@ def on_the_cpu(folder, rounds):
 
 
 def on_the_standin(rounds):
-    """The process's CPU time on all its threads, without the driver's cost."""
-    from tests.standin import cuda_standin, torch_cuda
+    """The process's CPU time on all its threads, without the driver's cost. No kernel is executed."""
+    from tests.standin import torch_cuda
+    from tests.standin.cuda_standin import Copy, Launch, Upload
 
     samples = pairs(photos(SAMPLES, 12, 16))
     torch_cuda.install(only_where_cuda_is_current=True)
-    print_row("Workload", "dalivision", "DALI runs", "Launches", "Copies", is_heading=True)
+    dalivision.Compose(RECIPES["train"], device="cuda").batch(samples)  # the check at first use needs them
+    torch_cuda.execute(None)
+    print_row("Workload", "CPU path", "GPU path", "Ratio", "Launches", "Copies", is_heading=True)
     for name, recipe in RECIPES.items():
-        compose, times = dalivision.Compose(recipe, device="cuda"), []
-        for seed in range(rounds + 2):
-            torch.manual_seed(seed)
-            start = time.process_time()
-            compose.batch(samples)
-            times.append(time.process_time() - start)
+        calls = {
+            x: functools.partial(dalivision.Compose(recipe, device=x).batch, samples) for x in ("cpu", "cuda")
+        }
+        cpu, gpu = race(calls, rounds, 4, time.process_time).values()
         with torch_cuda.record() as recording:
-            compose.batch(samples)
-        counts = (
-            len(recording.of(kind)) for kind in (cuda_standin.DaliRun, cuda_standin.Launch, cuda_standin.Copy)
+            calls["cuda"]()
+        counts = len(recording.of(Launch)), len(recording.of(Copy)) + len(recording.of(Upload))
+        print_row(
+            f"gpu-{name}", *(f"{x * 1e6 / SAMPLES:.1f}" for x in (cpu, gpu)), f"{gpu / cpu:.1f}", *counts
         )
-        print_row(f"gpu-{name}", f"{statistics.median(times[2:]) * 1e6 / SAMPLES:.0f}", *counts)
 
 
 def main():

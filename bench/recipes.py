@@ -110,7 +110,7 @@ def print_recipe(name, rounds):
         return torch.stack([tree_leaves(result)[0] for result in over(compose, samples)])
 
     ours = dalivision.Compose(theirs, strict=True)
-    verify(name, functools.partial(images, ours), functools.partial(images, theirs), samples, "cpu")
+    verify(name, functools.partial(images, ours), functools.partial(images, theirs), samples)
     other, own = times_of(theirs, samples, rounds)
     print_row(name, f"{other:,.0f}", f"{own:,.0f}", f"{other / own:.1f}x")
 

@@ -17,14 +17,14 @@ from .timing import machine, print_row, race, restart_keeping_memory, seed_all
 from .workloads import WORKLOADS
 
 
-def layouts(value, device):
+def layouts(value):
     """The input as it is and, if it is a tensor of pixels, with its channels interleaved."""
     if not torch.is_tensor(value):
         return [value]
-    return [value.to(device), value.to(device).movedim(-3, -1).contiguous().movedim(-1, -3)]
+    return [value, value.movedim(-3, -1).contiguous().movedim(-1, -3)]
 
 
-def torchvision_calls(workload, device):
+def torchvision_calls(workload, device="cpu"):
     """The ways to get the workload's result from torchvision. The first is the oracle."""
     is_encoded = isinstance(workload.recipe[0], dalivision.Decode)
     compose = v2.Compose(workload.recipe[is_encoded:])
@@ -53,12 +53,12 @@ def verify(name, ours, oracle, value, is_loose=False):
 
 def measure(name, args):
     """Microseconds per image. Of several forms, a peer's fastest counts, and our slowest."""
-    workload, device = WORKLOADS[name], args.device
-    values, theirs = layouts(workload.make_input(), device), torchvision_calls(workload, device)
-    groups = {"torchvision": theirs, "ours": [our_call(workload, device=None if device == "cpu" else device)]}
+    workload = WORKLOADS[name]
+    values, theirs = layouts(workload.make_input()), torchvision_calls(workload)
+    groups = {"torchvision": theirs, "ours": [our_call(workload)]}
     for value in values:
-        verify(name, groups["ours"][0], theirs[0], value, device)
-    if device == "cpu" and not args.quick:
+        verify(name, groups["ours"][0], theirs[0], value)
+    if not args.quick:
         groups["builtin"] = [our_call(workload, operators="builtin")]
     contenders = {
         (group, way, layout): functools.partial(call, value)
@@ -66,8 +66,8 @@ def measure(name, args):
         for way, call in enumerate(calls)
         for layout, value in enumerate(values)
     }
-    others = {"albumentations": peers.albumentations(name, values[0], 1) if device == "cpu" else None}
-    others["kornia"] = None if args.quick else peers.kornia(name, values[0], device)
+    others = {"albumentations": peers.albumentations(name, values[0], 1)}
+    others["kornia"] = None if args.quick else peers.kornia(name, values[0], "cpu")
     contenders |= {(group,): call for group, call in others.items() if call}
 
     images = len(values[0]) if workload.call == "each" or getattr(values[0], "ndim", 0) > 3 else 1
@@ -82,14 +82,13 @@ def measure(name, args):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
-    parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--quick", action="store_true", help="leave out kornia and DALI's built-in operators")
     args = parser.parse_args()
     restart_keeping_memory()
     torch.set_num_threads(1)
 
-    print(f"{machine(args.device)}. Microseconds per image at one thread, and their time over ours.\n")
+    print(f"{machine()}. Microseconds per image at one thread, and their time over ours.\n")
     headings = ("torchvision", "dalivision", "Speed-up", "albumentations", "kornia")
     print_row("Workload", *headings, "DALI's own operators", is_heading=True)
     for name in args.workloads:

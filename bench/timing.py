@@ -33,7 +33,7 @@ def seed_all(seed):
     np.random.seed(seed)
 
 
-def race(contenders, rounds, repeats=1):
+def race(contenders, rounds, repeats=1, clock=time.perf_counter):
     """The median seconds that a call of each contender takes. Round n runs them all on seed n."""
     times = {name: [] for name in contenders}
     for seed in range(rounds):
@@ -41,11 +41,11 @@ def race(contenders, rounds, repeats=1):
             contender()  # so that none starts from the caches that another left
             seed_all(seed)
             _synchronize()
-            start = time.perf_counter()
+            start = clock()
             for _ in range(repeats):
                 contender()
             _synchronize()
-            times[name].append((time.perf_counter() - start) / repeats)
+            times[name].append((clock() - start) / repeats)
     return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 

@@ -17,7 +17,7 @@ from tests import contract, other_libraries
 from tests.catalogue import CASES
 from tests.inputs import INPUTS
 
-COLUMNS = ("CPU, uint8", "CPU, float32", "CPU, PIL", "DALI's operators")
+COLUMNS = ("uint8", "float32", "PIL", "DALI's operators")
 INTRODUCTION = """\
 # Compatibility
 
@@ -29,8 +29,8 @@ DALI {dali}. The bounds that these figures are held to are in [guarantees](guara
 Each cell is the largest error against torchvision in uint8 levels (a float's error times 255), over
 photos and noise as images, batches and clips. The mean follows in brackets where the largest is above 1.
 
-- The CPU columns are the fused kernels. The last column is the GPU's graph, **measured on the CPU** with
-  `operators="builtin"`, on all three kinds of input.
+- The first three columns are our kernels, which are held to the same bits on a CPU and a GPU. The last is
+  `operators="builtin"` on all three kinds of input. All are **measured on the CPU**.
 - "torchvision" means that the transform runs there. "\\*" means that some calls do. Reasons follow.
 - "n/a" means that torchvision refuses that input.
 - Large errors are at the outermost ring of a resize, at the ties of a nearest resize or
@@ -39,15 +39,15 @@ photos and noise as images, batches and clips. The mean follows in brackets wher
 ENDING = """\
 - ElasticTransform with DALI's operators, with bicubic interpolation, or on input that is not native. Beside
   boxes or key points, and on floats with a side above 768, its warp is native and its blur is torchvision's.
-- Boxes and key points get torchvision's functionals, with our draws. So do masks on a GPU, and those of other
-  dtypes than bool, uint8, int64 and float32.
+- Boxes and key points get torchvision's functionals, with our draws. So do masks with DALI's operators, and
+  those of other dtypes than bool, uint8, int64 and float32.
 - timm's Patchify, and its RandomErasing where that writes to your own tensor.
 
 [Performance](performance.md#left-to-torchvision) has what these cost.
 
 ## timm and open_clip
 
-All that `timm.data.create_transform` and `open_clip.image_transform` build is native on the CPU, for timm
+All that `timm.data.create_transform` and `open_clip.image_transform` build is native, for timm
 1.0.8 to 1.0.32 and open_clip 2.32 to 4.3. So is a later release while its modules of transforms are the same
 to the letter. Otherwise they run as they are, and `explain` says so. dalivision imports neither library."""
 

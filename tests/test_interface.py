@@ -146,10 +146,13 @@ def test_one_large_image_is_cut_into_bands(runs):
 
 
 @pytest.mark.parametrize("lowering", EACH_LOWERING)
-@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode, torch.autocast])
 def test_autograd_and_autocast_contexts(context, lowering):
-    image = (photo() / 255).to(LOWERINGS[lowering].get("device", "cpu"))
-    with context():
+    device = LOWERINGS[lowering].get("device", "cpu")
+    if context is torch.autocast and device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("the stand-in has no autocast")
+    image = (photo() / 255).to(device)
+    with context(device) if context is torch.autocast else context():
         assert_parity(RECIPE, photos(2), lowering=lowering, scale=5, strict=True)
         for transform in (
             v2.GaussianBlur(3),

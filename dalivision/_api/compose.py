@@ -30,7 +30,7 @@ class Compose(torch.nn.Module, Options):
         device: where to run, and where the results live. None follows the input.
         num_threads: CPU threads. None follows `torch.get_num_threads()`.
         batch_size: the most samples in one DALI run. It never limits the input.
-        operators: "builtin" runs the GPU's graph of DALI operators on any device.
+        operators: "builtin" uses DALI's own operators in place of our kernels.
         strict: raise `UnsupportedTransform` where torchvision would take over.
 
     Example:

@@ -64,8 +64,8 @@ def run_sample(
 class PipelineCHW(Options):
     """The tensor-only layer of `Compose`, with the same arguments.
 
-    Leading dims are flattened into frames, which share one draw. On a GPU they are one FCHW sample.
-    On the CPU they are cut into a chunk for each thread.
+    Leading dims are flattened into frames, which share one draw. On the CPU they are cut into a chunk for
+    each thread.
 
     Example:
         >>> pipeline = dalivision.PipelineCHW([v2.RandomResizedCrop(32)], num_threads=2)

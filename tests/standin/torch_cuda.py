@@ -13,12 +13,11 @@ from io import BytesIO
 
 import numpy as np
 import torch
-from nvidia.dali.tensors import TensorGPU
 from PIL.Image import open as open_image
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from dalivision._backends.cuda import compiling, operator
+from dalivision._backends.cuda import backend, compiling, operator
 from dalivision._backends.cuda.source import CALL
 from dalivision._backends.dali import decoder, pool
 from dalivision._backends.program.launch import JOB
@@ -102,9 +101,6 @@ class Block:
     device: torch.device
     guards: set
     users: set
-
-    def holds(self, address):
-        return self.address <= address < self.address + self.size
 
 
 def _block(tensor):
@@ -296,9 +292,7 @@ def _note_runs(checks_addresses):
         if _alive is not None:
             with torch._C.DisableTorchFunction():
                 fed = [x for x in _tensors(inputs, vars(_thread).pop("touched", [])) if _block(x)]
-                parts = [leaf.data_ptr() for leaf in tree_leaves(inputs) if isinstance(leaf, TensorGPU)]
-                wholes = [each.block.address for each in _alive if any(map(each.block.holds, parts))]
-                log(None, DaliRun, reads=sorted({*_use(fed, stream), *wholes}))
+                log(None, DaliRun, reads=_use(fed, stream))
         return run_on_stream(pipeline, inputs, stream)
 
     def note_result(tensors, device):
@@ -351,11 +345,20 @@ def _on_device_with_tensors(device):
         yield stack.enter_context(on_device(device))
 
 
+def _unwatched(function):
+    def call(*arguments):
+        with torch._C.DisableTorchFunction():
+            return function(*arguments)
+
+    return call
+
+
 def install(only_where_cuda_is_current=False):
     """Gives this process, and each thread that it starts from now on, two GPUs.
 
     Watching for CUDA tensors slows each of torch's calls. For timing, that can be kept to where the
-    package has selected a GPU, which is enough for input from the host.
+    package has selected a GPU, which is enough for input from the host. Lowering, which only reads the
+    addresses and strides of each sample, is then left unwatched too.
     """
     cuda_standin.install()
     cuda.cuda = types.SimpleNamespace(
@@ -375,7 +378,9 @@ def install(only_where_cuda_is_current=False):
     compiling.cubin = lambda architecture: cuda_on_cpu.built()  # NVRTC has tests of its own
     execute(cuda_on_cpu.library())
     _decode_with_pil()
-    if not only_where_cuda_is_current:
+    if only_where_cuda_is_current:
+        backend.lower = _unwatched(backend.lower)
+    else:
         run_thread = threading.Thread.run
         threading.Thread.run = lambda thread: _CudaTensors().__enter__() and run_thread(thread)
         _CudaTensors().__enter__()

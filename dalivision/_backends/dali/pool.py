@@ -8,6 +8,7 @@ import ctypes
 import math
 import os
 import threading
+import types
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -16,7 +17,7 @@ import numpy as np
 import torch
 from nvidia.dali import Pipeline, backend, fn
 from nvidia.dali.data_node import DataNode
-from nvidia.dali.tensors import TensorCPU, TensorListCPU, TensorListGPU
+from nvidia.dali.tensors import TensorCPU, TensorGPU, TensorListCPU, TensorListGPU
 
 from ..._base import cuda
 from ..._base.forks import no_fork
@@ -122,8 +123,16 @@ def _run_on_stream(pipeline: Pipeline, inputs: Inputs, stream: cuda.Stream) -> S
         if isinstance(first, np.ndarray):
             _feed_from_host(pipeline, name, batch)
         else:
-            pipeline.feed_input(name, batch, cuda_stream=stream, use_copy_kernel=type(batch) is list)
+            is_list = type(batch) is list
+            fed = [_as_dali(x, TensorGPU) for x in batch] if is_list else _as_dali(batch, TensorListGPU)
+            pipeline.feed_input(name, fed, cuda_stream=stream, use_copy_kernel=is_list)
     return pipeline.run(stream)
+
+
+def _as_dali(tensor: Any, kind: type) -> Any:
+    """Were DALI to read torch's property itself, it would take a Ctrl-C there for the lack of one."""
+    plain = types.SimpleNamespace(__cuda_array_interface__=tensor.__cuda_array_interface__)
+    return kind(plain, "", tensor.get_device())
 
 
 def _run_on_cpu(pipeline: Pipeline, inputs: Inputs, meanwhile: Callable[[], None] | None) -> Sequence[Output]:
