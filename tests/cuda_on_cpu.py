@@ -14,8 +14,8 @@ import torch
 
 from dalivision._backends.backend import Group
 from dalivision._backends.cuda import examples, source
-from dalivision._backends.cuda.teams import teams_for
-from dalivision._backends.program.launch import lower, part_of
+from dalivision._backends.cuda.teams import COUNTER, share_out
+from dalivision._backends.program.launch import JOB, lower, part_of
 from dalivision._io.encoded import Encoded
 from dalivision._io.frames import CPU
 from dalivision._jit import store
@@ -56,10 +56,10 @@ def library():
 
 def plan(launch, team_size):
     """What `cuda_replay.run` takes. There are three teams, so that each has several jobs."""
-    teams = teams_for(launch, 3)._replace(blocks=team_size)
-    blocks = {name: np.array(getattr(launch, name)) for name in ("programs", "constants", "jobs")}
-    calls = teams.calls(launch.job_count)
-    return {**blocks, "calls": calls, "scratch_size": teams.scratch_size, "blocks": 3 * team_size}
+    calls, order, scratch_size = share_out(launch, 3 * team_size, team_size)
+    blocks = {name: np.array(getattr(launch, name)) for name in ("programs", "constants")}
+    blocks |= {"jobs": np.frombuffer(launch.jobs, JOB)[order], "counter": COUNTER.copy()}
+    return {"buffers": blocks, "calls": calls, "scratch_size": scratch_size, "blocks": 3 * team_size}
 
 
 def run(launch, team_size=1):

@@ -12,18 +12,10 @@ from pathlib import Path
 import numpy as np
 
 
-def run(library, programs, constants, jobs, calls, scratch_size, blocks):
+def run(library, buffers, calls, scratch_size, blocks):
     with np.errstate(over="ignore"):
-        buffers = {
-            "programs": programs,
-            "rounded_programs": programs.astype(np.float32),
-            "constants": constants,
-        }
-    buffers |= {
-        "jobs": jobs,
-        "scratch": np.full(scratch_size, 0xA5, np.uint8),
-        "counter": np.zeros(1, np.int32),
-    }
+        rounded = buffers["programs"].astype(np.float32)
+    buffers = buffers | {"rounded_programs": rounded, "scratch": np.full(scratch_size, 0xA5, np.uint8)}
     calls, library.interpret.restype = calls.copy(), ctypes.c_bool
     for name, buffer in buffers.items():
         calls[name] += buffer.ctypes.data
@@ -33,8 +25,8 @@ def run(library, programs, constants, jobs, calls, scratch_size, blocks):
             raise RuntimeError("the launch failed")
 
 
-def replay(library, plan, job_type, sources):
-    jobs, kept = plan["jobs"].view(job_type), []
+def replay(library, plan, sources):
+    jobs, kept = plan["buffers"]["jobs"], []
     for job, source in zip(jobs, sources, strict=True):
         kept += [np.frombuffer(source, np.uint8).copy(), np.empty(job["output_size"], np.uint8)]
         job["address"], job["output"] = (each.ctypes.data for each in kept[-2:])

@@ -11,7 +11,6 @@ import subprocess
 import sys
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 from torchvision import tv_tensors
@@ -22,7 +21,7 @@ from dalivision._backends.cpu import running
 from dalivision._backends.cpu.backend import Kernels
 from dalivision._backends.cpu.native.instructions import IMPLEMENTATIONS
 from dalivision._backends.cuda import compiling, examples, source
-from dalivision._backends.program.launch import JOB, lower, part_of
+from dalivision._backends.program.launch import lower, part_of
 from dalivision._base.options import Settings
 from dalivision._cli import compile
 from dalivision._cli.main import main
@@ -94,11 +93,12 @@ def test_the_command_builds_for_a_gpu_that_is_not_here(nvrtc, tmp_path, monkeypa
 
 def with_sources(launch, team_size):
     """What `cuda_replay.replay` takes: the launch, and just those bytes that each job may read."""
-    jobs = np.frombuffer(launch.jobs, JOB)
+    plan = cuda_on_cpu.plan(launch, team_size)
+    jobs = plan["buffers"]["jobs"]
     counts, strides = ("channels", "height", "width"), ("channel_stride", "row_stride", "pixel_stride")
     sizes = jobs["itemsize"] + sum((jobs[n] - 1) * jobs[s] for n, s in zip(counts, strides, strict=True))
     sources = list(map(ctypes.string_at, jobs["address"].tolist(), sizes.tolist()))
-    return cuda_on_cpu.plan(launch, team_size), JOB, sources
+    return plan, sources
 
 
 @NEEDS_GXX

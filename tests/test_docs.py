@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import nbclient
@@ -49,7 +50,8 @@ def test_each_recipe_runs_with_its_library(tmp_path):
 def test_code_blocks_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     folders.write_all(tmp_path)
-    text, names = page.read_text(), {"__name__": "manual"}
+    monkeypatch.setitem(sys.modules, "manual", types.ModuleType("manual"))  # as a saved file would be
+    text, names = page.read_text(), vars(sys.modules["manual"])
     for language, code in blocks_of(page):
         if language == "python":
             if page != RECIPES:
@@ -68,7 +70,7 @@ def test_code_blocks_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
 
 def test_the_compatibility_table_has_every_transform():
     table = (ROOT / "docs" / "compatibility.md").read_text()
-    assert not [case.name for case in CASES if f".{case.name[3:]}" not in table]
+    assert not [case.name for case in CASES if f".{type(case.transform).__name__}" not in table]
 
 
 def execute(notebook):

@@ -1,15 +1,18 @@
 """Our kernels from end to end, on the CUDA stand-in: their pixels, their limits, and their failures."""
 
 import contextlib
+import ctypes
 import functools
 import io
 import re
 import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
+from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import dalivision
@@ -22,10 +25,10 @@ from . import cuda_on_cpu, other_libraries
 from .catalogue import CASES
 from .inputs import INPUTS, as_pil, detection_sample, noise, photo, photos
 from .oracle import assert_same, attempt, moved
-from .standin.cuda_standin import BadLaunch, Copy, Launch, NvjpegDecode, control
+from .standin.cuda_standin import BadLaunch, Copy, Launch, NvjpegDecode, TorchWork, control, happens_before
 from .standin.order import races
 from .standin.process import missing_tool, on_standin
-from .standin.torch_cuda import record
+from .standin.torch_cuda import new_stream, record
 from .test_gpu_standin import (
     CROP,
     NORM,
@@ -34,6 +37,7 @@ from .test_gpu_standin import (
     forget_the_kernels,
     in_place_of_the_kernels,
     jpeg,
+    warm_record,
 )
 from .videos import counting
 
@@ -133,22 +137,58 @@ def test_more_than_2_to_the_31_values():
         Compose([v2.RandomInvert(1)], strict=True)(clip.view(1, 2_100, -1).expand(1, -1, -1))
 
 
-@on_standin
-def test_a_large_frame_is_shared_by_all_blocks_and_scratch_memory_is_bounded():
-    def plan(shape):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(
-                "dalivision._backends.cuda.running.run", lambda *arguments: seen.append(arguments[2])
-            )
-            Compose([v2.GaussianBlur(3), v2.Resize(8)])(torch.empty(shape, device="cuda"))
-        return seen[-1]
-
-    seen = []
+def sharing_of(recipe, *shapes):
+    """How a batch of such samples would be shared out. Nothing is run."""
     Compose([v2.Pad(1)], device="cuda")(photo())
-    assert plan((3, 1_080, 1_920)).blocks == 132
-    many = plan((200, 3, 1_080, 1_920))
-    assert many.teams * many.blocks > 120
-    assert many.scratch_size <= teams.MOST_SCRATCH
+    with mock.patch("dalivision._backends.cuda.running.run") as run:
+        samples = [torch.empty(shape, dtype=torch.uint8, device="cuda") for shape in shapes]
+        Compose(recipe).batch(samples, collate=False)
+    return run.call_args.args[2]
+
+
+@on_standin
+def test_large_frames_are_shared_by_all_blocks_and_scratch_memory_is_bounded():
+    recipe = [v2.GaussianBlur(3), v2.ColorJitter(0.4, 0.4), v2.Resize((224, 224))]
+    assert set(sharing_of(recipe, (3, 1_080, 1_920)).calls["blocks"]) == {132}
+    for count in (9, 200):
+        calls, _, scratch_size = sharing_of(recipe, (count, 3, 1_080, 1_920))
+        assert (calls["teams"] * calls["blocks"] > 120).all()
+        assert scratch_size <= teams.MOST_SCRATCH
+
+
+@on_standin
+def test_one_large_image_does_not_hold_up_the_small_ones():
+    recipe = [v2.ColorJitter(0.4, 0.4), v2.Resize((24, 24))]
+    small, *large = sharing_of(recipe, *[(3, 256, 256)] * 200, (3, 3_000, 4_000), (3, 256, 256)).calls
+    assert (small["job_count"], small["teams"], small["pass"]) == (201, 132, source.ALL_PASSES)
+    assert {(call["job_count"], call["blocks"]) for call in large} == {(1, 132)}
+    images = [noise(3, side, side) for side in (30, 900, 40, 2_000, 50, 950)]
+    assert_same_on_both_devices(recipe, lambda compose, _: compose.batch(images))
+
+
+@pytest.mark.parametrize("operators", ["auto", "builtin"])
+@on_standin
+def test_one_call_on_two_gpus_waits_for_the_right_streams(operators):
+    compose, images = Compose(CROP, operators=operators), [photo().to(f"cuda:{n}") for n in range(2)]
+    recording = warm_record(lambda: [x + 1 for x in compose(*(tv_tensors.Image(x + 1) for x in images))])
+    assert len(recording.of(Launch)) >= 2
+    assert not races(recording)
+
+
+@pytest.mark.parametrize("operators", ["auto", "builtin"])
+@on_standin
+def test_an_interrupted_run_ends_before_its_memory_is_reused(operators):
+    def interrupt(pipeline, *arguments):
+        pipeline._pipe.Outputs(ctypes.c_void_p(new_stream().cuda_stream))  # the launches are queued by now
+        raise KeyboardInterrupt
+
+    compose = Compose(CROP, device="cuda", operators=operators)
+    warm_record(lambda: compose(photo()))
+    with record() as recording:
+        with mock.patch("nvidia.dali.Pipeline.outputs", interrupt), pytest.raises(KeyboardInterrupt):
+            compose(photo())
+        torch.ones(1, device="cuda")
+    assert happens_before(recording.of(Launch)[-1], recording.of(TorchWork)[-1])
 
 
 def with_a_fault(old, new):
@@ -202,14 +242,34 @@ def test_kernels_that_cannot_be_trusted_give_way_to_dalis_operators(fault, reaso
 
 
 @on_standin
-def test_a_failed_launch_raises_and_the_next_is_right():
+def test_a_failed_launch_raises():
     compose, image = Compose([v2.RandomInvert(1), v2.Pad(1)], device="cuda"), photo()
-    expected = compose(image)
+    compose(image)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(teams, "aligned", lambda size: 0)  # the kernels find no room for a frame
         with pytest.raises(RuntimeError, match="CUDA"):
             compose(image)
-    assert torch.equal(compose(image), expected)
+
+
+@pytest.mark.parametrize("fault", ["no memory", "a dead GPU"])
+@on_standin
+def test_a_fault_of_the_gpu_at_first_use_raises_and_is_not_held_against_the_kernels(fault):
+    from cuda.bindings import driver
+
+    def load(code):
+        return getattr(driver.CUresult, f"CUDA_ERROR_{status}"), None
+
+    status = "OUT_OF_MEMORY" if fault == "no memory" else "ILLEGAL_ADDRESS"
+    dead = RuntimeError("CUDA error") if fault == "a dead GPU" else None
+    compose = Compose([v2.Pad(1)], device="cuda")
+    forget_the_kernels()
+    with (
+        mock.patch.object(driver, "cuModuleLoadData", load),
+        mock.patch("dalivision._base.cuda.synchronize", side_effect=dead),
+        pytest.raises(RuntimeError, match="operators='builtin'" if dead else "out of memory"),
+    ):
+        compose(photo())
+    assert "GPU kernels" in repr(compose.explain(photo()))
 
 
 @on_standin

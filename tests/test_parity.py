@@ -3,7 +3,6 @@
 import inspect
 
 import pytest
-import torch
 from torchvision import transforms as v1
 from torchvision.transforms import _presets, v2
 
@@ -56,5 +55,5 @@ def test_every_public_transform_is_accounted_for():
     }
     classes -= {v2.Transform, v1.InterpolationMode, v1.AutoAugmentPolicy}
     reasons = LEFT_TO_TORCHVISION | ANNOTATION_UTILITIES
-    held = {type(case.transform) for case in CASES} - {torch.nn.Sequential}
+    held = {type(case.transform) for case in CASES} & classes
     assert classes == held | TESTED_APART | ({cls for cls, reason in reasons.items() if reason} & classes)

@@ -38,7 +38,7 @@ def was_initialized_before_fork() -> bool:
     return cuda._is_in_bad_fork()
 
 
-def synchronize(device: torch.device) -> None:
+def synchronize(device: torch.device | int) -> None:
     cuda.synchronize(device)
 
 

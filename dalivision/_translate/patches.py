@@ -5,6 +5,7 @@ into torchvision's functionals. So a patch is found even if it was made before d
 one that no call reaches, such as a `__repr__`, does no harm. Later calls only compare what was found.
 """
 
+import dis
 import operator
 import sys
 import types
@@ -89,13 +90,16 @@ class _Examination:
     def _visit_code(self, function: Any) -> None:
         if _home(function) in ("torch", "dalivision") or function.__module__ == "torchvision.utils":
             return
-        names, module = set(_names_in(function.__code__)), sys.modules.get(function.__module__)
-        imported = [function.__globals__.get(name) for name in names]
-        modules = [each for each in (module, *imported) if self._is_library_module(each)]
+        names, own = set[str](), sys.modules.get(function.__module__)
+        for name, is_global in _names_in(function.__code__):
+            names.add(name)
+            if is_global and self._is_library_module(own):
+                self._visit_function(own, name)
+        imported = list(filter(self._is_library_module, map(function.__globals__.get, names)))
         for name in sorted(names):
             self._visit_method(name)
-            for each in modules:
-                self._visit_function(each, name)
+            for module in imported:
+                self._visit_function(module, name)
 
     def _is_library_module(self, value: object) -> bool:
         return isinstance(value, types.ModuleType) and _package(value.__name__) in self._libraries - {"torch"}
@@ -129,8 +133,11 @@ def _package(module: str) -> str:
     return module.partition(".")[0]
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _names_in(code: types.CodeType) -> Iterator[tuple[str, bool]]:
+    """Each name of an attribute or a global that the code uses, and whether it is the latter."""
+    for instruction in dis.get_instructions(code):
+        if instruction.opcode in dis.hasname:
+            yield instruction.argval, instruction.opname == "LOAD_GLOBAL"
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _names_in(constant)

@@ -92,6 +92,11 @@ def on_device(device):
             control().control_select_device(before)
 
 
+def _synchronize(device):
+    with on_device(device):
+        control().standin_cudaDeviceSynchronize()
+
+
 @dataclasses.dataclass
 class Block:
     """A storage on a GPU. torch would reuse it as soon as it is freed and its `guards` are done."""
@@ -267,7 +272,8 @@ def _touched_by(calls):
     """
     device, rows = _block(calls).device, calls.numpy().view(CALL)[:, 0]
     first = rows[0]
-    jobs = np.frombuffer(ctypes.string_at(int(first["jobs"]), int(first["job_count"]) * JOB.itemsize), JOB)
+    size = (rows["jobs"] + rows["job_count"] * JOB.itemsize).max() - first["jobs"]
+    jobs = np.frombuffer(ctypes.string_at(int(first["jobs"]), int(size)), JOB)
     storages = sorted((x for x in list(_storages) if x.block.device == device), key=lambda x: x.block.address)
     starts, sizes = np.array([(x.block.address, x.block.size) for x in storages]).T
 
@@ -368,7 +374,7 @@ def install(only_where_cuda_is_current=False):
         device=_on_device_with_tensors if only_where_cuda_is_current else on_device,
         device_count=lambda: DEVICES,
         current_device=lambda: _index(None),
-        synchronize=lambda device: current_stream(device).synchronize(),
+        synchronize=_synchronize,
         default_generators=_generators,
         **dict.fromkeys(["is_available", "is_initialized"], lambda: True),
         **dict.fromkeys(["init", "empty_cache", "_is_in_bad_fork"], lambda: False),

@@ -14,7 +14,7 @@ from ..program.launch import lower, part_of
 from ..program.programs import prepare, program_of
 from . import running
 from .compiling import interpreter_on
-from .teams import teams_for
+from .teams import share_out
 
 _MAX_SIDE, _MAX_PIXELS = 2**28, 2**32 - 1  # the kernels have 32 bits for a coordinate, and for a count
 
@@ -41,9 +41,9 @@ class CudaKernels(Backend):
         for device, (from_host, others) in by_device.items():
             launch = lower(map(part_of, from_host + others))
             launch.keep_alive += [group.outputs for group in from_host + others]
-            teams = teams_for(launch, interpreter_on(device).blocks)
+            sharing = share_out(launch, interpreter_on(device).blocks)
             host_jobs = sum(group.table.count * group.picture.frame_count for group in from_host)
-            running.run(launch, host_jobs, teams, device, settings)
+            running.run(launch, host_jobs, sharing, device, settings)
 
 
 CUDA_KERNELS = CudaKernels()

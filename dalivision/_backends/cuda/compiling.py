@@ -107,7 +107,8 @@ def _call(function: Any, *arguments: object) -> Any:
     """The bindings return a status, and then the result if there is one."""
     status, *results = function(*arguments)
     if status:
-        raise RuntimeError(f"{function.__name__} failed with {status.name}")
+        kind = torch.OutOfMemoryError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else RuntimeError
+        raise kind(f"{function.__name__} failed with {status.name}")
     return results[0] if results else None
 
 

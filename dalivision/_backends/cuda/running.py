@@ -12,10 +12,10 @@ from ..cpu import running as on_cpu
 from ..dali import decoder
 from ..program.launch import JOB, Launch
 from . import operator
-from .teams import Teams, aligned
+from .teams import COUNTER, Sharing, aligned
 
 
-def run(launch: Launch, host_jobs: int, teams: Teams, device: torch.device, settings: Settings) -> None:
+def run(launch: Launch, host_jobs: int, sharing: Sharing, device: torch.device, settings: Settings) -> None:
     """The sources of the first `host_jobs` are files, or lie in the host's memory."""
     jobs, programs = np.frombuffer(launch.jobs, JOB), np.frombuffer(launch.programs)
     uploaded = np.arange(host_jobs)
@@ -23,7 +23,7 @@ def run(launch: Launch, host_jobs: int, teams: Teams, device: torch.device, sett
         launch.keep_alive.append(_decode(launch, jobs, device, settings))
         uploaded = np.delete(uploaded, list(launch.files))
     windows = _as_copies(jobs[uploaded])
-    calls = teams.calls(len(jobs))
+    calls = sharing.calls
     with np.errstate(over="ignore"):
         rounded = programs.astype(np.float32)
     contents = {
@@ -32,12 +32,12 @@ def run(launch: Launch, host_jobs: int, teams: Teams, device: torch.device, sett
         "rounded_programs": rounded,
         "constants": np.frombuffer(launch.constants, np.uint8),
         "jobs": jobs,
-        "counter": np.zeros(1, np.int32),
+        "counter": COUNTER,
     }
     *starts, pixels = itertools.accumulate((aligned(each.nbytes) for each in contents.values()), initial=0)
     size = pixels + int(aligned(windows["output_size"]).sum())
     pinned, block = cuda.pinned_block(size, device), torch.empty(size, dtype=torch.uint8, device=device)
-    scratch = torch.empty(teams.scratch_size, dtype=torch.uint8, device=device)
+    scratch = torch.empty(sharing.scratch_size, dtype=torch.uint8, device=device)
 
     calls["scratch"] = scratch.data_ptr()
     for name, start in itertools.islice(zip(contents, starts, strict=True), 1, None):
@@ -45,7 +45,7 @@ def run(launch: Launch, host_jobs: int, teams: Teams, device: torch.device, sett
     if len(windows):
         _point_at(jobs, uploaded, windows, block.data_ptr() + pixels)
         _gather(windows, pinned.data_ptr() + pixels, (launch, pinned), settings)
-    memory = pinned.numpy()
+    contents["jobs"], memory = jobs[sharing.order], pinned.numpy()
     for content, start in zip(contents.values(), starts, strict=True):
         memory[start : start + content.nbytes] = content.view(np.uint8)
     block.copy_(pinned, non_blocking=True)

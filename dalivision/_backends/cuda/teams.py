@@ -1,5 +1,10 @@
-"""How a launch is shared out over a GPU's blocks. A team of blocks works on one frame at a time."""
+"""How a launch is shared out over a GPU's blocks. A team of blocks works on one frame at a time.
 
+A team of one block runs whole programs, so that a batch of usual frames is one launch. Blocks cannot wait for
+each other, so a larger team makes a launch for each pass. That is worth it only for large frames.
+"""
+
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,59 +16,56 @@ from .source import ALL_PASSES, CALL
 
 MOST_SCRATCH = 2**29  # bytes for all teams together, unless one alone needs more
 ALIGNMENT = 128
-# In a program's measure of size: the least that is worth a block, and what counts as a large frame.
+# In a job's measure of size: the least that is worth a block, and the least that is worth several.
 _SIZE_PER_BLOCK, _LARGE_SIZE = 2**15, 2**21
-_LARGE_TEAM = 16
+# Jobs are launched with those of a like size, so that one large frame does not hold up all the small ones.
+_CLASS_BOUNDS = _LARGE_SIZE * 4 ** np.arange(10)
+COUNTER = np.zeros(len(_CLASS_BOUNDS) + 1, np.int32)  # of the jobs that have been taken, in each class
+_SCRATCH = ("frame_size", "kept_size", "work_size")
 
 
-class Teams(NamedTuple):
-    """A team of one block runs whole programs, so that a batch is one launch. Blocks cannot wait for each
-    other, so a larger team makes one launch for each pass."""
+class Sharing(NamedTuple):
+    """A CALL for each launch, to which the caller adds the addresses. They take the jobs in this order."""
 
-    teams: int
-    blocks: int
-    frame_size: int
-    kept_size: int
-    work_size: int
-    passes: int
-
-    @property
-    def scratch_size(self) -> int:
-        return self.teams * (2 * self.frame_size + self.kept_size + self.work_size)
-
-    def calls(self, jobs: int) -> np.ndarray:
-        """A CALL for each launch. The caller adds the addresses."""
-        first = (*[0] * 6, jobs, self.teams, self.blocks, ALL_PASSES, *self[2:5])
-        if self.blocks == 1:
-            return np.array([first], CALL)
-        calls = np.array([first], CALL).repeat(-(-jobs // self.teams) * self.passes)
-        turns, calls["pass"] = np.divmod(np.arange(len(calls)), self.passes)
-        calls["jobs"] = turns * self.teams * JOB.itemsize
-        calls["job_count"] -= turns * self.teams
-        return calls
+    calls: np.ndarray
+    order: np.ndarray
+    scratch_size: int
 
 
 def aligned(size: Any) -> Any:
     return (size + ALIGNMENT - 1) & -ALIGNMENT
 
 
-def team_size(size: int, teams: int, blocks: int) -> int:
-    """Launches cost time too, so frames are shared only if they are large or very few."""
-    most = min(blocks // teams, size // _SIZE_PER_BLOCK)
-    return most if most >= (2 if size >= _LARGE_SIZE else _LARGE_TEAM) else 1
+def share_out(launch: Launch, blocks: int, team_size: int | None = None) -> Sharing:
+    """`blocks` is how many the GPU runs at once. A `team_size` is for checking the kernels."""
+    needs = np.zeros(launch.job_count, NEEDS)
+    addresses = launch.programs.buffer_info()[0], launch.jobs.buffer_info()[0]
+    as_function(measure)(*addresses, len(needs), needs.ctypes.data)
+    if needs["longest_stride"].max() >= 2**32:
+        raise ValueError("on a GPU, rows and pixels must lie less than 4 GiB apart; call .contiguous() first")
+    classes = _CLASS_BOUNDS.searchsorted(needs["size"], "right")
+    order, calls, scratch_size = classes.argsort(kind="stable"), list[np.ndarray](), 0
+    bounds = itertools.accumulate(np.bincount(classes).tolist(), initial=0)
+    for number, (first, last) in enumerate(itertools.pairwise(bounds)):
+        if first < last:
+            own, size = _calls(needs[order[first:last]], blocks, team_size)
+            own["jobs"] += first * JOB.itemsize
+            own["counter"] = number * COUNTER.itemsize
+            calls, scratch_size = [*calls, own], max(scratch_size, size)
+    return Sharing(calls[0] if len(calls) == 1 else np.concatenate(calls), order, scratch_size)
 
 
-def teams_for(launch: Launch, blocks: int) -> Teams:
-    """`blocks` is how many the GPU runs at once."""
-    needs, jobs = np.zeros((), NEEDS), launch.job_count
-    as_function(measure)(
-        launch.programs.buffer_info()[0], launch.jobs.buffer_info()[0], jobs, needs.ctypes.data
-    )
-    *sizes, passes, longest_stride = needs.item()
-    if longest_stride >= 2**32:
-        raise ValueError(
-            "on a GPU, an image's rows and pixels must lie less than 4 GiB apart; call .contiguous()"
-        )
-    alone = Teams._make((1, 1, *map(aligned, sizes), passes))
-    teams = min(jobs, blocks, max(MOST_SCRATCH // max(alone.scratch_size, 1), 1))
-    return alone._replace(teams=teams, blocks=team_size(launch.size // jobs, teams, blocks))
+def _calls(needs: np.ndarray, blocks: int, team_size: int | None) -> tuple[np.ndarray, int]:
+    """The launches for jobs of one class, and the scratch memory that they take."""
+    count, most = len(needs), needs.view(np.int64).reshape(len(needs), -1).max(axis=0).view(NEEDS)[0]
+    frame, kept, work = sizes = [aligned(int(most[name])) for name in _SCRATCH]
+    scratch_size, size = 2 * frame + kept + work, int(most["size"])
+    teams = min(count, blocks // (team_size or 1), max(MOST_SCRATCH // max(scratch_size, 1), 1))
+    team_size = team_size or (min(blocks // teams, size // _SIZE_PER_BLOCK) if size >= _LARGE_SIZE else 1)
+    calls = np.array([(*[0] * 6, count, teams, team_size, ALL_PASSES, *sizes)], CALL)
+    if team_size > 1:
+        calls = calls.repeat(-(-count // teams) * most["passes"])
+        turns, calls["pass"] = np.divmod(np.arange(len(calls)), most["passes"])
+        calls["jobs"] = turns * teams * JOB.itemsize
+        calls["job_count"] -= turns * teams
+    return calls, teams * scratch_size

@@ -6,12 +6,13 @@ import warnings
 
 import torch
 
+from ..._base import cuda
 from ..._base.forks import no_fork
 from ..._base.options import Settings
 from ..gpus import on_gpus
 from . import examples, running
 from .compiling import interpreter_on
-from .teams import teams_for
+from .teams import share_out
 
 _lock = threading.Lock()
 _problems: dict[torch.device, str | None] = {}
@@ -39,8 +40,20 @@ def _find_problem(device: torch.device) -> str | None:
     except torch.OutOfMemoryError:
         raise  # which says nothing about the kernels
     except (RuntimeError, OSError, ImportError) as error:
+        _raise_if_unusable(device)
         return str(error).strip().splitlines()[0].rstrip(".")
     return f"{wrong[0]} gave a wrong result" if wrong else None
+
+
+def _raise_if_unusable(device: torch.device) -> None:
+    """After a fault inside a kernel, CUDA refuses all further work of this process, and DALI's too."""
+    try:
+        cuda.synchronize(device)
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"{device} failed while dalivision was checking its kernels there, or before that. If it does so "
+            "again in a new process, give the Compose operators='builtin'."
+        ) from error
 
 
 def _wrong_kernels(device: torch.device) -> list[str]:
@@ -48,7 +61,7 @@ def _wrong_kernels(device: torch.device) -> list[str]:
     wrong, blocks = [], interpreter_on(device).blocks
     for team_size in (1, min(2, blocks)):
         launch, results = examples.launch_on(device)
-        teams = teams_for(launch, blocks // team_size)._replace(blocks=team_size)
-        running.run(launch, 0, teams, device, Settings(device, 1, None, False, False))
+        sharing = share_out(launch, blocks, team_size)
+        running.run(launch, 0, sharing, device, Settings(device, 1, None, False, False))
         wrong += examples.wrong_kernels(results)
     return wrong

@@ -4,6 +4,7 @@ A pipeline is taken out of the pool for a run and returns only if the run succee
 threads ever share one, and one that was interrupted cannot hand out its stale results.
 """
 
+import contextlib
 import ctypes
 import math
 import os
@@ -103,12 +104,16 @@ def run(
         try:
             pipeline.keep_alive, pipeline.input_names = (inputs, keep_alive), tuple(inputs)
             if graph.gpu is None:
-                (output,) = _run_on_cpu(pipeline, inputs, meanwhile)
+                result = read(*_run_on_cpu(pipeline, inputs, meanwhile))
             else:
-                (output,) = _run_on_stream(pipeline, inputs, cuda.current_stream(graph.gpu))
-            result = read(output)
+                # A default stream has the same handle on every GPU. DALI takes it for the current one's.
+                with cuda.using(stream := cuda.current_stream(graph.gpu)):
+                    result = read(*_run_on_stream(pipeline, inputs, stream))
         except BaseException:
             pipeline._shutdown()
+            if graph.gpu is not None:  # no stream waits for this run, so torch would reuse its memory at once
+                with contextlib.suppress(RuntimeError):
+                    cuda.synchronize(graph.gpu)
             raise
         pipeline.keep_alive = None
         _put_back(graph, pipeline)
@@ -123,13 +128,13 @@ def _run_on_stream(pipeline: Pipeline, inputs: Inputs, stream: cuda.Stream) -> S
         if isinstance(first, np.ndarray):
             _feed_from_host(pipeline, name, batch)
         else:
-            is_list = type(batch) is list
-            fed = [_as_dali(x, TensorGPU) for x in batch] if is_list else _as_dali(batch, TensorListGPU)
-            pipeline.feed_input(name, fed, cuda_stream=stream, use_copy_kernel=is_list)
+            fed = [_as_dali(x, TensorGPU) for x in batch] if type(batch) is list else _as_dali(batch)
+            # Without DALI's copy kernel, which aborts the process on the default stream of a second GPU.
+            pipeline.feed_input(name, fed, cuda_stream=stream)
     return pipeline.run(stream)
 
 
-def _as_dali(tensor: Any, kind: type) -> Any:
+def _as_dali(tensor: Any, kind: type = TensorListGPU) -> Any:
     """Were DALI to read torch's property itself, it would take a Ctrl-C there for the lack of one."""
     plain = types.SimpleNamespace(__cuda_array_interface__=tensor.__cuda_array_interface__)
     return kind(plain, "", tensor.get_device())

@@ -62,6 +62,8 @@ class Kernel:
         example: arguments that suit a frame of 3x37x41, on which a GPU is checked at first use.
         arguments: their type, a NamedTuple of ints, floats, bools and constants, and last perhaps a sequence.
         passes: the most that it makes on a GPU. In a pass, no thread reads what another writes.
+        scratch: with several passes, the bytes that it may use there beside some tables. They are counted
+            for each value of a frame that has the source's height and the target's width.
     """
 
     def __init__(
@@ -71,9 +73,11 @@ class Kernel:
         *choices: Iterable[Any],
         variants: Iterable[Any] = (),
         passes: int = 1,
+        scratch: int = 0,
     ) -> None:
         """The variants are all combinations of the `choices`, unless they are listed."""
-        self.name, self.example, self.arguments, self.passes = name, example, type(example), passes
+        self.name, self.example, self.arguments = name, example, type(example)
+        self.passes, self.scratch = passes, scratch
         self._numbers: dict[tuple[Any, ...], int] = {}
         for variant in variants or itertools.product(*choices):
             self._numbers[variant] = len(VARIANTS)

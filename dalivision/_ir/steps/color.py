@@ -24,14 +24,14 @@ class Amount(NamedTuple):
 
 GRAY = Kernel("gray", NoArguments(), variants=EACH_ARITHMETIC)
 BRIGHTNESS = Kernel("brightness", Amount(1.3), PIXELS)
-CONTRAST = Kernel("contrast", Amount(1.3), variants=EACH_ARITHMETIC, passes=5)
+CONTRAST = Kernel("contrast", Amount(1.3), variants=EACH_ARITHMETIC, passes=5, scratch=1)
 SATURATION = Kernel("saturation", Amount(1.3), variants=EACH_ARITHMETIC)
 HUE = Kernel("hue", Amount(0.3), variants=_OF_TENSORS)
 PIL_HUE = Kernel("pil_hue", Amount(0.3))
 SOLARIZE = Kernel("solarize", Amount(0.6), PIXELS)
 LIFT = Kernel("lift", Amount(40))
 POSTERIZE = Kernel("posterize", Amount(3), PIXELS)
-AUTOCONTRAST = Kernel("autocontrast", NoArguments(), variants=EACH_ARITHMETIC, passes=5)
+AUTOCONTRAST = Kernel("autocontrast", NoArguments(), variants=EACH_ARITHMETIC, passes=5, scratch=1)
 EQUALIZE = Kernel("equalize", NoArguments(), passes=5)
 
 

@@ -27,7 +27,7 @@ class Window(NamedTuple):
     sigma: float
 
 
-BLUR = Kernel("blur", Window(5, 23, 1.3), PIXELS, passes=4)
+BLUR = Kernel("blur", Window(5, 23, 1.3), PIXELS, passes=4, scratch=4)
 
 
 @dataclass(slots=True, unsafe_hash=True)

@@ -35,6 +35,7 @@ RESAMPLE = Kernel(
     _EXAMPLE,
     variants=[*itertools.product([np.uint8], Arithmetic), (np.float32, Arithmetic.V1)],
     passes=5,
+    scratch=4,
 )
 NEAREST = Kernel("nearest", _EXAMPLE, PIXELS_OR_LABELS, passes=2)
 

@@ -1,4 +1,4 @@
-"""Walks through a launch's programs, to find the scratch memory and the passes that any one job may need."""
+"""Walks through a launch's programs, to find the scratch memory and the passes that each job needs."""
 
 from collections.abc import Callable
 
@@ -12,7 +12,9 @@ from ...program.launch import JOB
 from ...program.programs import ARG_COUNT, CHANNELS, HEADER, HEIGHT, ITEMSIZE, KERNEL, WIDTH
 
 # The sizes are in bytes: of a frame between two instructions, of what a mix keeps, and of a kernel's own.
-NEEDS = record("frame_size", "kept_size", "work_size", "passes", "longest_stride")
+# `size` is a measure of the job's time.
+NEEDS = record("frame_size", "kept_size", "work_size", "passes", "longest_stride", "size")
+_SCRATCH = np.array([kernel.scratch for kernel, _ in VARIANTS])
 _PASSES = np.array([kernel.passes for kernel, _ in VARIANTS])
 _IS_MIX = np.array([kernel is MIX for kernel, _ in VARIANTS])
 _TABLE_BYTES_PER_LINE, _TABLE_BYTES_PER_CHANNEL = 64, 10_240
@@ -21,13 +23,12 @@ _TABLE_BYTES_PER_LINE, _TABLE_BYTES_PER_CHANNEL = 64, 10_240
 @compiled(SIGNATURE)
 def measure() -> Callable[..., int]:
     def run(programs_at: int, jobs_at: int, count: int, needs_at: int) -> int:
-        """A kernel of several passes may use floats of the source's height and target's width, and tables."""
-        jobs, needs = view(jobs_at, count, JOB), view(needs_at, 1, NEEDS)[0]
+        jobs, all_needs = view(jobs_at, count, JOB), view(needs_at, count, NEEDS)
         for index in range(count):
-            job = jobs[index]
+            job, needs = jobs[index], all_needs[index]
             program = view(programs_at + 8 * job.program, job.length, np.float64)
             strides = job.row_stride * (job.height > 1), job.pixel_stride * (job.width > 1)
-            needs.longest_stride = max(needs.longest_stride, max(strides))
+            needs.longest_stride = max(strides)
             rows, columns, at, passes, kernel = job.height, job.width, 0, 0, CROP
             while at < len(program):
                 header = program[at:]
@@ -42,10 +43,14 @@ def measure() -> Callable[..., int]:
                         needs.kept_size = max(needs.kept_size, values * (itemsize + 4) + 32)
                     if _PASSES[kernel] > 1:
                         tables = _TABLE_BYTES_PER_LINE * (rows + columns + height + width)
-                        size = channels * (4 * rows * width + _TABLE_BYTES_PER_CHANNEL) + tables
+                        size = (
+                            channels * (_SCRATCH[kernel] * rows * width + _TABLE_BYTES_PER_CHANNEL) + tables
+                        )
                         needs.work_size = max(needs.work_size, size)
                 rows, columns = height, width
-            needs.passes = max(needs.passes, passes + (kernel == CROP))  # a last crop is followed by a copy
+            needs.passes = passes + (kernel == CROP)  # a last crop is followed by a copy
+            moved = job.channels * job.height * job.width + job.output_size // 2
+            needs.size = max(moved, needs.frame_size + (needs.kept_size + needs.work_size) // 2)
         return 1
 
     return run
