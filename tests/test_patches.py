@@ -78,6 +78,18 @@ def test_a_patch_takes_effect_and_so_does_its_removal(name):
     assert_parity([transform], IMAGES[0], strict=True)
 
 
+def test_a_patch_that_a_callable_makes_within_a_batch_takes_effect():
+    def patch(image):
+        flip.forward = torch.zeros_like if flip.forward is not torch.zeros_like else torch.ones_like
+        return image
+
+    flip = v2.RandomHorizontalFlip(1)
+    results = dalivision.Compose([flip, v2.RandomEqualize(0), patch]).batch(IMAGES)
+    assert_same(
+        results, torch.stack([IMAGES[0].flip(-1), *(torch.full_like(IMAGES[0], n) for n in (0, 1, 0))])
+    )
+
+
 def test_a_patch_that_is_older_than_our_import_is_found():
     program = """
 import PIL.Image, torch

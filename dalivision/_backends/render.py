@@ -1,7 +1,7 @@
 """Computes the pixels of pictures, many at a time, each on the backend that it is meant for."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -93,9 +93,10 @@ def _without_computing(picture: Picture) -> object:
     """The result if it is the input itself or a window of it, as in torchvision; or else None."""
     result, source = picture.original, picture.source
     if result is None:
-        crops = [step for step in picture.steps if type(step) is Crop]
-        if len(crops) < len(picture.steps):
-            return None
+        crops: Any = picture.steps
+        for step in crops:
+            if type(step) is not Crop:
+                return None
         top, left = sum(crop.top for crop in crops), sum(crop.left for crop in crops)
         bottom, right = top + picture.form.height, left + picture.form.width
         if isinstance(source, torch.Tensor):
@@ -115,14 +116,13 @@ def _alone(picture: Picture) -> Group:
 
 
 def _on_their_devices(write: Callable[[], Result], groups: Sequence[Group]) -> Result:
-    gpus: set[torch.device] = set()
-    for group in groups:
-        gpus |= group.picture.devices
-    gpus.discard(CPU)
+    gpus = [gpu for group in groups for gpu in group.picture.gpus]
     with no_fork():
         if not gpus:
             return write()
-        return on_gpus(write, gpus, not any(getattr(group.sources[0], "is_cuda", False) for group in groups))
+        return on_gpus(
+            write, set(gpus), not any(getattr(group.sources[0], "is_cuda", False) for group in groups)
+        )
 
 
 def _with_outputs(group: Group, stacked: bool = False) -> Group:

@@ -115,6 +115,9 @@ class Table:
                 )
         return known[value]
 
+    def values_of(self, *values: object) -> Sequence[Any]:
+        return list(map(self.__getitem__, values))
+
     def of_samples(self, indices: np.ndarray) -> "Table":
         """The table for some of the samples, which stay in order."""
         if len(indices) == self.count:
@@ -149,6 +152,12 @@ class Table:
 
 class _OneSample(Table):
     """The table of a picture that was traced on its own. It has no columns, and needs no NumPy."""
+
+    def values_of(self, *values: object) -> Sequence[Any]:
+        return values
+
+    def total(self, value: int) -> int:
+        return value
 
     def rows(self, values: Sequence[int]) -> list[Any]:
         return [values]

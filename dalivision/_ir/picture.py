@@ -13,7 +13,7 @@ from .._base import availability, machine
 from .._io.encoded import File
 from .._io.frames import CPU, Pixels, copied
 from .columns import require
-from .steps import Copy, Crop, Form, Mix, Step, form_after
+from .steps import Copy, Crop, Form, Mix, Step
 
 PIL_IMAGE = PIL.Image.Image
 PIXEL_DTYPES = (torch.uint8, torch.float32)
@@ -129,9 +129,10 @@ class Picture:
         return source.are_files if type(source) is Many else isinstance(source, File)
 
     @property
-    def devices(self) -> set[torch.device]:
-        """Those of all its segments."""
-        return {self.device, *self.source.devices} if type(self.source) is Picture else {self.device}
+    def gpus(self) -> tuple[torch.device, ...]:
+        """Those that its segments run on."""
+        earlier = self.source.gpus if type(self.source) is Picture else ()
+        return earlier if self.device == CPU else (*earlier, self.device)
 
     @property
     def is_view(self) -> bool:
@@ -196,7 +197,8 @@ class Picture:
 
     def extend(self, steps: Sequence[Step]) -> None:
         self.steps, self.original = (*self.steps, *steps), None
-        self.form = form_after(self.form, steps)
+        for step in steps:
+            self.form = step.form_after(self.form)
 
     def become(self, kind: type) -> None:
         if kind is not self.kind:

@@ -2,6 +2,7 @@
 
 from .._base.options import Settings
 from .draws import Draws
+from .registry import KnownRules
 from .sample import Sample
 
 
@@ -16,6 +17,7 @@ class Batch:
         self.settings, self.draws = settings, draws
         self.samples: list[Sample] = []
         self.has_run_foreign_code = False
+        self.rules: KnownRules = {}  # foreign code may edit the transforms too
         self._snapshotted = 0
 
     def add(self, sample: Sample) -> None:
@@ -24,6 +26,7 @@ class Batch:
     def before_foreign_code(self) -> None:
         """The barrier: after it, no earlier sample depends on memory that others can write to."""
         self.has_run_foreign_code = True
+        self.rules.clear()
         for sample in self.samples[self._snapshotted :]:
             for picture in sample.pictures():
                 picture.snapshot_input()

@@ -36,7 +36,7 @@ class Eager(Tracer):
         self, sample: Sample, batch: Batch, index: int | None = None, observer: Observer | None = None
     ) -> None:
         super().__init__(sample, batch.settings, observer)
-        self._batch, self._index = batch, index
+        self._batch, self._index, self._rules = batch, index, batch.rules
 
     def finish(self) -> Any:
         """Computes the sample, and returns its value as torchvision has it."""

@@ -13,7 +13,7 @@ from torchvision.transforms import v2
 from .._base.options import Transform
 from .._ir.picture import PIL_IMAGE
 from .fallback import Fallback
-from .registry import members, walk
+from .registry import members
 from .sample import Sample
 
 KEEPS_LAYOUT = Fallback(
@@ -27,7 +27,7 @@ def last_noise(transforms: Sequence[Transform]) -> int:
     for index in reversed(range(len(transforms))):
         each = transforms[index]
         is_container = "transforms" in getattr(each, "__dict__", ()) or type(each) is torch.nn.Sequential
-        if type(each) is v2.GaussianNoise or (is_container and v2.GaussianNoise in map(type, walk([each]))):
+        if type(each) is v2.GaussianNoise or (is_container and last_noise(list(members(each))) >= 0):
             return index
     return -1
 

@@ -11,6 +11,7 @@ import sys
 import types
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -18,12 +19,16 @@ from torch.nn.modules import module as module_hooks
 
 ENTRY_POINTS = ("__call__", "_call_impl", "forward")
 _IMPORTED = sys.stdlib_module_names | {"torch"}
+_call = getattr(operator, "call", lambda function, value: function(value))  # Python 3.10 lacks it
 
 
 class _Findings(NamedTuple):
     patch: str | None  # the name of something that has been replaced
     methods: frozenset[str]  # an instance attribute of one of these names would replace code too
-    watched: list[tuple[Callable[[Any], object], Any, object]]  # a getter, its class or module, and its value
+    # For the class and for the globals of each module: a getter of all that is used, and what it gave.
+    getters: list[Callable[[Any], object]]
+    owners: list[object]
+    values: list[object]
 
 
 _findings: dict[type, _Findings] = {}
@@ -37,22 +42,16 @@ def patch_of(transform: object, translated: type) -> str | None:
     has_global_hooks = module_hooks._global_forward_hooks or module_hooks._global_forward_pre_hooks
     if has_global_hooks and isinstance(transform, torch.nn.Module):
         return "a global hook is registered for all modules"
-    findings = _findings.get(cls)
-    if findings is None or not _still_hold(findings):
-        findings = _findings[cls] = _Examination(cls, translated).findings()
-    if not attributes.keys().isdisjoint(findings.methods):
-        return f"it has a replaced method, {min(findings.methods & attributes.keys())}"
-    return findings.patch and f"it has a replaced method or function, {findings.patch}"
-
-
-def _still_hold(findings: _Findings) -> bool:
     try:
-        for fetch, owner, values in findings.watched:
-            if fetch(owner) != values:
-                return False
-    except AttributeError:  # something has been deleted
-        return False
-    return True
+        patch, methods, getters, owners, values = _findings[cls]
+        still_holds = list(map(_call, getters, owners)) == values
+    except (KeyError, AttributeError):  # it is new, or something has been deleted
+        still_holds = False
+    if not still_holds:
+        patch, methods, *_ = _findings[cls] = _Examination(cls, translated).findings()
+    if not methods.isdisjoint(attributes):
+        return f"it has a replaced method, {min(methods & attributes.keys())}"
+    return patch and f"it has a replaced method or function, {patch}"
 
 
 class _Examination:
@@ -64,10 +63,12 @@ class _Examination:
             self._visit_method(name)
 
     def findings(self) -> _Findings:
-        getters = {owner: operator.attrgetter(*names) for owner, names in self._names.items() if names}
-        watched: list[Any] = [(fetch, owner, fetch(owner)) for owner, fetch in getters.items()]
-        methods = frozenset({*self._names[self._class], "_compiled_call_impl"})
-        return _Findings(next(iter(self._patches), None), methods, watched)
+        methods = self._names.pop(self._class)
+        used = {module: names for module, names in self._names.items() if names}
+        getters: list[Any] = [operator.attrgetter(*methods), *starmap(operator.itemgetter, used.values())]
+        owners = [self._class, *map(vars, used)]
+        patch, values = next(iter(self._patches), None), list(map(_call, getters, owners))
+        return _Findings(patch, frozenset({*methods, "_compiled_call_impl"}), getters, owners, values)
 
     def _visit_method(self, name: str) -> None:
         if name in self._names[self._class]:

@@ -36,6 +36,7 @@ class Rule(NamedTuple):
     expects: Mapping[str, Check]  # what the translator assumes about the transform's attributes
 
 
+KnownRules = dict[int, tuple[Transform, Rule | None]]  # transforms and their rules, by the former's ids
 RULES: dict[type, Rule] = {}
 _NAMED_RULES: dict[tuple[str, str], Rule] = {}  # by the module and the name of a class or a function
 

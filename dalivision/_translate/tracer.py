@@ -24,7 +24,7 @@ from .._ir.picture import PIL_IMAGE, Picture
 from .._ir.steps import Convert, Copy, Erase, Step, Switch
 from . import masks, noise, samplers
 from .fallback import UNPROFITABLE, Fallback, untranslated
-from .registry import Api, rule_of
+from .registry import Api, KnownRules, rule_of
 from .sample import Sample, as_meta, exact_type
 from .samplers import Sampler
 from .worth import has_fallback, unprofitable_end
@@ -60,6 +60,7 @@ class Tracer(abc.ABC):
         self.transform: Any = None
         self.api = Api.V2
         self._is_before_noise = False
+        self._rules: KnownRules = {}
 
     @abc.abstractmethod
     def draw(self, sampler: Sampler, *arguments: float) -> tuple[Any, ...]: ...
@@ -137,7 +138,9 @@ class Tracer(abc.ABC):
         is_before_noise, noise_at = self._is_before_noise, noise.last_noise(listed)
         for index, transform in enumerate(listed):
             self._is_before_noise = is_before_noise or index < noise_at
-            rule, sample = rule_of(transform), self.sample
+            if (known := self._rules.get(id(transform))) is None:
+                known = self._rules[id(transform)] = transform, rule_of(transform)
+            rule, sample = known[1], self.sample
             self.transform = transform
             if self.observer is not None:
                 self.observer.entered(transform, sample)
@@ -300,7 +303,7 @@ class Tracer(abc.ABC):
         if picture.unsupported_reason is not None:
             raise Declined(picture.unsupported_reason)
         steps = op(picture, self.api, **arguments)
-        self.check(picture, steps)
+        backend_for(picture.device, self.settings).check(steps, picture.form)
         return steps
 
     def check(self, picture: Picture, steps: Sequence[Step]) -> None:

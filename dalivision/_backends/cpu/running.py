@@ -51,7 +51,8 @@ class _Run:
     def __init__(self, launch: Launch) -> None:
         self._launch, self.count, self.finished = launch, launch.job_count, 0
         self._taken = array("q", bytes(8 * self.count))
-        addresses = [each.buffer_info()[0] for each in (launch.constants, launch.jobs, self._taken)]
+        constants = len(launch.constants) and launch.constants.ctypes.data
+        addresses = constants, launch.jobs.buffer_info()[0], self._taken.buffer_info()[0]
         self._shared = (interpreter(), kernels.table_with(launch.kernels), *addresses)  # of each CHUNK
 
     def work_here(self) -> None:

@@ -30,7 +30,7 @@ def run(launch: Launch, host_jobs: int, sharing: Sharing, device: torch.device, 
         "calls": calls,
         "programs": programs,
         "rounded_programs": rounded,
-        "constants": np.frombuffer(launch.constants, np.uint8),
+        "constants": launch.constants,
         "jobs": jobs,
         "counter": COUNTER,
     }

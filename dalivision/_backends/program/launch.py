@@ -1,7 +1,8 @@
 """The one lowering: from groups of samples to programs, and to a table with a job for each frame."""
 
+import itertools
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,10 @@ JOB = record(
     "output_size",
     "output",
     "frame_index",
+)
+_WORDS, _NO_BYTES = JOB.itemsize // 8, np.empty(0, np.uint8)
+_ADDRESS, _PLANE_SIZE, _OUTPUT, _FRAME_INDEX = map(
+    list(JOB.names or ()).index, ("address", "output_channel_stride", "output", "frame_index")
 )
 
 
@@ -74,7 +79,7 @@ class Launch:
     )
 
     def __init__(self) -> None:
-        self.programs, self.jobs, self.constants = array("d"), array("q"), array("B")
+        self.programs, self.jobs, self.constants = array("d"), array("q"), _NO_BYTES
         self.kernels: set[int] = set()
         self.files: dict[int, tuple[Encoded, Window]] = {}
         self.size, self.is_as_fast_as_a_copy = 0, True
@@ -82,11 +87,11 @@ class Launch:
 
     @property
     def job_count(self) -> int:
-        return 8 * len(self.jobs) // JOB.itemsize
+        return len(self.jobs) // _WORDS
 
 
 def lower(parts: Iterable[Part]) -> Launch:
-    launch, offsets = Launch(), dict[bytes, int]()
+    launch, offsets, constants, constants_size = Launch(), dict[bytes, int](), [], 0
     for program, table, memory, output, result in parts:
         words, first_word, length = program.filled(table)
         offset = offsets.setdefault(words, len(launch.programs))  # equal programs are stored once
@@ -94,32 +99,42 @@ def lower(parts: Iterable[Part]) -> Launch:
             launch.programs.frombytes(words)
         address, channel_stride, row_stride, pixel_stride, frames, files, keep_alive = memory
         window, (channels, height, width, dtype) = program.window, program.start
-        row_size = table[result.width] * result.dtype.itemsize
-        plane_size = table[result.height] * row_size
-        size = result.channels * table[program.result.height] * row_size
+        top, left, rows, all_rows, columns = table.values_of(
+            window.top, window.left, program.result.height, result.height, result.width
+        )
+        row_size = columns * result.dtype.itemsize
         jobs = table.packed(
             (
-                address + table[window.top] * row_stride + table[window.left] * pixel_stride,
+                address + top * row_stride + left * pixel_stride,
                 channels, height, width, dtype.itemsize, channel_stride, row_stride, pixel_stride,
-                offset + first_word, length, len(launch.constants), plane_size, size, output, 0,
+                offset + first_word, length, constants_size,
+                all_rows * row_size, result.channels * rows * row_size, output, 0,
             )
         )  # fmt: skip
-        for index, file in files.items():
-            launch.files[launch.job_count + index] = file
-        launch.jobs.frombytes(jobs if frames is None else _for_each_frame(jobs, frames, result.channels))
-        launch.constants.frombytes(program.constants)
+        for index in files:
+            launch.files[launch.job_count + index] = files[index]
+        if frames is None:
+            launch.jobs.frombytes(jobs)
+        else:
+            _add_each_frame(launch.jobs, array("q", jobs), frames, result.channels)
+        for piece in program.constants:
+            constants.append(piece)
+            constants_size += len(piece)
         launch.kernels |= program.kernels
-        launch.size += table.total(program.size) * (1 if frames is None else frames.shape[-1])
+        launch.size += table.total(program.size) * (1 if frames is None else len(frames[0]))
         launch.is_as_fast_as_a_copy &= program.is_as_fast_as_a_copy
         launch.keep_alive.append(keep_alive)
+    if constants:
+        launch.constants = constants[0] if len(constants) == 1 else np.concatenate(constants)
     return launch
 
 
-def _for_each_frame(jobs: bytes, frames: np.ndarray, channels: int) -> bytes:
-    """Repeats each sample's job for its frames, which lie at these offsets from its address."""
-    indices = np.arange(frames.shape[-1])
-    rows = np.frombuffer(jobs, JOB)[:, None].repeat(len(indices), axis=1)
-    rows["address"] += frames
-    rows["output"] += indices * channels * rows["output_channel_stride"]
-    rows["frame_index"] = indices
-    return rows.tobytes()
+def _add_each_frame(jobs: array, samples: array, frames: Sequence[Sequence[int]], channels: int) -> None:
+    """Repeats each sample's job for its frames. For a single clip, NumPy would take several times as long."""
+    for first, offsets in zip(range(0, len(samples), _WORDS), itertools.cycle(frames)):
+        job, count = samples[first : first + _WORDS], len(offsets)
+        rows, size = job * count, channels * job[_PLANE_SIZE]
+        rows[_ADDRESS::_WORDS] = array("q", map(job[_ADDRESS].__add__, offsets))
+        rows[_OUTPUT::_WORDS] = array("q", range(job[_OUTPUT], job[_OUTPUT] + count * size, size))
+        rows[_FRAME_INDEX::_WORDS] = array("q", range(count))
+        jobs += rows

@@ -7,7 +7,7 @@ last one writes the result. If none does, as after a mere crop, the interpreter 
 
 import functools
 import operator
-from array import array
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,7 +34,7 @@ class Program:
         start, result: the forms of that part, and of the frames that it writes.
         size: about how many values are read and written for a frame, which is a measure of its time.
         kernels: the numbers of all that an interpreter may call for it.
-        constants: the values of the tensors that the steps hold, end to end.
+        constants: the bytes of the tensors that the steps hold, in pieces that go end to end.
     """
 
     def __init__(self, steps: Sequence[Step], start: Form) -> None:
@@ -43,36 +43,36 @@ class Program:
         self.start = cropped = self.window.form_after(start)
         self.result = form_after(cropped, rest)
         self.size = cropped.values + self.result.values * self.result.dtype.itemsize // 2
-        self.kernels, self.constants = {GATHER_BY_SIZE[start.dtype.itemsize]}, b""
+        self.kernels, self.constants = {GATHER_BY_SIZE[start.dtype.itemsize]}, list[np.ndarray]()
         self.is_as_fast_as_a_copy = all(map(_IS_COPY, rest))
-        self._offsets: dict[torch.Tensor, int] = {}
         words, flags, lengths = list[Any](), [], []
         for kernel, args, (channels, height, width, dtype), is_active in encode(rest, cropped):
             if is_active is not False:
-                args = self._flattened(args)
+                if args and type(args[-1]) is tuple:
+                    args = (*args[:-1], *args[-1])
                 words += (kernel, len(args), channels, height, width, dtype.itemsize, *args)
                 flags.append(is_active)
                 lengths.append(HEADER + len(args))
                 self.kernels.add(GATHER_BY_SIZE[dtype.itemsize] if kernel == CROP else kernel)
-        self._flags, self._columns = flags, [word for word in words if type(word) is Column]
-        self._is_fixed = not self._columns and Column not in map(type, flags)
+        kinds = {*map(type, words), *map(type, flags)}
+        if torch.Tensor in kinds:
+            words = self._with_offsets(words)
+        self._is_fixed = Column not in kinds
         if not self._is_fixed:
+            self._flags, self._columns = flags, [word for word in words if type(word) is Column]
             self._lengths, self._gaps = np.array(lengths), np.flatnonzero([not is_known(x) for x in words])
             words = [word if is_known(word) else 0 for word in words]
-        self._words = array("d", words).tobytes()
+        self._words = struct.pack(f"{len(words)}d", *words)
 
-    def _flattened(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        if args and type(args[-1]) is tuple:
-            args = (*args[:-1], *args[-1])
-        if torch.Tensor in map(type, args):
-            args = tuple(self._offset_of(each) if type(each) is torch.Tensor else each for each in args)
-        return args
-
-    def _offset_of(self, tensor: torch.Tensor) -> int:
-        if tensor not in self._offsets:
-            self._offsets[tensor] = len(self.constants)
-            self.constants += tensor.numpy().tobytes() + bytes(-tensor.nbytes % _ALIGNMENT)
-        return self._offsets[tensor]
+    def _with_offsets(self, words: list[Any]) -> list[Any]:
+        """Moves the tensors among the words to the constants."""
+        offsets = dict.fromkeys(word for word in words if type(word) is torch.Tensor)
+        for tensor in offsets:
+            offsets[tensor] = sum(map(len, self.constants))
+            self.constants.append(tensor.numpy().ravel().view(np.uint8))
+            if padding := -tensor.nbytes % _ALIGNMENT:
+                self.constants.append(np.zeros(padding, np.uint8))
+        return [offsets[word] if type(word) is torch.Tensor else word for word in words]
 
     def filled(self, table: Table) -> tuple[bytes, Any, Any]:
         """The programs of the table's samples end to end, the word at which each starts, and its length."""
@@ -90,6 +90,7 @@ class Program:
 
 
 # A recipe whose draws have few outcomes, as for small images or evaluation, is mostly lowered once.
+# Without this, the row `tiny` of `bench.table` takes a sixth longer.
 _recent_program = functools.lru_cache(maxsize=1024)(Program)
 
 

@@ -1,6 +1,5 @@
 """Where in memory the sources of a group lie."""
 
-import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -23,7 +22,7 @@ class Memory(NamedTuple):
     channel_stride: Any
     row_stride: Any
     pixel_stride: Any
-    frames: np.ndarray | None  # the offsets of a sample's frames from its address, if it has leading dims
+    frames: Any  # with leading dims: for each sample, or once for all, its frames' offsets from its address
     files: Mapping[int, tuple[Encoded, Window]]  # what is yet to be decoded, keyed by sample index
     keep_alive: object
 
@@ -40,14 +39,15 @@ def locate(sources: Any, selection: Sequence[int] | None, window: Crop, table: T
     """For sources of one dtype and with the same leading dims. Only `window` of each frame may be read."""
     if isinstance(sources, torch.Tensor):
         return _of_tensor(sources[0], selection)._replace(address=addresses_of(sources))
-    if table.count > 1 and set(map(type, sources)) == {torch.Tensor} and sources[0].ndim == 3:  # with no loop
+    if table.count == 1:
+        (area,) = table.rows((window.top, window.left, window.height, window.width))
+        return _of_source(sources[0], area, selection)
+    if set(map(type, sources)) == {torch.Tensor} and sources[0].ndim == 3:  # with no loop
         strides = as_rows(map(torch.Tensor.stride, sources), 3).T * sources[0].itemsize
         return Memory._make((addresses_of(sources), *strides, None, {}, sources))
     windows = table.rows((window.top, window.left, window.height, window.width))
     each = list(map(_of_source, sources, windows, itertools.repeat(selection)))
-    if len(each) == 1:
-        return each[0]
-    frames = None if each[0].frames is None else np.stack([memory.frames for memory in each])  # type: ignore[misc]
+    frames = None if each[0].frames is None else [memory.frames[0] for memory in each]
     files = {index: memory.files[0] for index, memory in enumerate(each) if memory.files}
     return Memory._make((*as_rows((memory[:4] for memory in each), 4).T, frames, files, each))
 
@@ -70,12 +70,10 @@ def _of_source(source: Any, window: Window, selection: Sequence[int] | None) -> 
 def _of_tensor(tensor: torch.Tensor, selection: Sequence[int] | None) -> Memory:
     size, strides, frames = tensor.itemsize, tensor.stride(), None
     if len(strides) > 3:
-        axes = [
-            np.arange(count) * stride * size
-            for count, stride in zip(tensor.shape[:-3], strides, strict=False)
-        ]
-        frames = functools.reduce(np.add.outer, axes).ravel()
-        frames = frames if selection is None else frames[list(selection)]
+        offsets = [0]
+        for count, stride in zip(tensor.shape[:-3], strides, strict=False):
+            offsets = [offset + index * stride * size for offset in offsets for index in range(count)]
+        frames = [offsets if selection is None else [offsets[index] for index in selection]]
     return Memory(
         tensor.data_ptr(), strides[-3] * size, strides[-2] * size, strides[-1] * size, frames, {}, tensor
     )

@@ -16,6 +16,8 @@ class Arithmetic(Enum):
     V2 = 2
     PIL = 3
 
+    __hash__ = object.__hash__  # an Enum's own is written in Python, and each call hashes several
+
 
 # Kernels compute on bytes and on float32. Those that masks go through also move int64.
 PIXELS = (np.uint8, np.float32)

@@ -20,9 +20,10 @@ from ..fallback import Fallback
 from ..registry import Api, acts_on, translates
 from ..sample import exact_type
 from ..tracer import Tracer
+from .reuse import reused
 
 _COPY = (Copy(),)
-_NO_ENTRY, _FLOAT = object(), frozenset({float})
+_NO_ENTRY = object()
 
 
 def to_dtype(picture: Picture, api: Api, dtype: torch.dtype, scale: bool) -> Sequence[Step]:
@@ -47,6 +48,7 @@ def convert_image_dtype(picture: Picture, api: Api, dtype: torch.dtype) -> Seque
     return to_dtype(picture, api, dtype, scale=True)
 
 
+@reused
 def normalize(
     picture: Picture, api: Api, mean: Sequence[float], std: Sequence[float], inplace: bool = False
 ) -> Sequence[Step]:
@@ -62,8 +64,6 @@ def normalize(
 
 
 def _numbers(values: Any) -> tuple[float, ...]:
-    if type(values) in (list, tuple) and _FLOAT.issuperset(map(type, values)):
-        return tuple(values)
     if isinstance(values, torch.Tensor | np.ndarray):
         require(values.ndim < 2 and not getattr(values, "requires_grad", False), "mean and std are not flat")
         values = values.tolist()
@@ -122,7 +122,10 @@ def _to_dtype(t: v2.ToDtype, s: Tracer) -> None:
             return s.fall_back_leaf(leaf, lambda value: t.transform(value, {}), fallback)
         return s.applied(to_dtype, leaf, {"dtype": dtype, "scale": scale})
 
-    s.map_targets(converted)
+    if s.image and s.image.kind is not PIL_IMAGE and type(t.dtype) is torch.dtype:
+        s.apply(to_dtype, dtype=t.dtype, scale=scale)
+    else:
+        s.map_targets(converted)
 
 
 def _converted_mask(t: v2.ToDtype, s: Tracer, mask: Picture) -> object:

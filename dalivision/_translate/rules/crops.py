@@ -38,6 +38,7 @@ from .checks import (
     require_size,
 )
 from .containers import translate_by_chance
+from .reuse import reused
 
 _HORIZONTAL, _VERTICAL = (Flip(True, False),), (Flip(False, True),)
 
@@ -64,6 +65,7 @@ def crop(picture: Picture, api: Api, top: int, left: int, height: int, width: in
     return (Pad(top, left, height, width, "constant", (0,) * form.channels),)
 
 
+@reused
 def center_crop(picture: Picture, api: Api, output_size: object) -> Sequence[Step]:
     size = by_torchvision(parse_crop_size, output_size)
     require(are_numbers(size, 2), "the size is not one or two ints")
@@ -75,6 +77,7 @@ def center_crop(picture: Picture, api: Api, output_size: object) -> Sequence[Ste
     return crop(picture, api, top, left, *size)
 
 
+@reused
 def pad(picture: Picture, api: Api, padding: object, fill: object, padding_mode: str) -> Sequence[Step]:
     arithmetic, form = arithmetic_of(picture, api), picture.form
     left, right, top, bottom = sides = by_torchvision(parse_padding, padding)
@@ -83,10 +86,11 @@ def pad(picture: Picture, api: Api, padding: object, fill: object, padding_mode:
     if isinstance(fill, list | tuple) and arithmetic is not Arithmetic.PIL:
         require(api is Api.V2, "v1 pads a tensor with a single number")
         require(padding_mode == "constant" or len(fill) == 1, "only constant padding takes several fills")
+    height, width = form.height + top + bottom, form.width + left + right
     if padding_mode == "constant":
-        for side, before, after in ((form.height, top, bottom), (form.width, left, right)):
-            is_left = (side + before > 0) & (side + after > 0) & (side + before + after > 0)
-            require(is_left, "negative padding leaves nothing of the image")
+        is_left = (form.height + top > 0) & (form.height + bottom > 0) & (height > 0)
+        is_left &= (form.width + left > 0) & (form.width + right > 0) & (width > 0)
+        require(is_left, "negative padding leaves nothing of the image")
     else:
         require_one_leading_dim(picture, arithmetic)
         require(
@@ -97,7 +101,7 @@ def pad(picture: Picture, api: Api, padding: object, fill: object, padding_mode:
         require(
             padding_mode == "edge" or reach < (padding_mode == "symmetric"), "the padding exceeds the image"
         )
-    height, width, levels = form.height + top + bottom, form.width + left + right, fill_levels(fill, picture)
+    levels = fill_levels(fill, picture)
     picture.check_size(height, width)
     return (Pad(-top, -left, height, width, padding_mode, levels),)
 

@@ -34,11 +34,13 @@ from .checks import (
     require_size,
 )
 from .crops import crop
+from .reuse import reused
 
 _FILTERS = ("nearest", "nearest-exact", "bilinear", "bicubic", "lanczos")
 Size = Sequence[int] | int | None
 
 
+@reused
 def resize(
     picture: Picture, api: Api, size: Size, interpolation: object, antialias: object, max_size: object = None
 ) -> Sequence[Step]:
