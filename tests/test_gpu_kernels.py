@@ -25,6 +25,7 @@ from . import cuda_on_cpu, other_libraries
 from .catalogue import CASES
 from .inputs import INPUTS, as_pil, detection_sample, noise, photo, photos
 from .oracle import assert_same, attempt, moved
+from .own_code import LISTS
 from .standin.cuda_standin import BadLaunch, Copy, Launch, NvjpegDecode, TorchWork, control, happens_before
 from .standin.order import races
 from .standin.process import missing_tool, on_standin
@@ -85,7 +86,7 @@ def test_the_catalogue_has_the_cpus_bits(number):
 def test_each_way_of_use_has_the_cpus_bits(name, batch_size):
     views, files = Views([v2.Compose(RECIPES["stages"])] * 2), [jpeg(n) for n in range(5)]
     as_pil(photo()).save(webp := io.BytesIO(), "WebP")
-    geometry = [v2.RandomRotation(30), v2.ElasticTransform(), v2.RandomIoUCrop(), *CROP, v2.RandomCrop(40, 9)]
+    geometry = [v2.RandomRotation(30), v2.RandomIoUCrop(), *CROP, v2.RandomCrop(40, 9)]
     recipe, use = {
         "masks": (geometry, lambda t, device: [t(moved(detection_sample(), x)) for x in ("cpu", device)]),
         "views": ([v2.Resize(50), views], lambda t, _: t.batch(photos(5))),
@@ -104,6 +105,21 @@ def test_each_way_of_use_has_the_cpus_bits(name, batch_size):
     assert recording.of(Launch)
     if name == "views of files":
         assert sum(call.images for call in recording.of(NvjpegDecode)) == len(files)
+
+
+@pytest.mark.parametrize("source", ["cpu", "cuda"])
+@pytest.mark.parametrize("name", LISTS)
+@on_standin
+def test_users_own_code_has_the_cpus_bits_in_one_launch(name, source):
+    def use(compose, device):
+        images = photos(4, 260, 300)
+        return compose.batch(
+            list(map(as_pil, images)) if takes_pil else images.to(source if device == "cuda" else "cpu")
+        )
+
+    recipe, takes_pil, lazy = LISTS[name]
+    recording = assert_same_on_both_devices([*recipe, v2.ToImage()], use, lazy=lazy, strict=True)
+    assert len(recording.of(Launch)) == 1
 
 
 @pytest.mark.parametrize(

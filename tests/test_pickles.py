@@ -42,7 +42,7 @@ def test_a_pickle_holds_only_public_names_transforms_and_options():
     words = [word for _, word, _ in pickletools.genops(pickle.dumps([compose, dalivision.PipelineCHW([])]))]
     assert {word for word in words if "dalivision" in str(word)} == {"dalivision"}
     own = set(vars(compose)) - set(vars(torch.nn.Module()))
-    assert own == {"transforms", "device", "num_threads", "batch_size", "operators", "strict"}
+    assert own == {"transforms", "device", "num_threads", "batch_size", "operators", "strict", "lazy"}
 
 
 def test_pickles_of_format_1_open():
@@ -53,6 +53,7 @@ def test_pickles_of_format_1_open():
         "builtin",
         True,
     )
+    assert compose.lazy is pipeline.lazy is False
     assert compose.transforms[0].apply_exif_orientation
     file = io.BytesIO()
     as_pil(photo()).save(file, "PNG")

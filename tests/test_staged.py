@@ -19,6 +19,7 @@ import dalivision
 from dalivision import Compose, Decode
 from dalivision._translate import bulk
 from dalivision._translate.eager import Eager
+from dalivision._translate.registry import walk
 
 from .catalogue import CASES, MEAN, STD
 from .inputs import as_pil, noise, photo, photos
@@ -56,6 +57,10 @@ def in_turn(monkeypatch):
     return seen
 
 
+def has_an_unknown_draw(recipe):
+    return v2.RandomChoice in map(type, walk(recipe)) and not bulk._multinomial_is_a_race()
+
+
 def ragged(count=6):
     return [photo(100 + 3 * n, 110 - 5 * n, n) for n in range(count)]
 
@@ -71,7 +76,7 @@ def test_the_catalogue(case, lowering, in_turn):
     """DALI's operators trace each sample in turn, as in test_batch.py."""
     compose, t = Compose([case.transform], **LOWERINGS[lowering]), case.transform
     is_staged = TRACED_IN_TURN.isdisjoint({case.name, case.name[3:]})
-    is_staged &= getattr(t, "value", 0) not in (None, "random")
+    is_staged &= getattr(t, "value", 0) not in (None, "random") and not has_an_unknown_draw([t])
     for seed, samples in enumerate(
         (
             ragged() * (4 if case.kind == "chain" else 1),
@@ -170,7 +175,7 @@ def test_files_of_all_kinds_in_one_batch(operators, in_turn):
 )
 def test_branches_within_and_between(recipe, lowering, in_turn):
     assert_batch_ends_as_the_loop(Compose(recipe, **LOWERINGS[lowering]), photos(200, 16, 16), 0)
-    assert bool(in_turn) == ("builtin" in lowering)
+    assert bool(in_turn) == ("builtin" in lowering or has_an_unknown_draw(recipe))
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import subprocess
 import sys
 
 import PIL.Image
@@ -15,7 +16,7 @@ from torchvision.transforms import v2
 import dalivision
 from dalivision._translate import releases
 
-from . import scenarios
+from . import old_timm, scenarios
 from .inputs import as_pil, noise, photo
 from .oracle import assert_batch_ends_as_the_loop, assert_parity, assert_refused, assert_same, attempt
 from .other_libraries import HAS_OPEN_CLIP
@@ -151,6 +152,14 @@ def test_a_release_that_was_not_checked_falls_back(monkeypatch):
     assert_parity(recipe, image)
     with pytest.raises(dalivision.UnsupportedTransform, match="has not checked the code of this timm"):
         dalivision.Compose(recipe, strict=True)(image)
+
+
+@pytest.mark.parametrize("release", ["1.0.8", "1.0.19"])
+def test_an_old_release_is_native(release, tmp_path):
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", "--retries=0"]
+    if subprocess.run([*install, "--target", tmp_path, f"timm=={release}"], capture_output=True).returncode:
+        pytest.skip("pip cannot fetch it")
+    scenarios.run(old_timm.its_recipes_are_native, release, PYTHONPATH=tmp_path)
 
 
 def test_neither_library_is_imported():

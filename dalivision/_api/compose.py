@@ -9,6 +9,7 @@ import PIL.Image
 import torch
 
 from .._base.options import Options, Settings, Transform, changed_options, resolve, set_options
+from .._translate import lazy
 from .._translate.draws import Draws
 from .._translate.fallback import Fallback
 from .._translate.patches import ENTRY_POINTS, patch_of
@@ -16,7 +17,7 @@ from .._translate.registry import translates
 from .._translate.tracer import Tracer
 from .batch import draw
 from .explain import Explanation, explain
-from .pipeline import list_of, run_sample
+from .pipeline import list_of, run_own_code, run_sample
 from .preview import preview
 
 
@@ -32,6 +33,7 @@ class Compose(torch.nn.Module, Options):
         batch_size: the most samples in one DALI run. It never limits the input.
         operators: "builtin" uses DALI's own operators in place of our kernels.
         strict: raise `UnsupportedTransform` where torchvision would take over.
+        lazy: give your own callables images whose pixels are computed only if they ask for them.
 
     Example:
         >>> t = dalivision.Compose([v2.RandomResizedCrop(32), v2.ToDtype(torch.float32, scale=True)])
@@ -56,9 +58,16 @@ class Compose(torch.nn.Module, Options):
         batch_size: int | None = None,
         operators: str = "auto",
         strict: bool = False,
+        lazy: bool = False,
     ) -> None:
         self.transforms = list_of(transforms)
-        set_options(self, device, num_threads, batch_size, operators, strict)
+        set_options(self, device, num_threads, batch_size, operators, strict, lazy)
+
+    def _call_impl(self, *inputs: object, **keywords: Any) -> Any:
+        """With `lazy`, a subclass's own `forward` is given lazy images, as any other callable is."""
+        if type(self) is not Compose and inputs and not keywords and _wants_lazy_images(self):
+            return run_own_code(self, super()._call_impl, *_as_one_value(inputs))
+        return super()._call_impl(*inputs, **keywords)
 
     @torch.compiler.disable
     def forward(self, *inputs: object, img: object = None, generator: torch.Generator | None = None) -> Any:
@@ -140,6 +149,10 @@ def recipe_of(transform: Transform) -> tuple[Sequence[Transform], Settings]:
     if patch_of(transform, Compose) and not _is_being_called(transform):
         return [transform], resolve(transform)._replace(device=None, strict=False)
     return transform.transforms, resolve(transform)
+
+
+def _wants_lazy_images(compose: Compose) -> bool:
+    return resolve(compose).lazy and bool(patch_of(compose, Compose)) and not lazy.is_in_use()
 
 
 def _is_being_called(compose: Compose) -> bool:

@@ -21,7 +21,7 @@ from .._io.encoded import Deferred, Encoded
 from .._io.frames import CPU, copied
 from .._ir.passes import split_leading_crop
 from .._ir.picture import PIL_IMAGE, Picture
-from .._ir.steps import NO_FLIP, Convert, Resize, Step
+from .._ir.steps import NO_FLIP, Convert, Copy, Resize, Step
 from .._translate.batch import Batch
 from .._translate.draws import Draws
 from .._translate.eager import EveryBranch
@@ -40,10 +40,11 @@ class _Row:
     runs_in: str = ""
     note: str = ""
     masks: str = ""  # where they run
+    inside: str = ""  # what a user's code makes of lazy images
 
     @property
     def notes(self) -> str:
-        return f"{self.note} {self.masks}".strip()
+        return " ".join(filter(None, (self.note, self.inside, self.masks)))
 
 
 @dataclasses.dataclass
@@ -118,6 +119,13 @@ class _Notes:
         row = self.rows[-1]
         if "torchvision" not in row.masks:
             row.masks = f"Masks run in torchvision: {refusal}." if refusal else "Masks run in the kernels."
+
+    def looked_inside(self, steps: Sequence[Step], is_only_tried: bool) -> None:
+        names = " > ".join(_describe_step(step) for step in steps if type(step) is not Copy)
+        if is_only_tried:
+            self.rows[-1].inside = names and f"With lazy=True it would make steps: {names}."
+        else:
+            self.rows[-1].inside = f"It makes steps: {names}." if names else "It makes no steps."
 
     def computed(self, pictures: Sequence[Picture]) -> None:
         self.last_computed = len(self.rows)

@@ -1,5 +1,7 @@
 """The driver, and PipelineCHW, its face for plain tensors."""
 
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,12 +11,13 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from .._base import availability
-from .._base.options import Options, Transform, resolve, set_options
+from .._base.options import Options, Settings, Transform, resolve, set_options
 from .._io.decode import Decode
+from .._translate import lazy
 from .._translate.batch import Batch
 from .._translate.draws import Draws
 from .._translate.eager import Eager
-from .._translate.registry import RULES, rule_of
+from .._translate.registry import RULES, is_transparent, rule_of
 from .._translate.sample import Sample
 from .._translate.worth import gains_nothing
 
@@ -47,6 +50,8 @@ def run_sample(
     options: Options, value: object, is_varargs: bool = False, generator: torch.Generator | None = None
 ) -> Any:
     settings = resolve(options)
+    if lazy.is_in_use() and lazy.is_held_by(value):
+        return _run_on_lazy_images(options.transforms, settings, value, is_varargs, Draws(generator))
     if (
         generator is None
         and settings.may_skip_runs
@@ -59,6 +64,33 @@ def run_sample(
     tracer = Eager(Sample(value, settings.device, is_varargs), Batch(settings, Draws(generator)))
     tracer.trace(options.transforms)  # draw, and translate into steps
     return tracer.finish()  # fuse, lower and run
+
+
+@torch.compiler.disable
+def run_own_code(options: Options, call: Transform, value: object, is_varargs: bool) -> Any:
+    """For the code of a Compose's subclass, which applies that Compose's `device` and `strict` itself."""
+    settings = resolve(options)._replace(device=None, strict=False)
+    tracer = Eager(Sample(value, None, is_varargs), Batch(settings, Draws()))
+    tracer.trace([call])
+    return tracer.finish()
+
+
+def _run_on_lazy_images(
+    transforms: Sequence[Transform], settings: Settings, value: Any, is_varargs: bool, draws: Draws
+) -> Any:
+    """A user's code has called this Compose. What is not native goes on being given lazy images."""
+
+    def trace(sample: Sample, run: Sequence[Transform]) -> None:
+        Eager(sample, Batch(settings, draws)).trace(run)
+
+    for is_native, run in itertools.groupby(transforms, lambda each: is_transparent([each])):
+        if is_native:
+            value = lazy.go_on(value, is_varargs, settings, functools.partial(trace, run=list(run)))
+            continue
+        with draws.as_global():
+            for transform in run:
+                value = transform(*value) if is_varargs else transform(value)
+    return value
 
 
 class PipelineCHW(Options):
@@ -84,9 +116,10 @@ class PipelineCHW(Options):
         batch_size: int | None = None,
         operators: str = "auto",
         strict: bool = False,
+        lazy: bool = False,
     ) -> None:
         self.transforms = list_of(transforms)
-        set_options(self, device, num_threads, batch_size, operators, strict)
+        set_options(self, device, num_threads, batch_size, operators, strict, lazy)
 
     @torch.compiler.disable
     def run(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -25,6 +25,7 @@ class Options:
     batch_size: int | None
     operators: str
     strict: bool
+    lazy: bool = False  # which earlier pickles lack
 
 
 class Settings(NamedTuple):
@@ -35,33 +36,48 @@ class Settings(NamedTuple):
     batch_size: int | None
     builtin: bool
     strict: bool
+    lazy: bool = False
 
     @property
     def may_skip_runs(self) -> bool:
         """Whether torchvision may be given native transforms that it is faster at."""
-        return self.device is None and not (self.builtin or self.strict)
+        return self.device is None and not (self.builtin or self.strict or self.lazy)
 
     @property
     def threads_per_run(self) -> int:
         return min(self.threads, self.batch_size or self.threads)
 
 
-DEFAULTS = {"device": None, "num_threads": None, "batch_size": None, "operators": "auto", "strict": False}
+DEFAULTS = {
+    "device": None,
+    "num_threads": None,
+    "batch_size": None,
+    "operators": "auto",
+    "strict": False,
+    "lazy": False,
+}
 # Far above any machine's cores, and far below where starting threads kills the process.
 _MAX_THREADS = 1024
 
 
 def set_options(
-    holder: Options, device: object, num_threads: object, batch_size: object, operators: str, strict: object
+    holder: Options,
+    device: object,
+    num_threads: object,
+    batch_size: object,
+    operators: str,
+    strict: object,
+    lazy: object,
 ) -> None:
     if operators not in ("auto", "builtin"):
         raise ValueError(f"operators must be 'auto' or 'builtin', not {operators!r}")
-    if not isinstance(strict, bool):
-        raise TypeError(f"strict must be True or False, not {strict!r}")
+    for name, flag in (("strict", strict), ("lazy", lazy)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, not {flag!r}")
     threads, batch_limit = parse_count("num_threads", num_threads), parse_count("batch_size", batch_size)
     if (threads or 0) > _MAX_THREADS:
         raise ValueError(f"num_threads must be at most {_MAX_THREADS}, not {num_threads}")
-    values = (_parse_device(device), threads, batch_limit, operators, strict)
+    values = (_parse_device(device), threads, batch_limit, operators, strict, lazy)
     vars(holder).update(zip(_attribute_names(cast(type, type(holder))), values, strict=True))
 
 
@@ -71,9 +87,9 @@ def changed_options(holder: Options) -> dict[str, object]:
 
 
 def resolve(holder: Options) -> Settings:
-    device, threads, batch_size, operators, strict = _values(holder)
+    device, threads, batch_size, operators, strict, lazy = _values(holder)
     present = None if device is None else _present(torch.device(device))
-    return Settings(present, threads or _default_threads(), batch_size, operators == "builtin", strict)
+    return Settings(present, threads or _default_threads(), batch_size, operators == "builtin", strict, lazy)
 
 
 def _default_threads() -> int:

@@ -2,8 +2,23 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from .columns import both, is_known, where
-from .steps import Convert, Copy, Crop, Flip, Form, Normalize, Pad, Resize, Step, Switch, form_after
+from .steps import (
+    Calculate,
+    Convert,
+    Copy,
+    Crop,
+    Flip,
+    Form,
+    Normalize,
+    Pad,
+    Resize,
+    Step,
+    Switch,
+    form_after,
+)
 
 
 def fuse(steps: Sequence[Step], start: Form, *, into_resize: bool) -> list[Step]:
@@ -21,6 +36,8 @@ def fuse(steps: Sequence[Step], start: Form, *, into_resize: bool) -> list[Step]
             _hoist_flip(fused, step, into_resize)
         elif type(step) is Normalize:
             _fold_normalize(fused, step)
+        elif type(step) is Calculate:
+            _fold_calculation(fused, step, start)
         elif type(step) is not Copy:
             fused.append(step)
     return _with_cropped_resizes(fused, start) if into_resize and Pad in map(type, fused) else fused
@@ -31,6 +48,14 @@ def split_leading_crop(fused: Sequence[Step], start: Form) -> tuple[Crop, Sequen
     if fused and type(fused[0]) is Crop:
         return fused[0], fused[1:]
     return Crop(0, 0, start.height, start.width), fused
+
+
+def leading_window(steps: tuple[Step, ...], start: Form) -> tuple[Crop, tuple[Step, ...]]:
+    """The same for steps that have not been fused."""
+    window = Crop(0, 0, start.height, start.width)
+    while steps and type(first := steps[0]) is Crop:
+        window, steps = _nested(first, window), steps[1:]
+    return window, steps
 
 
 def is_divisible(steps: Sequence[Step]) -> bool:
@@ -132,6 +157,17 @@ def _fold_normalize(steps: list[Step], normalize: Normalize) -> None:
         steps[-1] = Convert(last.dtype, last.factor, last.divisor, normalize)
     else:
         steps.append(normalize)
+
+
+def _fold_calculation(steps: list[Step], step: Calculate, start: Form) -> None:
+    """It takes in a cast from bytes before it, and operations that its kernel does earlier."""
+    last = steps[-1] if steps else None
+    if type(last) is Calculate and max(last.operations) < min(step.operations):
+        steps[-1] = Calculate(last.operations | step.operations)
+    elif last == Convert(torch.float32) and form_after(start, steps[:-1]).dtype is torch.uint8:
+        steps[-1] = step
+    else:
+        steps.append(step)
 
 
 def _with(resize: Resize, window: Crop, flip: Flip) -> Resize:

@@ -13,6 +13,7 @@ from .._base import availability, machine
 from .._io.encoded import File
 from .._io.frames import CPU, Pixels, copied
 from .columns import require
+from .passes import leading_window
 from .steps import Copy, Crop, Form, Mix, Step
 
 PIL_IMAGE = PIL.Image.Image
@@ -42,13 +43,14 @@ class Picture:
         device: where the steps run, and where the result lives.
         keeps_info: whether a PIL result gets the metadata of its source.
         original: the caller's own object, for as long as torchvision would return that same object.
+        owns_source: whether the source is a copy, to which nothing else can write.
         program: the lowered steps, if they hold columns and a plan keeps them for many batches.
         unsupported_reason: why it can take no steps. It then only holds its `original`.
     """
 
     __slots__ = (
-        "device", "form", "keeps_info", "kind", "lead", "original", "program", "selection", "source", "start",
-        "steps", "unsupported_reason",
+        "device", "form", "keeps_info", "kind", "lead", "original", "owns_source", "program", "selection",
+        "source", "start", "steps", "unsupported_reason",
     )  # fmt: skip
 
     def __init__(self, value: Pixels | File, device: torch.device | None) -> None:
@@ -61,6 +63,7 @@ class Picture:
         self.keeps_info = isinstance(value, PIL_IMAGE)
         self.start = _NO_FORM
         self.program: Any = None
+        self.owns_source = False
         self.device = device or CPU
         if isinstance(value, torch.Tensor):
             self.unsupported_reason = self._take_tensor(value)
@@ -160,12 +163,17 @@ class Picture:
         self.source, self.selection, self.start = other.source, other.selection, other.start
         self.steps, self.kind, self.lead, self.form = other.steps, other.kind, other.lead, other.form
         self.device, self.keeps_info, self.original = other.device, other.keeps_info, other.original
-        self.unsupported_reason, self.program = other.unsupported_reason, None
+        self.unsupported_reason, self.program, self.owns_source = (
+            other.unsupported_reason,
+            None,
+            other.owns_source,
+        )
 
     def with_source(self, source: Pixels) -> "Picture":
         """The same steps, for another source of the same form."""
         new = self.copy()
         new.source, new.original = source, source if self.original is self.source else None
+        new.owns_source = False
         return new
 
     def with_steps(self, steps: Sequence[Step]) -> "Picture":
@@ -239,11 +247,25 @@ class Picture:
     def snapshot_input(self) -> None:
         """Copies the pixels that are yet to be read, so that other code may change them."""
         source = self.source
+        if self.owns_source or self.original is not None or self.is_view:
+            return
+        self.owns_source = True
         if isinstance(source, Picture):
             source.extend((Copy(),))  # a segment reads even a mere view later
             source.snapshot_input()
-        elif self.original is None and not self.is_view and isinstance(source, Pixels):
-            self.source = source.copy() if isinstance(source, PIL_IMAGE) else source.clone()
+        elif isinstance(source, Pixels):
+            window, self.steps = leading_window(self.steps, self.start)
+            top, left, bottom, right = (
+                window.top,
+                window.left,
+                window.top + window.height,
+                window.left + window.width,
+            )
+            self.start = window.form_after(self.start)
+            if isinstance(source, PIL_IMAGE):
+                self.source = _unchecked_crop(source, (left, top, right, bottom))
+            else:
+                self.source = source[..., top:bottom, left:right].clone()
 
     def unshare_result(self) -> None:
         """Sees to it that the result is no view of the input."""
@@ -251,6 +273,11 @@ class Picture:
             self.original = copied(self.original)
         elif self.is_view:
             self.extend((Copy(),))
+
+
+def _unchecked_crop(image: PIL.Image.Image, box: tuple[int, int, int, int]) -> PIL.Image.Image:
+    """`crop` would take a large window for a decompression bomb."""
+    return image._new(image.im.crop(box))
 
 
 def _unreadable_reason(tensor: torch.Tensor) -> str | None:

@@ -17,9 +17,9 @@ from .._io.encoded import Encoded, File
 from .._io.frames import CPU, Pixels
 from .._io.video.decode import DecodeVideo, with_clip
 from .._ir.picture import PIL_IMAGE, Picture
-from . import samplers
+from . import lazy, samplers
 from .batch import Batch
-from .fallback import Fallback, add_hint, describe
+from .fallback import OWN_CODE, Fallback, add_hint, describe
 from .registry import is_transparent
 from .sample import Sample
 from .samplers import Sampler
@@ -139,14 +139,16 @@ class Eager(Tracer):
         if self.observer is not None:
             self.observer.fell_back(fallback)
         elif self.settings.strict and not fallback.by_design:
+            what = "is not native" if fallback.runs_in is OWN_CODE else "would run in torchvision"
             raise UnsupportedTransform(
-                f"{describe(self.transform)} would run in torchvision: {fallback.reason}. "
-                "strict=False allows that."
+                f"{describe(self.transform)} {what}: {fallback.reason}. strict=False allows that."
             )
 
     def fall_back_transform(self, fallback: Fallback) -> None:
         transform = self.transform
         if fallback.is_foreign:
+            if self.settings.lazy and self._call_lazily(transform, self._note_need):
+                return
             self.record_fallback(fallback)
         value = self.finish()
         self._batch.before_foreign_code()
@@ -160,6 +162,28 @@ class Eager(Tracer):
         if not fallback.is_foreign:
             self.record_fallback(fallback)  # afterwards, so that torchvision's own refusal comes first
 
+    def call_with_own_draws(self) -> None:
+        def note_need(where: str) -> None:
+            self.record_fallback(Fallback(f"it needs pixels at {where}", by_design=True, runs_in=OWN_CODE))
+
+        if not self._call_lazily(lazy.with_lazy_functionals(self.transform), note_need):
+            self.fall_back_transform(Fallback("the sample holds no image that can take steps"))
+
+    def _note_need(self, where: str) -> None:
+        self.record_fallback(Fallback(f"it needs pixels at {where}", is_foreign=True, runs_in=OWN_CODE))
+
+    def _call_lazily(self, code: Transform, note_need: Callable[[str], None], is_tried: bool = False) -> bool:
+        """Returns whether the sample had an image to make lazy. If not, nothing has been called."""
+        if self._is_before_noise:  # which would draw in another order
+            return False
+        call = lazy.Call(self.settings, self.compute, note_need)
+        self._batch.before_foreign_code()
+        with self._batch.draws.as_global():
+            was_called = lazy.call_with_lazy_images(code, self.sample, call)
+        if was_called and self.observer is not None:
+            self.observer.looked_inside(call.steps, is_tried)
+        return was_called
+
 
 class EveryBranch(Eager):
     """For `explain`: it takes each branch that a draw could lead to, and goes on with one of them."""
@@ -168,6 +192,21 @@ class EveryBranch(Eager):
 
     def by_chance(self, chance: float, body: Body, coin: Sampler = samplers.coin) -> None:
         body()
+
+    def fall_back_transform(self, fallback: Fallback) -> None:
+        """Without the option `lazy`, it finds out whether that would help. Code may tell, and then fail."""
+        if fallback.is_foreign and not self.settings.lazy:
+            self.record_fallback(fallback)
+            value, is_aside, self.is_aside = self.finish(), self.is_aside, True
+            try:
+                with contextlib.suppress(Exception):
+                    if self._call_lazily(self.transform, lambda where: None, is_tried=True):
+                        self.finish()
+                        return
+            finally:
+                self.is_aside = is_aside
+            self.sample.close_as(value)
+        super().fall_back_transform(fallback)
 
     def switch(self, index: int, branches: Sequence[Body]) -> None:
         before = self.sample, self.transform, self.api, self.is_aside

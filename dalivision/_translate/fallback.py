@@ -14,7 +14,7 @@ from torchvision.transforms import v2
 from .._base.options import Transform
 from .._base.versions import OpticalFlow, add_note, optional_class
 from .patches import patch_of
-from .registry import RULES, identity_of, is_of_unchecked_release, odd_attribute, registered_rule
+from .registry import identity_of, is_of_unchecked_release, odd_attribute, registered_rule, translated_class
 
 
 class Fallback(NamedTuple):
@@ -26,6 +26,7 @@ class Fallback(NamedTuple):
     runs_in: str = "torchvision"
 
 
+OWN_CODE = "its own code"
 UNPROFITABLE = Fallback("beside a fallback, a native run would cost more than it saves", by_design=True)
 _NOISE = "its time goes into drawing noise, which has to come from torch's generator"
 _NO_PIXELS = "it touches no pixels"
@@ -57,16 +58,18 @@ def untranslated(transform: Transform) -> Fallback:
     """For a transform that `rule_of` has no translator for."""
     kind, rule = type(transform), registered_rule(transform)
     if rule or kind in LEFT_TO_TORCHVISION:
-        if patch := patch_of(transform, kind):
-            return Fallback(patch, is_foreign=True)
+        base = translated_class(kind)
+        if patch := patch_of(transform, base):
+            return Fallback(
+                f"it is a subclass of {base.__name__}, and {patch}" if base is not kind else patch,
+                is_foreign=True,
+            )
         if rule is None:
             return Fallback(LEFT_TO_TORCHVISION[kind], by_design=True)
         return Fallback(f"its attribute {odd_attribute(transform, rule)} has an unusual value")
     if is_of_unchecked_release(transform):
         library = identity_of(transform).__module__.split(".")[0]
         reason = f"dalivision has not checked the code of this {library}; use a release that its manual lists"
-    elif base := next((cls for cls in kind.__mro__ if cls in RULES and cls is not torch.nn.Sequential), None):
-        reason = f"it is a subclass of {base.__name__}, and may override anything"
     else:
         reason = "it is code that dalivision cannot see into"
     return Fallback(reason, is_foreign=True)

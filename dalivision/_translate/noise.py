@@ -27,7 +27,7 @@ def last_noise(transforms: Sequence[Transform]) -> int:
     for index in reversed(range(len(transforms))):
         each = transforms[index]
         is_container = "transforms" in getattr(each, "__dict__", ()) or type(each) is torch.nn.Sequential
-        if type(each) is v2.GaussianNoise or (is_container and last_noise(list(members(each))) >= 0):
+        if isinstance(each, v2.GaussianNoise) or (is_container and last_noise(list(members(each))) >= 0):
             return index
     return -1
 
@@ -36,10 +36,10 @@ def has_own_layout(transform: Any, sample: Sample) -> bool:
     """Whether torchvision's result of this transform may not be contiguous, though it is no mere crop."""
     if members(transform):
         return False  # they are asked in their turn
-    if type(transform) is v2.RandomRotation and transform.degrees[0] == transform.degrees[1]:
+    if isinstance(transform, v2.RandomRotation) and transform.degrees[0] == transform.degrees[1]:
         return transform.degrees[0] % 180 == 90
     return any(
-        type(transform) in _INTERLEAVING if picture.kind is PIL_IMAGE else _is_permuted(picture.original)
+        isinstance(transform, _INTERLEAVING) if picture.kind is PIL_IMAGE else _is_permuted(picture.original)
         for picture in sample.pictures()
     )
 

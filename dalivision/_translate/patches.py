@@ -18,6 +18,7 @@ import torch
 from torch.nn.modules import module as module_hooks
 
 ENTRY_POINTS = ("__call__", "_call_impl", "forward")
+_DRAWS, _LOOKUPS = ("get_params", "make_params"), ("__getattr__", "__getattribute__")
 _IMPORTED = sys.stdlib_module_names | {"torch"}
 _call = getattr(operator, "call", lambda function, value: function(value))  # Python 3.10 lacks it
 
@@ -29,6 +30,7 @@ class _Findings(NamedTuple):
     getters: list[Callable[[Any], object]]
     owners: list[object]
     values: list[object]
+    has_own_draws: bool
 
 
 _findings: dict[type, _Findings] = {}
@@ -43,7 +45,7 @@ def patch_of(transform: object, translated: type) -> str | None:
     if has_global_hooks and isinstance(transform, torch.nn.Module):
         return "a global hook is registered for all modules"
     try:
-        patch, methods, getters, owners, values = _findings[cls]
+        patch, methods, getters, owners, values, _ = _findings[cls]
         still_holds = list(map(_call, getters, owners)) == values
     except (KeyError, AttributeError):  # it is new, or something has been deleted
         still_holds = False
@@ -54,11 +56,21 @@ def patch_of(transform: object, translated: type) -> str | None:
     return patch and f"it has a replaced method or function, {patch}"
 
 
+def has_own_draws(cls: type) -> bool:
+    """Whether a subclass overrides the method that draws. `patch_of` must just have been asked about it."""
+    return _findings[cls].has_own_draws
+
+
 class _Examination:
     def __init__(self, cls: type, translated: type) -> None:
         self._class, self._patches = cls, list[str]()
         self._libraries = {_package(base.__module__) for base in translated.__mro__[:-1]} | {"torchvision"}
         self._names: dict[Any, set[str]] = defaultdict(set)  # those that are used, of each class and module
+        self._added = [base for base in cls.__mro__ if base not in translated.__mro__]
+        self._has_own_draws = False
+        self._patches += (
+            f"{base.__name__}.{name}" for base in self._added for name in _LOOKUPS if name in vars(base)
+        )
         for name in ENTRY_POINTS:
             self._visit_method(name)
 
@@ -68,7 +80,9 @@ class _Examination:
         getters: list[Any] = [operator.attrgetter(*methods), *starmap(operator.itemgetter, used.values())]
         owners = [self._class, *map(vars, used)]
         patch, values = next(iter(self._patches), None), list(map(_call, getters, owners))
-        return _Findings(patch, frozenset({*methods, "_compiled_call_impl"}), getters, owners, values)
+        return _Findings(
+            patch, frozenset({*methods, "_compiled_call_impl"}), getters, owners, values, self._has_own_draws
+        )
 
     def _visit_method(self, name: str) -> None:
         if name in self._names[self._class]:
@@ -83,7 +97,10 @@ class _Examination:
         self._names[self._class].add(name)
         function = value.__func__ if isinstance(value, staticmethod | classmethod) else value
         is_in_place = getattr(function, "__qualname__", None) == f"{base.__qualname__}.{name}"
-        if _home(function) in self._libraries and (is_in_place or base is torch.nn.Module):
+        if base in self._added:
+            self._has_own_draws |= name in _DRAWS
+            self._patches += [] if name in _DRAWS else [f"{base.__name__}.{name}"]
+        elif _home(function) in self._libraries and (is_in_place or base is torch.nn.Module):
             self._visit_code(function)
         else:
             self._patches.append(f"{base.__name__}.{name}")

@@ -29,7 +29,7 @@ from .._ir.steps import takes_any
 from . import bulk
 from .draws import Draws, has_usual_defaults
 from .fallback import describe, untranslated
-from .registry import identity_of, members, rule_of, walk
+from .registry import RULES, identity_of, members, rule_of, translated_class, walk
 from .sample import Sample
 from .staged import Staged
 from .survey import Fields, fields_of, images_of
@@ -204,10 +204,19 @@ def _values_of(transforms: Iterable[Transform]) -> Hashable:
         if not rule_of(transform):
             reason = untranslated(transform).reason.split("; ")[0]
             raise NotStaged(f"of {describe(transform)}: it runs in torchvision ({reason})")
-        own = [(name, _value_of(x)) for name, x in vars(transform).items() if name not in _MODULE_ATTRIBUTES]
+        attributes = vars(transform) if type(transform) in RULES else _with_class_data(transform)
+        own = [(name, _value_of(x)) for name, x in attributes.items() if name not in _MODULE_ATTRIBUTES]
         operations = tuple(getattr(type(transform), "_AUGMENTATION_SPACE", {}).items())
         recipe += (identity_of(transform), tuple(own), operations, _values_of(members(transform)))
     return tuple(recipe)
+
+
+def _with_class_data(transform: Transform) -> dict[str, object]:
+    """A subclass may have put on its class what torchvision sets on the object."""
+    cls = type(transform)
+    added = [base for base in reversed(cls.__mro__) if base not in translated_class(cls).__mro__]
+    items = (item for base in added for item in vars(base).items() if not item[0].startswith("__"))
+    return {name: value for name, value in items if not hasattr(value, "__get__")} | vars(transform)
 
 
 def _value_of(value: Any) -> object:

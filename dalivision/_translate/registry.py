@@ -14,7 +14,7 @@ from torchvision.transforms import v2
 
 from .._base.options import Transform
 from . import releases
-from .patches import patch_of
+from .patches import has_own_draws, patch_of
 
 # It gets the transform and a `Tracer`.
 Translator = TypeVar("Translator", bound=Callable[[Any, Any], None])
@@ -36,6 +36,8 @@ class Rule(NamedTuple):
     expects: Mapping[str, Check]  # what the translator assumes about the transform's attributes
 
 
+# For a subclass that overrides `get_params` or `make_params`, and nothing else that a call reaches.
+OWN_DRAWS = Rule(lambda transform, tracer: tracer.call_with_own_draws(), Api.V2, False, False, {})
 KnownRules = dict[int, tuple[Transform, Rule | None]]  # transforms and their rules, by the former's ids
 RULES: dict[type, Rule] = {}
 _NAMED_RULES: dict[tuple[str, str], Rule] = {}  # by the module and the name of a class or a function
@@ -44,7 +46,7 @@ _NAMED_RULES: dict[tuple[str, str], Rule] = {}  # by the module and the name of 
 def translates(
     *classes: type, needs_picture: bool = True, opens_sample: bool = True, **expects: Check
 ) -> Callable[[Translator], Translator]:
-    """Registers a translator for exactly these classes: a subclass may override anything.
+    """Registers a translator for these classes, and for subclasses of torchvision's that only add to them.
 
     Any other keyword is the name of an attribute, and a check that it has a value which the translator can
     handle. A transform that fails one, most likely after an edit, is left to torchvision.
@@ -84,16 +86,29 @@ def rule_of(transform: Transform) -> Rule | None:
 
     This is the one place that decides whether a transform is native.
     """
-    cls = type(transform)
-    rule = RULES.get(cls) or registered_rule(transform)
-    if rule is None or cls is types.FunctionType:
-        return rule
-    return None if patch_of(transform, cls) or odd_attribute(transform, rule) else rule
+    cls = translated = type(transform)
+    if (rule := RULES.get(cls)) is None:
+        translated = translated_class(cls)
+        if (rule := registered_rule(transform)) is None or cls is types.FunctionType:
+            return rule
+    if patch_of(transform, translated):
+        return None
+    if translated is not cls and has_own_draws(cls):
+        return OWN_DRAWS
+    return None if odd_attribute(transform, rule) else rule
+
+
+def translated_class(cls: type) -> type:
+    """The nearest class of torchvision's that it derives from and that has a translator, or else itself."""
+    for base in cls.__mro__:
+        if base in RULES or (base.__module__, base.__qualname__) in _NAMED_RULES:
+            return base if base.__module__.startswith("torchvision.") else cls
+    return cls
 
 
 def registered_rule(transform: Transform) -> Rule | None:
-    """The translator of its class, whatever has been done to either since."""
-    if rule := RULES.get(type(transform)):
+    """The translator of its class or of a base, whatever has been done to any of them since."""
+    if rule := RULES.get(translated_class(type(transform))):
         return rule
     known = identity_of(transform)
     module, name = known.__module__, known.__qualname__
@@ -123,7 +138,11 @@ def members(transform: Transform) -> Iterable[Transform]:
     """What it holds, if it is a container that we know."""
     if type(transform) is torch.nn.Sequential:
         return transform
-    return getattr(transform, "transforms", ()) if type(transform) in RULES else ()
+    if type(transform) in RULES or (
+        "transforms" in getattr(transform, "__dict__", ()) and rule_of(transform)
+    ):
+        return getattr(transform, "transforms", ())
+    return ()
 
 
 def walk(transforms: Iterable[Transform]) -> Iterator[Transform]:

@@ -142,7 +142,10 @@ class Sample:
         self.only = first if is_image else None
 
     def picture(self, value: Any) -> Picture:
-        return value if type(value) is Picture else Picture(value, self._device)
+        """A lazy image that comes this way, as in a call of `batch` by a user's code, is computed."""
+        if type(value) is Picture:
+            return value
+        return Picture(value._with_pixels() if hasattr(type(value), "_with_pixels") else value, self._device)
 
     def pictures(self) -> list[Picture]:
         return [leaf for leaf in self.leaves if type(leaf) is Picture]

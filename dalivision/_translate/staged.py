@@ -193,5 +193,8 @@ class Staged(Tracer):
     def fall_back_transform(self, fallback: Fallback) -> NoReturn:
         self.record_fallback(fallback)
 
+    def call_with_own_draws(self) -> NoReturn:
+        raise NotStaged("its own code makes its draws")
+
     def fall_back_leaf(self, leaf: object, function: Callable[[Any], object], fallback: Fallback) -> NoReturn:
         self.record_fallback(fallback)

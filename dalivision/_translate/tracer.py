@@ -47,6 +47,9 @@ class Observer(Protocol):
     def placed_masks(self, refusal: str | None) -> None:
         """They run in the kernels, unless there is a reason why not."""
 
+    def looked_inside(self, steps: Sequence[Step], is_only_tried: bool) -> None:
+        """A user's code made these steps of lazy images. Without the option `lazy`, that was only tried."""
+
 
 class Tracer(abc.ABC):
     """Takes a sample through transforms. Its forms differ in what a drawn number is, and so in how to branch.
@@ -124,6 +127,10 @@ class Tracer(abc.ABC):
     @abc.abstractmethod
     def fall_back_transform(self, fallback: Fallback) -> None:
         """Has the current transform do all its work itself."""
+
+    @abc.abstractmethod
+    def call_with_own_draws(self) -> None:
+        """For a subclass whose own code makes its draws. The rest of its work becomes steps."""
 
     def fall_back_leaf(self, leaf: object, function: Callable[[Any], object], fallback: Fallback) -> object:
         """What torchvision's `function` makes of one leaf."""
@@ -312,7 +319,7 @@ class Tracer(abc.ABC):
     def add(self, picture: Picture, steps: Sequence[Step]) -> None:
         if not steps:
             return
-        if self.api is Api.V1 and picture.kind is not torch.Tensor and _unwraps(picture, steps):
+        if self.api is Api.V1 and picture.kind is not torch.Tensor and v1_unwraps(picture, steps):
             picture.become(torch.Tensor)
         picture.extend(steps)
 
@@ -337,7 +344,7 @@ def _lack_of_picture(sample: Sample) -> Fallback | None:
     return Fallback(reasons[0]) if len(reasons) == len(pictures) else None
 
 
-def _unwraps(picture: Picture, steps: Sequence[Step]) -> bool:
+def v1_unwraps(picture: Picture, steps: Sequence[Step]) -> bool:
     """Whether v1 returns a plain tensor for an Image or a Video. Only `clone` and `to` keep the type."""
     if picture.kind is PIL_IMAGE or must_return_subclass():
         return False

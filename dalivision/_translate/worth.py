@@ -33,7 +33,9 @@ _CONTAINERS = frozenset({torch.nn.Sequential, *_classes("Compose RandomApply Ran
 
 
 def has_fallback(transforms: Sequence[Transform]) -> bool:
-    return not all(map(RULES.__contains__, map(type, transforms))) and not all(map(rule_of, transforms))
+    if all(map(RULES.__contains__, map(type, transforms))):
+        return False
+    return not all(rule_of(each) for each in transforms if type(each) not in RULES)
 
 
 def gains_nothing(transforms: Sequence[Transform]) -> bool:

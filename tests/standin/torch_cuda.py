@@ -22,6 +22,7 @@ from dalivision._backends.cuda.source import CALL
 from dalivision._backends.dali import decoder, pool
 from dalivision._backends.program.launch import JOB
 from dalivision._base import cuda
+from dalivision._translate.lazy.tensors import LazyTensor
 
 from .. import cuda_on_cpu
 from . import cuda_standin
@@ -245,6 +246,9 @@ def _call(function, args, kwargs):
 
 class _CudaTensors(TorchFunctionMode):
     def __torch_function__(self, function, kinds, args=(), kwargs=None):
+        if lazy := next((kind for kind in kinds if issubclass(kind, LazyTensor)), None):
+            with self:  # it has no memory to look at, but what it calls may have
+                return lazy.__torch_function__(function, kinds, args, kwargs)
         if special := _SPECIAL.get(function):
             return special(*args, **kwargs or {})
         if function.__name__ in _ONLY_DESCRIBE:

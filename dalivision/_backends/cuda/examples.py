@@ -16,7 +16,7 @@ import torch
 from ..._base import cuda
 from ..._io.frames import CPU
 from ..._ir.columns import ONE_SAMPLE
-from ..._ir.steps import VARIANTS, Form, Instruction, Step
+from ..._ir.steps import CALCULATE, VARIANTS, Form, Instruction, Kernel, Step
 from ..._jit.compiler import name_of
 from ..program.launch import Launch, Part, lower
 from ..program.programs import Program
@@ -42,7 +42,7 @@ def launch_on(device: torch.device) -> tuple[Launch, torch.Tensor]:
     """The launch, and the tensor with a row for each of its results."""
     index = np.arange(np.prod(_SHAPE)).reshape(_SHAPE)
     levels = torch.from_numpy(index * index // 7 % 223 + 9)
-    dtypes = [_dtypes_of(variant) for _, variant in VARIANTS]
+    dtypes = [_dtypes_of(*each) for each in VARIANTS]
     kinds = list({source for source, _ in dtypes})
     pictures = [(levels.double() / 256 if kind.is_floating_point else levels).to(kind) for kind in kinds]
     sources = dict(zip(kinds, pictures if device == CPU else cuda.upload(pictures, device), strict=True))
@@ -67,8 +67,8 @@ def wrong_kernels(results: torch.Tensor) -> list[str]:
     return [name for name, checksum in checksums_of(results).items() if checksum != known.get(name)]
 
 
-def _dtypes_of(variant: tuple[Any, ...]) -> tuple[torch.dtype, torch.dtype]:
+def _dtypes_of(kernel: Kernel, variant: tuple[Any, ...]) -> tuple[torch.dtype, torch.dtype]:
     """The source's and the target's. A kernel that names none takes bytes."""
     named = [_DTYPES.get(each, each) for each in variant]
     named = [each for each in named if isinstance(each, torch.dtype)] or [torch.uint8]
-    return named[0], named[-1]
+    return named[0], torch.float32 if kernel is CALCULATE else named[-1]

@@ -3,6 +3,7 @@
 Each step stands beside the kernels that it is encoded as, and beside their records of arguments.
 """
 
+from .arithmetic import *  # noqa: F403
 from .base import *  # noqa: F403
 from .branches import *  # noqa: F403
 from .color import *  # noqa: F403

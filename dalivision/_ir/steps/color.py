@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .base import PIXELS, Arithmetic, Form, Instruction, Kernel, NoArguments, Step
+from .base import PIXELS, Arithmetic, Constant, Form, Instruction, Kernel, NoArguments, Step
 from .convert import Convert
 
 _OF_TENSORS = list(itertools.product(PIXELS, (Arithmetic.V1, Arithmetic.V2)))
@@ -144,3 +144,21 @@ class Equalize(Step):
         yield Instruction(EQUALIZE(), (), levels)
         if form.dtype is not torch.uint8:
             yield from Convert(form.dtype, 1 / 255).encode(levels)
+
+
+class Tables(NamedTuple):
+    levels: Constant  # 256 for each channel
+
+
+LOOKUP = Kernel("lookup", Tables(torch.from_numpy((np.arange(768) ** 2 % 251).astype(np.uint8))))
+
+
+@dataclass(slots=True, eq=False)
+class Lookup(Step):
+    """Replaces each level of a byte image by its entry in `levels`, which has 256 for each channel."""
+
+    is_pointwise = holds_tensors = True
+    levels: torch.Tensor
+
+    def encode(self, form: Form) -> Iterator[Instruction]:
+        yield Instruction(LOOKUP(), Tables(self.levels), form)

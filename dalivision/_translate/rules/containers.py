@@ -14,7 +14,7 @@ from ..._base.versions import KeyPoints
 from ..._ir.picture import PIL_IMAGE, Picture
 from .. import masks, samplers
 from ..fallback import ANNOTATION_UTILITIES, Fallback
-from ..registry import Api, members, translates
+from ..registry import Api, members, translated_class, translates
 from ..sample import as_meta
 from ..tracer import Op, Tracer
 from .checks import are_reals, is_real
@@ -100,7 +100,7 @@ def _module_identity(t: torch.nn.Identity, s: Tracer) -> None:
 @translates(*ANNOTATION_UTILITIES, needs_picture=False, _transformed_types=_ANNOTATION_KINDS.__contains__)
 def _annotation_utility(t: v2.Transform, s: Tracer) -> None:
     """Runs the transform with meta tensors in place of the pictures, whose steps can then wait."""
-    fallback = Fallback(ANNOTATION_UTILITIES[type(t)], by_design=True)
+    fallback = Fallback(ANNOTATION_UTILITIES[translated_class(type(t))], by_design=True)
     pictures = {index: leaf for index, leaf in enumerate(s.leaves) if type(leaf) is Picture}
     # The user's function might look at the pixels.
     if callable(getattr(t, "labels_getter", None)) or any(p.unsupported_reason for p in pictures.values()):

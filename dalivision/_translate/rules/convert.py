@@ -105,7 +105,7 @@ def _is_dtype(dtype: object) -> bool:
 @translates(v2.ToDtype, dtype=_is_dtype, **acts_on(torch.Tensor))
 @translates(optional_class(v2, "ConvertImageDtype"), dtype=_is_dtype)
 def _to_dtype(t: v2.ToDtype, s: Tracer) -> None:
-    scale = type(t) is not v2.ToDtype or t.scale
+    scale = not isinstance(t, v2.ToDtype) or t.scale
 
     def converted(leaf: object) -> object:
         if type(leaf) is not Picture:
@@ -130,7 +130,9 @@ def _to_dtype(t: v2.ToDtype, s: Tracer) -> None:
 
 def _converted_mask(t: v2.ToDtype, s: Tracer, mask: Picture) -> object:
     """ToDtype reaches a mask only with a dict of dtypes, and one without an entry for it is an error."""
-    dtypes = t.dtype if isinstance(t.dtype, dict) else {"others": None if type(t) is v2.ToDtype else t.dtype}
+    dtypes = (
+        t.dtype if isinstance(t.dtype, dict) else {"others": None if isinstance(t, v2.ToDtype) else t.dtype}
+    )
     key = next((key for key in (tv_tensors.Mask, "others") if key in dtypes), None)
     if key is None or (steps := masks.conversion(mask, dtypes[key])) is None:
         return t.transform(s.whole(mask), {})

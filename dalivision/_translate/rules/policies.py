@@ -83,11 +83,13 @@ class _Operations:
         if self.is_v1:
             self.table = self._v1_table(1, 1)
         else:
-            is_partial = type(t) is v2.AugMix and not t.all_ops
+            is_partial = isinstance(t, v2.AugMix) and not t.all_ops
             self.table = t._PARTIAL_AUGMENTATION_SPACE if is_partial else t._AUGMENTATION_SPACE
 
     def _v1_table(self, height: int, width: int) -> Space:
-        arguments = (self.bins,) if type(self.t) is v1.TrivialAugmentWide else (self.bins, (height, width))
+        arguments = (
+            (self.bins,) if isinstance(self.t, v1.TrivialAugmentWide) else (self.bins, (height, width))
+        )
         return _v1_space(self.t._augmentation_space, arguments, torch.get_default_dtype())
 
     def _magnitudes(self, name: str, height: int, width: int) -> Any:

@@ -35,7 +35,7 @@ def _is_size(size: object) -> bool:
 def _classification_or_segmentation(t: Any, s: Tracer) -> None:
     if t.resize_size is not None:
         s.apply(resize, size=t.resize_size, interpolation=t.interpolation, antialias=t.antialias)
-    if type(t) is versions.ImageClassification:
+    if isinstance(t, versions.ImageClassification):
         s.apply(center_crop, output_size=t.crop_size)
     _to_float(s)
     s.apply(normalize, mean=t.mean, std=t.std)

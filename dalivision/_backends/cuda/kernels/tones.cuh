@@ -87,3 +87,7 @@ KERNEL equalize(Work work, Frame source, Frame target, NoArguments) {
   });
   map_values<u8>(work, source, target, [&](u8 value, int c) { return table[256 * i64(c) + value]; });
 }
+
+KERNEL lookup(Work work, Frame source, Frame target, Tables args) {
+  map_values<u8>(work, source, target, [&](u8 value, int c) { return args.levels[256 * i64(c) + value]; });
+}

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ....._ir import steps
-from ....._ir.steps import Amount, Arithmetic, NoArguments
+from ....._ir.steps import Amount, Arithmetic, NoArguments, Tables
 from ....._jit.casts import f32, f64, i32, u8, u64
 from ....._jit.compiler import helper, view_helper
 from ....._jit.pointers import Array, copy_values, view
@@ -145,6 +145,18 @@ def equalize() -> Body:
             for level in range(256):
                 table[level] = min(darker // step, 255)
                 darker += counts[level]
+            for i in range(len(out)):
+                out[i] = table[values[i]]
+
+    return run
+
+
+@kernel(steps.LOOKUP)
+def lookup() -> Body:
+    def run(source: Frame, target: Frame, args: Tables, work: Work) -> None:
+        for channel in range(source.channels):
+            table = view(work.constants + args.levels + 256 * channel, 256, np.uint8)
+            values, out = flat(source, channel, np.uint8), flat(target, channel, np.uint8)
             for i in range(len(out)):
                 out[i] = table[values[i]]
 
