@@ -49,7 +49,8 @@ ENDING = """\
 
 All that `timm.data.create_transform` and `open_clip.image_transform` build is native, for timm
 1.0.8 to 1.0.32 and open_clip 2.32 to 4.3. So is a later release while its modules of transforms are the same
-to the letter. Otherwise they run as they are, and `explain` says so. dalivision imports neither library."""
+to the letter. Otherwise they run as your own code does, and `explain` says so.
+dalivision imports neither library."""
 
 
 def row_name(case):

@@ -114,6 +114,18 @@ def workers_take_turns():
     return all(use in source for use in uses)
 
 
+def a_wrapper_has_a_shape_and_asks_for_its_values():
+    class Asking(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *arguments, **keywords: torch.tensor(7))
+
+    real = torch.ones(2).as_subclass(Asking)
+    with torch._C.DisableTorchFunctionSubclass():
+        wrapper = torch.Tensor._make_wrapper_subclass(Asking, (2, 3))
+        asked = wrapper.sum()
+        with torch._C._DisableTorchDispatch():
+            return (wrapper.shape, asked.item(), real.sum().item()) == ((2, 3), 7, 2)
+
+
 CONTRACTS = {
     "_MultiProcessingDataLoaderIter _base_seed _try_put_index _worker_queue_idx_cycle": workers_take_turns,
     "_index_sampler": lambda: list(torch.utils.data.DataLoader(range(3), 2)._index_sampler) == [[0, 1], [2]],
@@ -147,6 +159,16 @@ CONTRACTS = {
         and not torch._C._are_functorch_transforms_active()
     ),
     "_is_torch_function_mode_enabled": default_device_is_a_mode,
+    "_nn _parse_to": lambda: (
+        torch._C._nn._parse_to("cpu", torch.half)[:2] == (torch.device("cpu"), torch.half)
+    ),
+    "_make_wrapper_subclass _DisableTorchDispatch": a_wrapper_has_a_shape_and_asks_for_its_values,
+    "_swap_tensor_impl": lambda: (
+        torch._C._swap_tensor_impl(first := torch.ones(1), torch.zeros(2)) or len(first) == 2
+    ),
+    "_new": lambda: (
+        (image := PIL.Image.new("L", (4, 3), 7))._new(image.im.crop((0, 0, 2, 1))).tobytes() == b"\7\7"
+    ),
     "_current_level": dual_level,
     "_is_in_bad_fork": lambda: torch.cuda._is_in_bad_fork() is False,
     "_forward_hooks _forward_pre_hooks": hooks_are_recorded,
@@ -237,3 +259,10 @@ def test_one_module_makes_every_call_to_torchs_cuda():
     sources = {path: path.read_text() for path in Path(dalivision.__file__).parent.rglob("*.py")}
     users = [path.name for path, text in sources.items() if re.search(r"torch\.cuda|torch import cuda", text)]
     assert users == ["cuda.py"]
+
+
+def test_translators_reach_the_sample_only_through_their_tracer():
+    rules = Path(dalivision.__file__).parent / "_translate" / "rules"
+    sources = {path.name: path.read_text() for path in rules.glob("*.py")}
+    assert len(sources) > 10
+    assert not [name for name, text in sources.items() if re.search(r"\bs\.sample\b", text)]

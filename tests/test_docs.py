@@ -64,7 +64,7 @@ def test_code_blocks_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
         linked = page.parent / target if target else page
         assert linked.exists(), target
         assert not anchor or re.search(
-            rf"^#+ {anchor.replace('-', '.')}$", linked.read_text(), re.I | re.M
+            rf"^#+ {anchor.replace('-', '.')}$", linked.read_text().replace("'", ""), re.I | re.M
         ), anchor
 
 
@@ -107,6 +107,7 @@ def print_a_row_of_each_benchmark():
         "transforms Invert --rounds=1",
         "profile tiny",
         "recipes pil-affine --rounds=1",
+        "own own-init --rounds=1",
     ):
         sys.argv = command.split()
         importlib.import_module(f"bench.{sys.argv[0]}").main()
@@ -114,4 +115,4 @@ def print_a_row_of_each_benchmark():
 
 def test_benchmarks_print_their_rows():
     output = scenarios.run(print_a_row_of_each_benchmark, **KEEP_MEMORY)
-    assert len(re.findall(r"^\| (tiny|RandomInvert|pil-affine) \| \d", output, re.MULTILINE)) == 4
+    assert len(re.findall(r"^\| (tiny|RandomInvert|pil-affine|own-init) \| \d", output, re.MULTILINE)) == 5

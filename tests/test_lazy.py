@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import PIL.Image
 import PIL.ImageDraw
+import PIL.ImageSequence
 import pytest
 import torch
 from PIL import ImageFilter, ImageOps
@@ -427,7 +428,6 @@ def test_image_and_target_with_masks(lowering):
 
 def test_a_target_that_holds_no_image_is_the_callers_own():
     target = {"boxes": torch.ones(2, 4)}
-    assert Compose([lambda x, y: (x + 1, y)], **NATIVE)(photo(), target)[1] is not None
     assert Compose([lambda x, y: y is target], **NATIVE)(photo(), target)
 
 
@@ -532,3 +532,56 @@ def test_the_loader_and_dalis_operators_take_lazy_images():
     for workers in (0, 1):
         loader = dalivision.DataLoader(photos(4), 4, transform=Compose(recipe, **NATIVE), num_workers=workers)
         assert_same(list(loader), [expected])
+
+
+def test_a_container_that_comes_twice_or_holds_itself():
+    def code(first, second):
+        first["image"] = first["image"] + 1
+        return second["image"]
+
+    sample = {"image": photo(), "polygon": [1.0] * 50}
+    assert torch.equal(Compose([code], **NATIVE)(sample, sample), photo() + 1)
+    (ring := []).append(ring)
+    assert Compose([lambda x, y: y is ring], **NATIVE)(photo(), ring)
+    result = Compose([lambda x: {**x, "image": x["image"] + 1}, FLIP], **NATIVE)(sample)
+    assert_same(result, {**sample, "image": FLIP(photo() + 1)})
+
+
+def test_each_frame_of_an_animation_is_its_own():
+    frames = [as_pil(photo(index=n)) for n in range(3)]
+    frames[0].save(file := io.BytesIO(), "WebP", save_all=True, append_images=frames[1:])
+    recipe = [lambda x: [each.resize((9, 9)) for each in PIL.ImageSequence.Iterator(x)]]
+    assert_same(
+        *(
+            kind(PIL.Image.open(io.BytesIO(file.getvalue())))
+            for kind in (Compose(recipe, lazy=True), v2.Compose(recipe))
+        )
+    )
+
+
+def test_an_image_that_is_put_elsewhere_becomes_a_real_one():
+    def code(x, record):
+        record.image = x * 2
+        return Record(type(x)(torch.ones(3, 2, 2))), isinstance(tv_tensors.Image(photo()), type(x))
+
+    made, is_alike = Compose([code], lazy=True)(tv_tensors.Image(photo()), record := Record(None))
+    assert is_alike
+    assert (type(made.image) is tv_tensors.Image, type(record.image) is torch.Tensor) == (True, True)
+    assert torch.equal(record.image, photo() * 2)
+    assert not vars(record.image)
+
+
+def test_pixels_that_are_first_needed_in_inference_mode_can_be_written_to():
+    def code(x):
+        x = x * 1.0
+        with torch.inference_mode():
+            most = x.max().item()
+        return x.sub_(most)
+
+    lazily(code, photo())
+
+
+def test_a_strict_compose_inside_own_code_still_refuses():
+    inner = Compose([FLIP, lambda x: x + 1], strict=True)
+    with pytest.raises(dalivision.UnsupportedTransform):
+        Compose([lambda x: inner(x)], lazy=True)(photo())

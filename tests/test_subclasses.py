@@ -137,3 +137,44 @@ def test_any_other_override_runs_as_it_is(cls):
     assert_batch_ends_as_the_loop(dalivision.Compose([cls(0.5)]), photos(6), 0)
     with pytest.raises(dalivision.UnsupportedTransform, match="subclass of RandomHorizontalFlip"):
         dalivision.Compose([cls(0.5)], strict=True)(photo())
+
+
+def test_a_container_may_keep_its_list_on_its_class_or_in_a_module():
+    class OnTheClass(v1.Compose):
+        transforms = (v1.CenterCrop(6),)
+
+        def __init__(self):
+            pass
+
+    class InAModule(v1.Compose, torch.nn.Module):
+        def __init__(self):
+            torch.nn.Module.__init__(self)
+            self.transforms = torch.nn.ModuleList([v1.CenterCrop(6)])
+
+    for container in (OnTheClass(), InAModule()):
+        assert assert_parity([container], photo()).shape == (3, 6, 6)
+        assert_batch_ends_as_the_loop(dalivision.Compose([container]), photos(4), 0)
+
+
+def test_draws_that_could_tell_a_lazy_image_get_a_real_one():
+    class ByType(v1.RandomCrop):
+        @staticmethod
+        def get_params(image, size):
+            return 9 * (type(image) is torch.Tensor), 0, *size
+
+    assert_parity([v1.RandomHorizontalFlip(1), ByType(5)], photo())
+
+
+def test_a_policys_own_magnitudes_are_asked_for_each_time():
+    class Ramping(v2.TrivialAugmentWide):
+        def __init__(self):
+            super().__init__()
+            self._AUGMENTATION_SPACE = {
+                "Rotate": (lambda count, *size: torch.full((count,), angles[-1]), False)
+            }
+
+    angles, policy = [], Ramping()
+    for angle in (0.0, 180.0):
+        angles.append(angle)
+        assert_parity([policy], photo())
+        assert_batch_ends_as_the_loop(dalivision.Compose([policy]), photos(4), 0)

@@ -154,6 +154,12 @@ def test_a_release_that_was_not_checked_falls_back(monkeypatch):
         dalivision.Compose(recipe, strict=True)(image)
 
 
+def test_with_lazy_images_a_release_that_was_not_checked_still_makes_steps(monkeypatch):
+    monkeypatch.setattr(releases, "is_checked", lambda module: False)
+    geometry = timm.data.create_transform(32, is_training=True, color_jitter=0).transforms[:2]
+    assert_parity(geometry, as_pil(photo()), lazy=True, strict=True)
+
+
 @pytest.mark.parametrize("release", ["1.0.8", "1.0.19"])
 def test_an_old_release_is_native(release, tmp_path):
     install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", "--retries=0"]

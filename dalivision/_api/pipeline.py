@@ -50,7 +50,12 @@ def run_sample(
     options: Options, value: object, is_varargs: bool = False, generator: torch.Generator | None = None
 ) -> Any:
     settings = resolve(options)
-    if lazy.is_in_use() and lazy.is_held_by(value):
+    refuses_own_code = settings.strict and not settings.lazy
+    if (
+        lazy.is_in_use()
+        and lazy.is_held_by(value)
+        and (not refuses_own_code or is_transparent(options.transforms))
+    ):
         return _run_on_lazy_images(options.transforms, settings, value, is_varargs, Draws(generator))
     if (
         generator is None

@@ -26,8 +26,7 @@ def last_noise(transforms: Sequence[Transform]) -> int:
     """The index of the last transform that is a GaussianNoise or holds one, or else -1."""
     for index in reversed(range(len(transforms))):
         each = transforms[index]
-        is_container = "transforms" in getattr(each, "__dict__", ()) or type(each) is torch.nn.Sequential
-        if isinstance(each, v2.GaussianNoise) or (is_container and last_noise(list(members(each))) >= 0):
+        if isinstance(each, v2.GaussianNoise) or ((held := members(each)) and last_noise(list(held)) >= 0):
             return index
     return -1
 

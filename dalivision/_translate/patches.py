@@ -98,8 +98,10 @@ class _Examination:
         function = value.__func__ if isinstance(value, staticmethod | classmethod) else value
         is_in_place = getattr(function, "__qualname__", None) == f"{base.__qualname__}.{name}"
         if base in self._added:
-            self._has_own_draws |= name in _DRAWS
-            self._patches += [] if name in _DRAWS else [f"{base.__name__}.{name}"]
+            if name in _DRAWS and not _looks_at_types(function):
+                self._has_own_draws = True
+            else:
+                self._patches.append(f"{base.__name__}.{name}")
         elif _home(function) in self._libraries and (is_in_place or base is torch.nn.Module):
             self._visit_code(function)
         else:
@@ -132,6 +134,12 @@ class _Examination:
             self._visit_code(value)
         elif not _is_import(value, name):
             self._patches.append(f"{module.__name__}.{name}")
+
+
+def _looks_at_types(function: Any) -> bool:
+    """Own draws are given lazy images even without the option, so their code must not be able to tell."""
+    names = _names_in(function.__code__) if hasattr(function, "__code__") else [("type", True)]
+    return not {("type", True), ("__class__", False)}.isdisjoint(names)
 
 
 def _is_import(value: object, name: str) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import PIL.Image
 import torch
+from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from .._base.options import Transform
@@ -40,6 +41,11 @@ class Rule(NamedTuple):
 OWN_DRAWS = Rule(lambda transform, tracer: tracer.call_with_own_draws(), Api.V2, False, False, {})
 KnownRules = dict[int, tuple[Transform, Rule | None]]  # transforms and their rules, by the former's ids
 RULES: dict[type, Rule] = {}
+_CONTAINERS = tuple(
+    getattr(api, name)
+    for api in (v1, v2)
+    for name in ("Compose", "RandomApply", "RandomChoice", "RandomOrder")
+)
 _NAMED_RULES: dict[tuple[str, str], Rule] = {}  # by the module and the name of a class or a function
 
 
@@ -138,11 +144,8 @@ def members(transform: Transform) -> Iterable[Transform]:
     """What it holds, if it is a container that we know."""
     if type(transform) is torch.nn.Sequential:
         return transform
-    if type(transform) in RULES or (
-        "transforms" in getattr(transform, "__dict__", ()) and rule_of(transform)
-    ):
-        return getattr(transform, "transforms", ())
-    return ()
+    is_known = type(transform) in RULES or (isinstance(transform, _CONTAINERS) and rule_of(transform))
+    return getattr(transform, "transforms", ()) if is_known else ()
 
 
 def walk(transforms: Iterable[Transform]) -> Iterator[Transform]:

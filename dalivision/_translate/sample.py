@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -76,7 +76,7 @@ class Sample:
         if self._structure is _Structure.CLOSED:
             self.open_as(self._value)
 
-    def open_as(self, value: Any) -> None:
+    def open_as(self, value: Any, is_leaf: Callable[[Any], bool] | None = None) -> None:
         """Carries on with `value`, which may hold pictures."""
         self._value = value
         # The general way below gives the same, but costs a call on a tiny image a few percent more.
@@ -90,7 +90,7 @@ class Sample:
         elif type(value) is tuple and _PLAIN_LEAVES.issuperset(map(type, value)):
             self.leaves, self._structure = list(value), _Structure.FLAT_TUPLE
         else:
-            self.leaves, structure = tree_flatten(value)
+            self.leaves, structure = tree_flatten(value, is_leaf)
             self._structure = _Structure.BARE if structure.is_leaf() else structure
         if self._device is not None:
             self._move_annotations(self._device)

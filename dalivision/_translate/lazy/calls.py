@@ -1,11 +1,11 @@
 """Hands a sample to a user's code as lazy images, and takes back what that returns."""
 
 import contextlib
+import operator
 import threading
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torchvision import tv_tensors
 
@@ -19,7 +19,8 @@ from .state import STATE, Call, State
 
 _LAZY = (pil.LazyPil, tensors.LazyTensor)
 _TYPED_IMAGES = frozenset({tv_tensors.Image, tv_tensors.Video, tv_tensors.Mask})
-_HOLD_NO_IMAGE = (type(None), int, float, str, bytes, torch.Tensor, PIL_IMAGE, np.generic)
+_NUMBERS = frozenset({int, float, bool})
+_SCALARS = _NUMBERS | {str, type(None)}
 
 
 class _PerThread(threading.local):
@@ -37,20 +38,26 @@ def is_held_by(value: object) -> bool:
     return _mapped(value, lambda leaf: None if isinstance(leaf, _LAZY) else leaf) is not value
 
 
-def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+def _mapped(value: Any, change: Callable[[Any], Any], seen: dict[int, Any] | None = None) -> Any:
     """Unlike `tree_map`, it keeps each container in which nothing changes, since code may write to that."""
     kind = type(value)
-    if kind is dict:
-        items = {key: _mapped(item, change) for key, item in value.items()}
-        return value if all(items[key] is item for key, item in value.items()) else items
-    if kind is tuple or kind is list or (isinstance(value, tuple) and hasattr(kind, "_make")):
-        changed = [_mapped(item, change) for item in value]
-        return (
-            value
-            if all(new is old for new, old in zip(changed, value, strict=True))
-            else getattr(kind, "_make", kind)(changed)
-        )
-    return change(value)
+    if not (kind in (dict, list, tuple) or (isinstance(value, tuple) and hasattr(kind, "_make"))):
+        return change(value)
+    items, seen = value.values() if kind is dict else value, {} if seen is None else seen
+    if _SCALARS.issuperset(map(type, items)):
+        return value
+    if id(value) not in seen:
+        seen[id(value)] = value  # in case it holds itself
+        changed = [_mapped(item, change, seen) for item in items]
+        if not all(map(operator.is_, changed, items)):
+            make = getattr(kind, "_make", kind)
+            seen[id(value)] = make(zip(value, changed, strict=True) if kind is dict else changed)
+    return seen[id(value)]
+
+
+def _is_list_of_numbers(value: object) -> bool:
+    """Such as a polygon, which is too long to take apart at each call."""
+    return type(value) is list and len(value) > 4 and _NUMBERS.issuperset(map(type, value))
 
 
 def _wrap(state: State) -> Any:
@@ -93,11 +100,10 @@ def call_with_lazy_images(code: Transform, sample: Sample, call: Call) -> bool:
     value = _handed_over(sample, call)
     if not call.images:
         return False
-    inputs, returned, others = [image() for image in call.images], list[State](), list[object]()
+    inputs, returned = [image() for image in call.images], list[State]()
 
     def taken_back(leaf: Any) -> Any:
         if not isinstance(leaf, _LAZY):
-            others.append(leaf)
             return leaf
         state = vars(leaf).get(STATE)
         if state is None or state.call is not call or not leaf._is_as_made():
@@ -113,7 +119,7 @@ def call_with_lazy_images(code: Transform, sample: Sample, call: Call) -> bool:
             if isinstance(image, _LAZY) and not image._is_as_made():
                 _real(image)
         del inputs, image
-        _settle_the_kept(call, may_be_returned=not all(isinstance(each, _HOLD_NO_IMAGE) for each in others))
+        _settle_the_kept(call)
         roots = [id(state.root) for state in returned]
         for state in returned:
             if roots.count(id(state.root)) > 1:  # they share their memory
@@ -124,7 +130,10 @@ def call_with_lazy_images(code: Transform, sample: Sample, call: Call) -> bool:
     finally:
         _thread.calls -= 1
         call.close()
-    (sample.open_as if returned else sample.close_as)(value)
+    if returned:
+        sample.open_as(value, _is_list_of_numbers)
+    else:
+        sample.close_as(value)
     return True
 
 
@@ -138,19 +147,12 @@ def _real(image: Any) -> Any:
     return real
 
 
-def _settle_the_kept(call: Call, may_be_returned: bool) -> None:
-    """An image that is still alive may be written to later, and shares that with what was returned.
-
-    If it may be inside an object that was returned, it is also turned into a real tensor.
-    """
+def _settle_the_kept(call: Call) -> None:
+    """An image that is still alive may reach the caller or be written to, so it becomes a real one."""
     while call.images:
         image = call.images.pop()()
-        if isinstance(image, _LAZY) and (real := _real(image)) is not image and may_be_returned:
-            with contextlib.suppress(RuntimeError), torch._C.DisableTorchFunctionSubclass():
-                twin = real.as_subclass(type(real))
-                vars(twin).update(vars(real))
-                if not real.requires_grad:
-                    torch.utils.swap_tensors(image, twin)
+        if isinstance(image, _LAZY) and (real := _real(image)) is not image and not real.requires_grad:
+            tensors.turn_into(image, real)
 
 
 def _as_leaf(leaf: Any) -> Any:

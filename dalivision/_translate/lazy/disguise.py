@@ -32,6 +32,12 @@ def lazy_class(mixin: type, real: type) -> type:
         def __hash__(cls) -> int:
             return hash(real)
 
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, real)
+
+        def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
+            return real(*arguments, **keywords)
+
     for functional, kernels in KERNEL_REGISTRY.items():
         if kernel := next((kernels[base] for base in searched if base in kernels), None):
             for make in kernel_makers:

@@ -172,9 +172,11 @@ class LazyPil:
         return LazyPil.point_by_table(self, lut, mode) if isinstance(self, LazyPil) else self.point(lut, mode)
 
     def _state(self) -> State | None:
-        """None if it has been given pixels from outside, as by `close`."""
+        """None if its pixels may no longer be its picture's, as after `close`, or a `seek` in its file."""
         own = vars(self)
-        return None if _PIXELS in own else own.get(STATE)
+        if _PIXELS in own or STATE not in own:
+            return None
+        return own[STATE] if self._real_class is PIL_IMAGE or self._is_as_made() else None
 
     def _is_as_made(self) -> bool:
         """Whether its picture still says all that there is to say about it."""

@@ -46,6 +46,7 @@ class Call:
         self.images: list[weakref.ref[Any]] = []
         self.steps: list[Step] = []
         self.needed_at: str | None = None
+        self._is_inference = torch.is_inference_mode_enabled()
         self.is_open, self.is_watched, self.lock = True, True, threading.RLock()
 
     def close(self) -> None:
@@ -57,7 +58,10 @@ class Call:
         if self.is_watched and self.needed_at is None:
             self.needed_at = _users_line()
             self.note_need(self.needed_at)
-        return self._compute([picture])[0]
+        if torch.is_inference_mode_enabled() == self._is_inference:
+            return self._compute([picture])[0]
+        with torch.inference_mode(self._is_inference):  # or the result could not be written to later
+            return self._compute([picture])[0]
 
 
 def _ignore(where: str) -> None:

@@ -39,6 +39,14 @@ def wrap(state: State) -> Any:
     return tensor
 
 
+def turn_into(lazy: Any, real: torch.Tensor) -> None:
+    """Another thread may be using it, so it is a sound tensor after each of these lines."""
+    with contextlib.suppress(RuntimeError), torch._C.DisableTorchFunctionSubclass():  # if C++ holds on to it
+        torch._C._swap_tensor_impl(lazy, real.as_subclass(torch.Tensor))
+        lazy.__class__ = type(real)
+        del vars(lazy)[STATE]
+
+
 def with_pixels(value: Any) -> Any:
     """The arguments of one of torch's functions, with real tensors for lazy ones."""
     if isinstance(value, LazyTensor):
@@ -110,6 +118,7 @@ _OPS: dict[str, Callable[..., Sequence[Step]]] = {
     "bfloat16": functools.partial(_cast, torch.bfloat16),
     "double": functools.partial(_cast, torch.float64),
     "byte": functools.partial(_cast, torch.uint8),
+    "cpu": lambda picture: _to(picture, "cpu"),
     "clone": lambda picture: (Copy(),),
     "detach": lambda picture: (),
     "contiguous": _contiguous,
@@ -194,6 +203,11 @@ class LazyTensor:
         if state and is_lazy and (cls is tv_tensors.Mask) == (state.kind is tv_tensors.Mask):
             return wrap(state.view((), cls))
         return self._with_pixels().as_subclass(cls)
+
+    @classmethod
+    def wrap(cls, tensor: torch.Tensor, like: object) -> torch.Tensor:
+        """`tv_tensors.wrap` asks this, in releases that have the hook."""
+        return tensor.as_subclass(cls._real_class)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._with_pixels().__reduce_ex__(protocol)

@@ -156,6 +156,17 @@ def _shear_angle(slope: float) -> tuple[float]:
     return (math.degrees(math.atan(slope)),)
 
 
+def _has_stock_functions(table: Any) -> bool:
+    """Their magnitudes are worked out once, which will not do for a function that may read anything."""
+    modules = {getattr(entry[0], "__module__", None) for entry in table.values()}
+    return modules <= {v2.AutoAugment.__module__}
+
+
+_TABLES: dict[str, Any] = dict.fromkeys(
+    ("_AUGMENTATION_SPACE", "_PARTIAL_AUGMENTATION_SPACE"), optional(_has_stock_functions)
+)
+
+
 def _policy(
     old: type, new: type, **expects: Any
 ) -> Callable[[Callable[[Policy, Tracer, Picture], None]], None]:
@@ -163,7 +174,7 @@ def _policy(
 
     def register(translate: Callable[[Policy, Tracer, Picture], None]) -> None:
         @translates(old, **expects, fill=optional(is_v1_fill))
-        @translates(new, **expects, _fill=is_dict)
+        @translates(new, **expects, _fill=is_dict, **_TABLES)
         def guarded(t: Policy, s: Tracer) -> None:
             picture = s.image
             if picture is None or picture.form.dtype not in PIXEL_DTYPES:
