@@ -13,7 +13,7 @@ os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX512_CORE_BF16"
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--long", action="store_true", help="run more property-based examples and rounds of leak tests"
+        "--long", action="store_true", help="run more random examples, leak rounds and old releases"
     )
     parser.addoption(
         "--standin", action="store_true", help="with `-k cuda`, run the tests of GPU kernels on the stand-in"

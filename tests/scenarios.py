@@ -170,12 +170,13 @@ def gpu_in_a_worker():
     assert "dalivision.DataLoader" in str(error), error
 
 
-def exit_in_mid_epoch(lowering):
-    compose = through_pipeline(EXACT, lowering)
-    global batches  # still alive at exit
-    batches = iter(dalivision.DataLoader(list(photos(40)), 4, transform=compose, num_workers=1))
-    next(batches)
-    threading.Thread(target=lambda: [compose(photos(4)) for _ in iter(int, 1)], daemon=True).start()
+def exit_in_mid_epoch(*lowerings):
+    global epochs  # still alive at exit
+    composes = [through_pipeline(EXACT, lowering) for lowering in lowerings]
+    epochs = [iter(dalivision.DataLoader(list(photos(40)), 4, transform=t, num_workers=1)) for t in composes]
+    list(map(next, epochs))
+    for compose in composes:
+        threading.Thread(target=lambda t=compose: [t(photos(4)) for _ in iter(int, 1)], daemon=True).start()
     threading.Event().wait(0.5)
 
 

@@ -69,10 +69,14 @@ def test_the_checksums_are_those_of_the_cpus_kernels():
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90", "sm_120"])
-def test_nvrtc_compiles_it_without_a_warning(architecture, nvrtc):
+def test_nvrtc_compiles_it_without_a_warning(architecture, nvrtc, pytestconfig):
+    """Optimizing takes most of the time, so without --long it is done in full for just one of them."""
     if architecture not in nvrtc:
         pytest.skip("this NVRTC is too old for it")
-    code, log = compiling.build(architecture)
+    is_full = (
+        architecture == "sm_90" or pytestconfig.getoption("--long") or "sm_121" not in nvrtc
+    )  # from 12.9
+    code, log = compiling.build(architecture, *[] if is_full else ["--Ofast-compile=max"])
     assert (code[:4], log) == (b"\x7fELF", "")
 
 

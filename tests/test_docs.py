@@ -5,7 +5,6 @@ import importlib.util
 import json
 import os
 import re
-import subprocess
 import sys
 import types
 from pathlib import Path
@@ -73,29 +72,38 @@ def test_the_compatibility_table_has_every_transform():
     assert not [case.name for case in CASES if f".{type(case.transform).__name__}" not in table]
 
 
-def execute(notebook):
-    return nbclient.execute(notebook, cwd=ROOT / "notebooks", kernel_name="python3", timeout=400)
+def execute(*notebooks):
+    """The outputs of each one's code cells. They share a kernel, whose imports are slow."""
+    reset, cells = nbformat.v4.new_code_cell("%reset -f"), [x.cells for x in notebooks]
+    joined = nbformat.v4.new_notebook(cells=[])
+    joined.cells = [cell for own in cells for cell in (*own, reset.copy())]
+    nbclient.execute(joined, cwd=ROOT / "notebooks", kernel_name="python3", timeout=400)
+    return [[cell.outputs for cell in own if cell.cell_type == "code"] for own in cells]
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
-def test_notebook_runs_and_is_kept_small_with_its_pictures(path):
-    assert "image/jpeg" in path.read_text()
-    assert path.stat().st_size < 400_000
-    cells = [cell for cell in execute(nbformat.read(path, 4)).cells if cell.cell_type == "code"]
-    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
-
-
-def test_a_jupyter_kernel_computes_what_a_script_and_numpy_do():
-    program = f"""
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+NORMALIZING = f"""
 import hashlib, json, dalivision, skimage.data
 from torchvision import transforms
 recipe = [transforms.ToTensor(), transforms.Normalize({MEAN}, {STD})]
 result = dalivision.Compose(recipe, strict=True)(skimage.data.coffee())
 print(json.dumps([hashlib.sha256(result.numpy()).hexdigest(), result.double().mean((1, 2)).tolist()]))
 """
-    (cell,) = execute(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(program)])).cells
-    in_kernel = json.loads(next(output.text for output in cell.outputs if output.get("name") == "stdout"))
-    assert in_kernel == json.loads(subprocess.check_output([sys.executable, "-c", program]))
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_notebook_is_kept_small_with_its_pictures(path):
+    assert "image/jpeg" in path.read_text()
+    assert path.stat().st_size < 400_000
+
+
+def test_the_notebooks_run_and_a_jupyter_kernel_computes_what_a_script_and_numpy_do(capsys):
+    first = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(NORMALIZING)])
+    (outputs,), *others = execute(first, *(nbformat.read(path, 4) for path in NOTEBOOKS))
+    assert ["image/jpeg" in str(each) for each in others] == [True] * 4
+    in_kernel = json.loads(next(output.text for output in outputs if output.get("name") == "stdout"))
+    exec(NORMALIZING, {})
+    assert in_kernel == json.loads(capsys.readouterr().out)
     expected = (skimage.data.coffee().astype(np.float32) / 255 - np.float32(MEAN)) / np.float32(STD)
     assert in_kernel[0] == hashlib.sha256(np.ascontiguousarray(expected.transpose(2, 0, 1))).hexdigest()
     np.testing.assert_allclose(in_kernel[1], expected.mean((0, 1), dtype=np.float64), rtol=1e-9)

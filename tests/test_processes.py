@@ -25,7 +25,7 @@ CPU_LOWERINGS = pytest.mark.parametrize("lowering", ["kernels", "builtin"])
 
 @pytest.mark.parametrize("start_method", ["fork", "forkserver", "spawn"])
 def test_worker_batches_are_torchvisions(start_method):
-    run(scenarios.workers, start_method)
+    (run if start_method == "forkserver" else run_forked)(scenarios.workers, start_method)
 
 
 @CPU_LOWERINGS
@@ -33,10 +33,14 @@ def test_loader_settings_change_no_bit(lowering):
     run_forked(scenarios.loader_settings, lowering)
 
 
-@CPU_LOWERINGS
-@pytest.mark.parametrize("scenario", [scenarios.fork_during_a_call, scenarios.exit_in_mid_epoch])
-def test_forks_and_exits(scenario, lowering):
-    run(scenario, lowering)
+def fork_and_then_exit():
+    for lowering in ("kernels", "builtin"):
+        scenarios.fork_during_a_call(lowering)
+    scenarios.exit_in_mid_epoch("kernels", "builtin")
+
+
+def test_forks_and_exits():
+    run(fork_and_then_exit)
 
 
 class OperatorsOpenToForks(TorchDispatchMode):

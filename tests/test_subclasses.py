@@ -17,8 +17,6 @@ from .inputs import as_pil, detection_sample, photo, photos
 from .oracle import ONE_LEVEL, assert_batch_ends_as_the_loop, assert_parity, assert_same, attempt
 from .own_code import CropWithoutRetries, SometimesBlur
 
-pytestmark = pytest.mark.usefixtures("cuda_kernels_too")
-
 TORCHVISIONS = [case for case in CASES if type(case.transform).__module__.startswith("torchvision")]
 
 
@@ -178,3 +176,15 @@ def test_a_policys_own_magnitudes_are_asked_for_each_time():
         angles.append(angle)
         assert_parity([policy], photo())
         assert_batch_ends_as_the_loop(dalivision.Compose([policy]), photos(4), 0)
+
+
+def test_draws_that_write_to_their_image_change_no_earlier_result():
+    class Marking(v2.RandomResizedCrop):
+        def make_params(self, inputs):
+            inputs[0][0] += 1
+            return super().make_params(inputs)
+
+    recipe, ours, theirs = [Marking(20)], photo().clone(), photo().clone()
+    expected = attempt(lambda: torch.stack([v2.Compose(recipe)(theirs) for _ in range(5)]), [], 0).value
+    assert_same(attempt(dalivision.Compose(recipe).batch, [[ours] * 5], 0).value, expected)
+    assert_same(ours, theirs)

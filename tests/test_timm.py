@@ -160,8 +160,10 @@ def test_with_lazy_images_a_release_that_was_not_checked_still_makes_steps(monke
     assert_parity(geometry, as_pil(photo()), lazy=True, strict=True)
 
 
-@pytest.mark.parametrize("release", ["1.0.8", "1.0.19"])
-def test_an_old_release_is_native(release, tmp_path):
+@pytest.mark.parametrize("release", [f"1.0.{number}" for number in range(8, 20)])
+def test_an_old_release_is_native(release, tmp_path, pytestconfig):
+    if release != "1.0.8" and not pytestconfig.getoption("--long"):
+        pytest.skip("it is for --long")
     install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", "--retries=0"]
     if subprocess.run([*install, "--target", tmp_path, f"timm=={release}"], capture_output=True).returncode:
         pytest.skip("pip cannot fetch it")

@@ -147,7 +147,7 @@ class Eager(Tracer):
     def fall_back_transform(self, fallback: Fallback) -> None:
         transform = self.transform
         if fallback.is_foreign:
-            if self.settings.lazy and self._call_lazily(transform, self._note_need):
+            if self.settings.lazy and self._call_lazily(self._note_need):
                 return
             self.record_fallback(fallback)
         value = self.finish()
@@ -164,20 +164,24 @@ class Eager(Tracer):
 
     def call_with_own_draws(self) -> None:
         def note_need(where: str) -> None:
+            self._batch.before_foreign_code()  # it may write to them
             self.record_fallback(Fallback(f"it needs pixels at {where}", by_design=True, runs_in=OWN_CODE))
 
-        if not self._call_lazily(lazy.with_lazy_functionals(self.transform), note_need):
+        call = lazy.Call(self.settings, self.compute, note_need, only_draws=True)
+        if not self._run(call, lazy.with_lazy_functionals(self.transform)):
             self.fall_back_transform(Fallback("the sample holds no image that can take steps"))
 
     def _note_need(self, where: str) -> None:
         self.record_fallback(Fallback(f"it needs pixels at {where}", is_foreign=True, runs_in=OWN_CODE))
 
-    def _call_lazily(self, code: Transform, note_need: Callable[[str], None], is_tried: bool = False) -> bool:
+    def _call_lazily(self, note_need: Callable[[str], None], is_tried: bool = False) -> bool:
+        self._batch.before_foreign_code()
+        return self._run(lazy.Call(self.settings, self.compute, note_need), self.transform, is_tried)
+
+    def _run(self, call: lazy.Call, code: Transform, is_tried: bool = False) -> bool:
         """Returns whether the sample had an image to make lazy. If not, nothing has been called."""
         if self._is_before_noise:  # which would draw in another order
             return False
-        call = lazy.Call(self.settings, self.compute, note_need)
-        self._batch.before_foreign_code()
         with self._batch.draws.as_global():
             was_called = lazy.call_with_lazy_images(code, self.sample, call)
         if was_called and self.observer is not None:
@@ -200,7 +204,7 @@ class EveryBranch(Eager):
             value, is_aside, self.is_aside = self.finish(), self.is_aside, True
             try:
                 with contextlib.suppress(Exception):
-                    if self._call_lazily(self.transform, lambda where: None, is_tried=True):
+                    if self._call_lazily(lambda where: None, is_tried=True):
                         self.finish()
                         return
             finally:

@@ -34,6 +34,7 @@ class Call:
         images: all that have been made for it, as weak references.
         steps: all that it has made, for `explain`.
         needed_at: the file and the line at which it first needed pixels.
+        only_draws: the code makes no results of its own, so nothing is copied unless it needs pixels.
     """
 
     def __init__(
@@ -41,7 +42,9 @@ class Call:
         settings: Settings,
         compute: Callable[[list[Picture]], list[Any]],
         note_need: Callable[[str], None],
+        only_draws: bool = False,
     ) -> None:
+        self.only_draws = only_draws
         self.settings, self._compute, self.note_need = settings, compute, note_need
         self.images: list[weakref.ref[Any]] = []
         self.steps: list[Step] = []
@@ -93,7 +96,7 @@ class State:
     __slots__ = ("_frames", "_picture", "base", "call", "has_views", "kind", "pixels", "window")
 
     def __init__(self, call: Call, picture: Picture) -> None:
-        if not is_view(picture):
+        if not (call.only_draws or is_view(picture)):
             if picture.is_view:  # on another device
                 picture.extend((Copy(),))
             picture.snapshot_input()
