@@ -50,13 +50,10 @@ def run_sample(
     options: Options, value: object, is_varargs: bool = False, generator: torch.Generator | None = None
 ) -> Any:
     settings = resolve(options)
-    refuses_own_code = settings.strict and not settings.lazy
-    if (
-        lazy.is_in_use()
-        and lazy.is_held_by(value)
-        and (not refuses_own_code or is_transparent(options.transforms))
-    ):
-        return _run_on_lazy_images(options.transforms, settings, value, is_varargs, Draws(generator))
+    if lazy.is_in_use() and lazy.is_held_by(value):
+        refuses_own_code = settings.strict and not settings.lazy
+        if not refuses_own_code or is_transparent(options.transforms):
+            return _run_on_lazy_images(options.transforms, settings, value, is_varargs, Draws(generator))
     if (
         generator is None
         and settings.may_skip_runs

@@ -66,6 +66,7 @@ def translates(
             RULES[cls] = Rule(
                 translate, Api.V1 if is_v1(cls) else Api.V2, needs_picture, opens_sample, checks
             )
+        translated_class.cache_clear()  # type: ignore[attr-defined]
         return translate
 
     return register
@@ -94,9 +95,9 @@ def rule_of(transform: Transform) -> Rule | None:
     """
     cls = translated = type(transform)
     if (rule := RULES.get(cls)) is None:
-        translated = translated_class(cls)
         if (rule := registered_rule(transform)) is None or cls is types.FunctionType:
             return rule
+        translated = translated_class(cls)
     if patch_of(transform, translated):
         return None
     if translated is not cls and has_own_draws(cls):
@@ -104,12 +105,15 @@ def rule_of(transform: Transform) -> Rule | None:
     return None if odd_attribute(transform, rule) else rule
 
 
-def translated_class(cls: type) -> type:
+def _translated_class(cls: type) -> type:
     """The nearest class of torchvision's that it derives from and that has a translator, or else itself."""
     for base in cls.__mro__:
         if base in RULES or (base.__module__, base.__qualname__) in _NAMED_RULES:
             return base if base.__module__.startswith("torchvision.") else cls
     return cls
+
+
+translated_class: Callable[[type], type] = functools.lru_cache(maxsize=256)(_translated_class)
 
 
 def registered_rule(transform: Transform) -> Rule | None:
@@ -142,10 +146,15 @@ def is_of_unchecked_release(transform: Transform) -> bool:
 
 def members(transform: Transform) -> Iterable[Transform]:
     """What it holds, if it is a container that we know."""
-    if type(transform) is torch.nn.Sequential:
-        return transform
-    is_known = type(transform) in RULES or (isinstance(transform, _CONTAINERS) and rule_of(transform))
-    return getattr(transform, "transforms", ()) if is_known else ()
+    if rule := RULES.get(type(transform)):
+        if rule.needs_picture:
+            return ()
+        return transform if type(transform) is torch.nn.Sequential else getattr(transform, "transforms", ())
+    return (
+        getattr(transform, "transforms", ())
+        if isinstance(transform, _CONTAINERS) and rule_of(transform)
+        else ()
+    )
 
 
 def walk(transforms: Iterable[Transform]) -> Iterator[Transform]:
