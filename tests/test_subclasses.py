@@ -181,7 +181,9 @@ def test_a_policys_own_magnitudes_are_asked_for_each_time():
 def test_draws_that_write_to_their_image_change_no_earlier_result():
     class Marking(v2.RandomResizedCrop):
         def make_params(self, inputs):
+            before = inputs[0].flip(-1)
             inputs[0][0] += 1
+            assert torch.equal(before.flip(-1)[0] + 1, inputs[0][0])
             return super().make_params(inputs)
 
     recipe, ours, theirs = [Marking(20)], photo().clone(), photo().clone()

@@ -58,6 +58,11 @@ class Call:
         self._compute, self.note_need = functools.partial(render, settings=self.settings), _ignore
 
     def compute(self, picture: Picture) -> Any:
+        if self.only_draws:  # from here on it might write
+            self.only_draws = False
+            for image in [each() for each in self.images]:
+                if state := getattr(image, "__dict__", {}).get(STATE):
+                    state.root._picture.snapshot_input()
         if self.is_watched and self.needed_at is None:
             self.needed_at = _users_line()
             self.note_need(self.needed_at)
