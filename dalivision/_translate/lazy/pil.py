@@ -26,7 +26,6 @@ _BLANK = vars(PIL.Image.Image())
 # Older releases of Pillow have these without the underscore.
 _PIXELS, _MODE = (name if name in _BLANK else name[1:] for name in ("_im", "_mode"))
 _FIRST = "_dalivision_first"  # the attributes that the image began with
-_FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic"}  # of warps, by PIL's numbers
 # By the number of a transposition: the angle to turn by, and the flip that follows.
 _TRANSPOSITIONS = {0: (0, True, False), 1: (0, False, True), 2: (90, False, False), 3: (0, True, True)}
 _TRANSPOSITIONS |= {4: (270, False, False), 5: (90, False, True), 6: (90, True, False)}
@@ -123,7 +122,9 @@ def _transform(
     require(is_colour or fillcolor is None or fillcolor == 0, "the fill is not a level for each channel")
     width, height = map(operator.index, size)
     picture.check_size(height, width)
-    return pil_warps.warp(picture, list(map(float, data)), (height, width), _FILTERS[resample], fillcolor)
+    return pil_warps.warp(
+        picture, list(map(float, data)), (height, width), pil_warps.FILTERS[resample], fillcolor
+    )
 
 
 def _convert(picture: Picture, mode: str | None = None) -> Sequence[Step]:

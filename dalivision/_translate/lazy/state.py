@@ -117,7 +117,7 @@ class State:
 
     @property
     def is_computed(self) -> bool:
-        return (self.base or self).pixels is not None
+        return self.root.pixels is not None
 
     @property
     def described(self) -> Picture:
@@ -126,7 +126,7 @@ class State:
 
     def picture(self) -> Picture:
         """A new one, which gives this image."""
-        picture = (self.base or self)._picture.copy()
+        picture = self.root._picture.copy()
         if self.window is not None:
             picture.extend((self.window,))
         picture.become(self.kind)

@@ -9,6 +9,8 @@ from ..._ir.picture import Picture
 from ..._ir.steps import PilWarp, Step
 from .checks import are_numbers, fill_levels, require_size
 
+FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic"}  # by PIL's numbers
+
 
 def warp(
     picture: Picture, matrix: Sequence[float], size: Sequence[int], name: str, fill: object

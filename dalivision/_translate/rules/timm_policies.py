@@ -22,7 +22,6 @@ from . import color, pil_warps
 from .checks import within
 
 _MODULE = "timm.data.auto_augment"
-_FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic"}  # by PIL's numbers
 
 
 class _Call(NamedTuple):
@@ -108,7 +107,7 @@ def _steps(picture: Picture, api: Api, call: _Call) -> Sequence[Step]:
     require(len(call.amounts) <= 1, "the operation has more arguments than timm gives it")
     if name in _TONES:
         return _TONES[name](picture, api, *call.amounts)
-    fill, filter_name = call.options.get("fillcolor"), _FILTERS.get(call.options.get("resample", 3))
+    fill, filter_name = call.options.get("fillcolor"), pil_warps.FILTERS.get(call.options.get("resample", 3))
     require(call.options.keys() <= {"fillcolor", "resample"} and filter_name, "PIL refuses or adds an option")
     is_colour = type(fill) is tuple and list(map(type, fill)) == [int] * channels
     require(is_colour, "the fill is not a level for each channel")
