@@ -4,17 +4,21 @@ from . import transforms
 from ._api.compose import Compose
 from ._api.loading.loader import DataLoader
 from ._api.pipeline import PipelineCHW
+from ._api.track import Track
 from ._api.views import Views
 from ._base.errors import UnsupportedTransform
 from ._io.decode import Decode
 from ._io.video.decode import DecodeVideo
+from ._translate.geometry import Geometry
 
 __all__ = [
     "Compose",
     "DataLoader",
     "Decode",
     "DecodeVideo",
+    "Geometry",
     "PipelineCHW",
+    "Track",
     "UnsupportedTransform",
     "Views",
     "transforms",

@@ -72,7 +72,7 @@ def assert_same_as_the_cpu(groups):
     twins = [Group(*group[:3], [each.clone() for each in group.outputs]) for group in groups]
     for twin in twins:
         for output in twin.outputs:
-            output.view(-1).view(torch.uint8).bitwise_xor_(1)
+            output.as_strided([output.numel()], [1]).view(torch.uint8).bitwise_xor_(1)
     if twins:
         run(lower(map(part_of, twins)), next(_team_sizes))
     for group, twin in zip(groups, twins, strict=True):

@@ -3,6 +3,7 @@
 import functools
 import io
 import random
+import traceback
 
 import numpy as np
 import PIL.Image
@@ -299,3 +300,37 @@ def test_any_iterable_will_do_and_may_edit_a_transform():
 def test_the_return_type_of_tv_tensors_is_followed():
     with tv_tensors.set_return_type("TVTensor"):
         assert type(assert_equals_the_loop(dalivision.Compose([*CROP, *NORM]), photos(3))) is tv_tensors.Image
+
+
+def flip_both(image, target):
+    return (image.flip(-1), {**target, "flipped": True}) if torch.rand(1) < 0.5 else (image, target)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize("recipe", [[v2.RandomResizedCrop(20)], [v2.RandomResizedCrop(20), flip_both]])
+def test_unpack_passes_each_item_as_an_argument(recipe, lazy):
+    compose = dalivision.Compose(recipe, lazy=lazy)
+    samples = [[photo(index=n), {"flipped": False} if len(recipe) > 1 else n] for n in range(6)]
+    expected = attempt(lambda: [compose(*sample) for sample in samples], [], 0)
+    for given in (samples, iter(samples)):
+        batch = attempt(lambda x=given: compose.batch(x, unpack=True, collate=False), [], 0)
+        assert batch.state == expected.state
+        assert_same(batch.value, expected.value)
+    loader = dalivision.DataLoader(samples, 6, transform=compose, unpack=True, generator=torch.Generator())
+    assert_same(attempt(list, [loader], 0).value, [default_collate(expected.value)])
+    lone = dalivision.Compose(recipe[:1]).batch([sample[:1] for sample in samples], unpack=True)
+    assert lone.shape == (6, 3, 20, 20)
+
+
+def test_mistakes_with_unpack_are_named():
+    compose = dalivision.Compose([flip_both])
+    with pytest.raises(TypeError, match="missing 1 required positional") as caught:
+        compose.batch([(photo(), {})])
+    assert "unpack=True" in "".join(traceback.format_exception(caught.value))
+    for samples in (photos(4), [{"image": photo()}], ["ab"] * 4, [()]):
+        with pytest.raises(TypeError, match="unpack=True needs samples"):
+            compose.batch(samples, unpack=True)
+    with pytest.raises(TypeError, match="unpack must be"):
+        compose.batch([], unpack="yes")
+    with pytest.raises(ValueError, match="only one"):
+        dalivision.DataLoader([], transform=compose, unpack=True, key=0)

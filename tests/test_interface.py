@@ -28,6 +28,7 @@ RECIPE = [v2.RandomCrop(40, 4), v2.RandomHorizontalFlip(), *NORM]
 PUBLIC = [
     *(getattr(dalivision, name) for name in dalivision.__all__),
     dalivision.transforms.v2,
+    dalivision.Geometry.invert,
     dalivision.PipelineCHW.run,
     dalivision.DataLoader.state_dict,
     dalivision.DataLoader.load_state_dict,
@@ -41,7 +42,9 @@ def test_the_public_surface():
         "DataLoader",
         "Decode",
         "DecodeVideo",
+        "Geometry",
         "PipelineCHW",
+        "Track",
         "UnsupportedTransform",
         "Views",
         "transforms",

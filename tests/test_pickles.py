@@ -42,7 +42,16 @@ def test_a_pickle_holds_only_public_names_transforms_and_options():
     words = [word for _, word, _ in pickletools.genops(pickle.dumps([compose, dalivision.PipelineCHW([])]))]
     assert {word for word in words if "dalivision" in str(word)} == {"dalivision"}
     own = set(vars(compose)) - set(vars(torch.nn.Module()))
-    assert own == {"transforms", "device", "num_threads", "batch_size", "operators", "strict", "lazy"}
+    assert own == {
+        "transforms",
+        "device",
+        "num_threads",
+        "batch_size",
+        "operators",
+        "strict",
+        "lazy",
+        "channels_last",
+    }
 
 
 def test_pickles_of_format_1_open():

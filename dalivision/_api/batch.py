@@ -15,6 +15,7 @@ from .._base.errors import NotStaged
 from .._base.forks import no_fork
 from .._base.options import Settings, Transform
 from .._base.threads import map_on_threads
+from .._base.versions import add_note
 from .._io.encoded import FILE_ERRORS, is_file
 from .._io.items import item_of, name_files, with_item
 from .._io.video.decode import DecodeVideo, index_ahead
@@ -22,8 +23,9 @@ from .._ir.picture import Picture
 from .._translate.batch import Batch
 from .._translate.draws import Draws
 from .._translate.eager import Eager
-from .._translate.sample import Sample
+from .._translate.sample import Sample, as_one_value
 from .collate import collate_pictures, has_custom_collation
+from .layout import in_memory_format
 
 if availability.UNAVAILABLE_REASON is None:
     from .._translate import plans
@@ -66,18 +68,22 @@ def draw(
     for_loader: bool = False,
     key: Hashable = None,
     faults: Faults | None = None,
+    unpack: bool = False,
 ) -> DrawnBatch:
     """Makes every draw and runs every foreign callable, as a loop over the samples would.
 
-    With a `key`, the transforms get only that item. With `faults`, a sample whose file is found to be bad
-    is noted there and left out. A loader's None is left as it is: data sets return it for a bad file, and a
-    `collate_fn` drops it.
+    With a `key`, the transforms get only that item, and with `unpack` each item as an argument. With
+    `faults`, a sample whose file is found to be bad is noted there and left out. A loader's None is left as
+    it is: data sets return it for a bad file, and a `collate_fn` drops it.
     """
     _check_samples(samples)
     is_held = isinstance(samples, _HELD)
+    if unpack:
+        samples = (None if for_loader and each is None else _as_arguments(each) for each in samples)
+        samples = list(samples) if is_held else samples
     if is_held and len(samples) >= MIN_STAGED_SAMPLES and not availability.UNAVAILABLE_REASON:
         with no_fork(), contextlib.suppress(NotStaged):
-            plan, fields = plans.plan_for(transforms, samples, settings, _key_for(samples[0], key))
+            plan, fields = plans.plan_for(transforms, samples, settings, _key_for(samples[0], key), unpack)
             return StagedBatch(plans.draw(plan, fields, transforms, draws, settings), settings)
     first = next(iter(transforms), None)
     if isinstance(samples, list | tuple) and type(first) is DecodeVideo:
@@ -88,7 +94,7 @@ def draw(
             if for_loader and value is None:
                 batch.add(_traced((), value, batch, count, None))
             else:
-                batch.add(_traced(transforms, value, batch, count, _key_for(value, key)))
+                batch.add(_traced(transforms, value, batch, count, _key_for(value, key), unpack))
                 count += 1
             indices.append(index)
         except FILE_ERRORS as error:
@@ -97,12 +103,27 @@ def draw(
             faults[index] = error.with_traceback(None)
         except (TypeError, ValueError) as error:
             name_files(error, value)
+            if (
+                not unpack
+                and isinstance(value, tuple | list)
+                and "required positional argument" in str(error)
+            ):
+                add_note(
+                    error, "To call the transforms as t(image, target), give batch or the loader unpack=True."
+                )
             raise
         if not is_held:  # an iterator may refill a buffer
             batch.before_foreign_code()
     if for_loader and batch.has_run_foreign_code:  # the model may call it again while the batch is computed
         batch.before_foreign_code()
     return EagerBatch(batch, indices)
+
+
+def _as_arguments(sample: object) -> tuple[object, ...]:
+    if not isinstance(sample, Sequence) or is_file(sample) or not sample:
+        kind = f"{'n empty' if isinstance(sample, tuple | list) else ''} {type(sample).__name__}"
+        raise TypeError(f"unpack=True needs samples such as (image, target), but one is a{kind}")
+    return tuple(sample)
 
 
 def _key_for(sample: object, key: Hashable) -> Hashable:
@@ -132,8 +153,13 @@ def _rows(stacked: torch.Tensor, settings: Settings) -> Iterator[torch.Tensor | 
         yield row if first is None else first.with_source(row)
 
 
-def _traced(transforms: Sequence[Transform], value: Any, batch: Batch, index: int, key: Hashable) -> Sample:
-    sample = Sample(value if key is None else item_of(value, key), batch.settings.device)
+def _traced(
+    transforms: Sequence[Transform], value: Any, batch: Batch, index: int, key: Hashable, unpack: bool = False
+) -> Sample:
+    given, is_varargs = (
+        as_one_value(value) if unpack else (value if key is None else item_of(value, key), False)
+    )
+    sample = Sample(given, batch.settings.device, is_varargs)
     if type(value) is Picture:
         sample.open()
     Eager(sample, batch, index).trace(transforms)
@@ -166,9 +192,9 @@ class EagerBatch:
     def each(self) -> list[Any]:
         samples = self.batch.samples
         pictures = [sample.pictures() for sample in samples]
-        results = iter(render(list(itertools.chain(*pictures)), self.batch.settings))
+        results = iter(render(list(itertools.chain(*pictures)), self.batch.settings, is_final=True))
         return [
-            sample.with_results([next(results) for _ in own])
+            in_memory_format(sample.with_results([next(results) for _ in own]), self.batch.settings)
             for sample, own in zip(samples, pictures, strict=True)
         ]
 
@@ -178,8 +204,10 @@ class EagerBatch:
         earlier = [p.source for p in self.batch.samples[0].pictures() if type(p.source) is Picture]
         # Collating goes column by column, which would compute what views share once for each.
         if has_custom_collation() or len(set(earlier)) < len(earlier):
-            return default_collate(self.each())
-        return collate_pictures([sample.value() for sample in self.batch.samples], self.batch.settings)
+            result = default_collate(self.each())
+        else:
+            result = collate_pictures([sample.value() for sample in self.batch.samples], self.batch.settings)
+        return in_memory_format(result, self.batch.settings, self.batch.samples[0].leaves)
 
     def leaves(self) -> list[object]:
         leaves = [leaf for sample in self.batch.samples for leaf in sample.leaves]

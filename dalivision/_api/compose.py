@@ -8,16 +8,17 @@ from typing import Any
 import PIL.Image
 import torch
 
-from .._base.options import Options, Settings, Transform, changed_options, resolve, set_options
+from .._base.options import Options, Settings, Transform, changed_options, check_flag, resolve, set_options
 from .._translate import lazy
 from .._translate.draws import Draws
 from .._translate.fallback import Fallback
 from .._translate.patches import ENTRY_POINTS, patch_of
 from .._translate.registry import translates
+from .._translate.sample import as_one_value
 from .._translate.tracer import Tracer
 from .batch import draw
 from .explain import Explanation, explain
-from .pipeline import list_of, run_own_code, run_sample
+from .pipeline import for_own_code, list_of, run_own_code, run_sample
 from .preview import preview
 
 
@@ -34,6 +35,7 @@ class Compose(torch.nn.Module, Options):
         operators: "builtin" uses DALI's own operators in place of our kernels.
         strict: raise `UnsupportedTransform` where torchvision would take over.
         lazy: give your own callables images whose pixels are computed only if they ask for them.
+        memory_format: with `torch.channels_last`, images of four dims are written so, a batch's too.
 
     Example:
         >>> t = dalivision.Compose([v2.RandomResizedCrop(32), v2.ToDtype(torch.float32, scale=True)])
@@ -59,14 +61,15 @@ class Compose(torch.nn.Module, Options):
         operators: str = "auto",
         strict: bool = False,
         lazy: bool = False,
+        memory_format: torch.memory_format = torch.contiguous_format,
     ) -> None:
         self.transforms = list_of(transforms)
-        set_options(self, device, num_threads, batch_size, operators, strict, lazy)
+        set_options(self, device, num_threads, batch_size, operators, strict, lazy, memory_format)
 
     def _call_impl(self, *inputs: object, **keywords: Any) -> Any:
         """With `lazy`, a subclass's own `forward` is given lazy images, as any other callable is."""
         if type(self) is not Compose and inputs and not keywords and _wants_lazy_images(self):
-            return run_own_code(self, super()._call_impl, *_as_one_value(inputs))
+            return run_own_code(self, super()._call_impl, *as_one_value(inputs))
         return super()._call_impl(*inputs, **keywords)
 
     @torch.compiler.disable
@@ -84,11 +87,16 @@ class Compose(torch.nn.Module, Options):
         """
         if img is not None and inputs:
             raise TypeError("Compose got its input twice: by position, and as img=")
-        return run_sample(self, *_as_one_value(inputs if img is None else (img,)), generator)
+        return run_sample(self, *as_one_value(inputs if img is None else (img,)), generator)
 
     @torch.compiler.disable
     def batch(
-        self, samples: Iterable[object], *, collate: bool = True, generator: torch.Generator | None = None
+        self,
+        samples: Iterable[object],
+        *,
+        collate: bool = True,
+        generator: torch.Generator | None = None,
+        unpack: bool = False,
     ) -> Any:
         """Transforms each sample with a draw of its own: `default_collate([t(s) for s in samples])`.
 
@@ -96,6 +104,7 @@ class Compose(torch.nn.Module, Options):
             samples: a tensor of shape (N, ..., C, H, W), or a sequence of whatever `t` takes.
             collate: False returns the list of results, which may then differ in size.
             generator: what to draw from, in place of torch's global generator.
+            unpack: pass each sample as `t(*sample)`, for transforms that take `(image, target)`.
 
         Example:
             >>> t = dalivision.Compose([v2.RandomResizedCrop(16)])
@@ -103,8 +112,9 @@ class Compose(torch.nn.Module, Options):
             >>> images.shape, labels
             (torch.Size([2, 3, 16, 16]), tensor([4, 9]))
         """
+        check_flag("unpack", unpack)
         transforms, settings = recipe_of(self)
-        drawn = draw(transforms, samples, settings, Draws(generator))
+        drawn = draw(transforms, samples, settings, Draws(generator), unpack=unpack)
         return drawn.collated() if collate else drawn.each()
 
     def explain(self, *inputs: object) -> Explanation:
@@ -118,7 +128,7 @@ class Compose(torch.nn.Module, Options):
             >>> "resize+crop" in str(t.explain(torch.rand(3, 48, 64)))
             True
         """
-        return explain(*recipe_of(self), *_as_one_value(inputs))
+        return explain(*recipe_of(self), *as_one_value(inputs))
 
     def preview(self, *inputs: object, n: int = 8) -> PIL.Image.Image:
         """A contact sheet of the input and `n` draws, with Normalize undone and annotations drawn.
@@ -129,7 +139,7 @@ class Compose(torch.nn.Module, Options):
             >>> dalivision.Compose([v2.RandomRotation(30)]).preview(torch.rand(3, 48, 64), n=4).mode
             'RGB'
         """
-        return preview(*recipe_of(self), *_as_one_value(inputs), n)
+        return preview(*recipe_of(self), *as_one_value(inputs), n)
 
     def extra_repr(self) -> str:
         lines = [f"    {transform}" for transform in self.transforms]
@@ -147,7 +157,7 @@ def recipe_of(transform: Transform) -> tuple[Sequence[Transform], Settings]:
     if not isinstance(transform, Compose):
         return [transform], resolve(Compose([transform]))
     if patch_of(transform, Compose) and not _is_being_called(transform):
-        return [transform], resolve(transform)._replace(device=None, strict=False)
+        return [transform], for_own_code(resolve(transform))
     return transform.transforms, resolve(transform)
 
 
@@ -165,16 +175,11 @@ def _is_being_called(compose: Compose) -> bool:
     )
 
 
-def _as_one_value(inputs: tuple[object, ...]) -> tuple[object, bool]:
-    """The arguments of a call as one value, and whether that is several of them."""
-    if not inputs:
-        raise TypeError("Compose needs an image, or a sample that holds one")
-    return (inputs, True) if len(inputs) > 1 else (inputs[0], False)
-
-
 @translates(Compose, needs_picture=False)
 def _nested(t: Compose, s: Tracer) -> None:
     if not changed_options(t) or s.runs_as(resolve(t)):
         s.trace(t.transforms)
+    elif s.is_tracking and s.can_take_on(resolve(t)):  # calling it would lose the trail
+        s.trace_with(t.transforms, resolve(t))
     else:
         s.fall_back_transform(Fallback("it is a Compose with options of its own", by_design=True))

@@ -20,6 +20,7 @@ from .._translate.eager import Eager
 from .._translate.registry import RULES, is_transparent, rule_of
 from .._translate.sample import Sample
 from .._translate.worth import gains_nothing
+from .layout import in_memory_format
 
 _IMAGES = (PIL.Image.Image, torch.Tensor)
 
@@ -62,19 +63,26 @@ def run_sample(
     ):
         for transform in options.transforms:
             value = transform(value)
-        return value
-    tracer = Eager(Sample(value, settings.device, is_varargs), Batch(settings, Draws(generator)))
-    tracer.trace(options.transforms)  # draw, and translate into steps
-    return tracer.finish()  # fuse, lower and run
+        return in_memory_format(value, settings)
+    return run_eagerly(options.transforms, settings, value, is_varargs, Draws(generator))
+
+
+def run_eagerly(
+    transforms: Sequence[Transform], settings: Settings, value: object, is_varargs: bool, draws: Draws
+) -> Any:
+    tracer = Eager(Sample(value, settings.device, is_varargs), Batch(settings, draws))
+    tracer.trace(transforms)  # draw, and translate into steps
+    return in_memory_format(tracer.finish(is_final=True), settings)  # fuse, lower and run
+
+
+def for_own_code(settings: Settings) -> Settings:
+    """The code of a Compose's subclass applies that Compose's `device` and `strict` itself."""
+    return settings._replace(device=None, strict=False)
 
 
 @torch.compiler.disable
 def run_own_code(options: Options, call: Transform, value: object, is_varargs: bool) -> Any:
-    """For the code of a Compose's subclass, which applies that Compose's `device` and `strict` itself."""
-    settings = resolve(options)._replace(device=None, strict=False)
-    tracer = Eager(Sample(value, None, is_varargs), Batch(settings, Draws()))
-    tracer.trace([call])
-    return tracer.finish()
+    return run_eagerly([call], for_own_code(resolve(options)), value, is_varargs, Draws())
 
 
 def _run_on_lazy_images(
@@ -119,9 +127,10 @@ class PipelineCHW(Options):
         operators: str = "auto",
         strict: bool = False,
         lazy: bool = False,
+        memory_format: torch.memory_format = torch.contiguous_format,
     ) -> None:
         self.transforms = list_of(transforms)
-        set_options(self, device, num_threads, batch_size, operators, strict, lazy)
+        set_options(self, device, num_threads, batch_size, operators, strict, lazy, memory_format)
 
     @torch.compiler.disable
     def run(self, tensor: torch.Tensor) -> torch.Tensor:

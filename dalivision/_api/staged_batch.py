@@ -2,9 +2,11 @@
 
 import functools
 import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import default_collate
 
 from .._backends.backend import Group, Tensors
@@ -13,8 +15,11 @@ from .._backends.render import as_kind, compute
 from .._base.options import Settings
 from .._base.threads import map_on_threads
 from .._io.frames import copied
+from .._ir.trail import Trail
+from .._translate.geometry import Geometry, geometry_of
 from .._translate.plans import DrawnSamples, Output
 from .collate import as_batch, check_sizes, has_custom_collation, is_stackable
+from .layout import in_memory_format
 
 
 class StagedBatch:
@@ -34,12 +39,21 @@ class StagedBatch:
         return {index: fault for index, fault in enumerate(found) if fault}
 
     def each(self) -> list[Any]:
-        results = list(map(self._typed, self._outputs, self._compute(stacked=False)))
-        columns = list(self._fields.columns)
-        columns[self._index] = (
-            list(map(list, zip(*results, strict=True))) if self._plan.tracer.views else results[0]
-        )
-        return list(map(self._fields.sample, zip(*columns, strict=True)))
+        results = dict(zip(self._outputs, self._compute(stacked=False), strict=True))
+
+        def values_of(part: Any) -> Iterable[Any]:
+            if type(part) is int:
+                return self._fields.columns[part]
+            if type(part) is Output:
+                return self._typed(part, results[part])
+            if type(part) is Trail:
+                fields = geometry_of(part, self._table)
+                return map(Geometry, *(map(torch.clone, field) for field in fields))
+            if type(part) is dict:
+                return (dict(zip(part, row, strict=True)) for row in values_of(list(part.values())))
+            return map(type(part), zip(*map(values_of, part), strict=True))
+
+        return [in_memory_format(sample, self._settings) for sample in values_of(self._plan.result)]
 
     def _typed(self, output: Output, tensors: Tensors) -> list[Any]:
         results = list(map(functools.partial(as_kind, output.picture), tensors, self._sources))
@@ -49,21 +63,28 @@ class StagedBatch:
         return results
 
     def collated(self) -> Any:
-        pictures, container = [output.picture for output in self._outputs], self._fields.container
+        pictures = [output.picture for output in self._outputs]
         if has_custom_collation() or not all(map(is_stackable, pictures)):
-            return default_collate(self.each())
+            samples = self.each()
+            return in_memory_format(default_collate(samples), self._settings, samples[0])
         for *lead, height, width in (picture.shape for picture in pictures):
             if not self._table.is_uniform(height, width):
                 check_sizes((*lead, *size) for size in self._table.rows((height, width)))
-        images = list(map(as_batch, self._compute(stacked=True), pictures))  # type: ignore[arg-type]
-        # torch gives a column of strings back as it makes it: a list in a dict, and otherwise a tuple.
-        columns = [
-            (images if self._plan.tracer.views else images[0])
-            if index == self._index
-            else default_collate(list(column) if container is dict else column)  # type: ignore[arg-type]
-            for index, column in enumerate(self._fields.columns)
-        ]
-        return columns if container in (tuple, list) else self._fields.sample(columns)
+        results = dict(zip(self._outputs, self._compute(stacked=True), strict=True))
+
+        def batch_of(part: Any, column_type: type = tuple) -> Any:
+            """torch gives a column of strings back as it makes it: a list in a dict, and else a tuple."""
+            if type(part) is int:
+                return default_collate(column_type(self._fields.columns[part]))
+            if type(part) is Output:
+                return as_batch(results[part], part.picture)  # type: ignore[arg-type]
+            if type(part) is Trail:
+                return geometry_of(part, self._table)
+            if type(part) is dict:
+                return {key: batch_of(item, list) for key, item in part.items()}
+            return list(map(batch_of, part))
+
+        return batch_of(self._plan.result)
 
     def _compute(self, stacked: bool) -> list[Tensors]:
         groups = [Group(output.picture, self._sources, self._table) for output in self._outputs]

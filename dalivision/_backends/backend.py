@@ -22,7 +22,7 @@ class Group(NamedTuple):
 
     Attributes:
         table: the samples' values for the columns in the steps.
-        outputs: contiguous tensors to write the results to.
+        outputs: tensors to write the results to. They are contiguous, or have their channels last.
     """
 
     picture: Picture

@@ -37,12 +37,12 @@ def kernel_problem(device: torch.device) -> str | None:
     return f"The kernels cannot be used on {device}: {problem}." if problem else None
 
 
-def render(pictures: Sequence[Picture], settings: Settings) -> list[object]:
-    """What torchvision would return for each picture."""
+def render(pictures: Sequence[Picture], settings: Settings, is_final: bool = False) -> list[object]:
+    """What torchvision would return for each picture. Only final results get the settings' memory format."""
     results = list(map(_without_computing, pictures))
     if pending := [index for index, result in enumerate(results) if result is None]:
         groups = [_alone(pictures[index]) for index in pending]
-        for index, (tensor,) in zip(pending, compute(groups, settings), strict=True):
+        for index, (tensor,) in zip(pending, compute(groups, settings, is_final=is_final), strict=True):
             results[index] = as_kind(pictures[index], tensor)
     return results
 
@@ -51,8 +51,7 @@ def render_stacked(pictures: Sequence[Picture], settings: Settings) -> torch.Ten
     """Pictures of one shape, dtype and device as one batch, each written straight to its row."""
 
     def write() -> torch.Tensor:
-        first = pictures[0]
-        batch = torch.empty((len(pictures), *first.shape), dtype=first.form.dtype, device=first.device)
+        batch = _empty(pictures[0], (len(pictures), *pictures[0].shape), settings.channels_last)
         _write([Group(*group[:3], [row]) for group, row in zip(groups, batch, strict=True)], settings)
         return batch
 
@@ -60,11 +59,13 @@ def render_stacked(pictures: Sequence[Picture], settings: Settings) -> torch.Ten
     return _on_their_devices(write, groups)
 
 
-def compute(groups: Sequence[Group], settings: Settings, stacked: bool = False) -> list[Tensors]:
+def compute(
+    groups: Sequence[Group], settings: Settings, stacked: bool = False, is_final: bool = True
+) -> list[Tensors]:
     """Each group's results: a tensor for each sample or, if they are of one size, the rows of one."""
 
     def write() -> list[Tensors]:
-        ready = [_with_outputs(group, stacked) for group in groups]
+        ready = [_with_outputs(group, stacked, is_final and settings.channels_last) for group in groups]
         _write(ready, settings)
         return [group.outputs for group in ready]
 
@@ -125,14 +126,19 @@ def _on_their_devices(write: Callable[[], Result], groups: Sequence[Group]) -> R
         )
 
 
-def _with_outputs(group: Group, stacked: bool = False) -> Group:
+def _with_outputs(group: Group, stacked: bool = False, channels_last: bool = False) -> Group:
     picture, sources, table, _ = group
-    shape, dtype, device = picture.shape, picture.form.dtype, picture.device
     if stacked:
-        outputs: Tensors = torch.empty((table.count, *map(table.first, shape)), dtype=dtype, device=device)
+        outputs: Tensors = _empty(picture, (table.count, *map(table.first, picture.shape)), channels_last)
     else:
-        outputs = [torch.empty(size, dtype=dtype, device=device) for size in table.rows(shape)]
+        outputs = [_empty(picture, size, channels_last) for size in table.rows(picture.shape)]
     return Group(picture, sources, table, outputs)
+
+
+def _empty(picture: Picture, size: Sequence[int], channels_last: bool) -> torch.Tensor:
+    is_interleaved = channels_last and len(size) == 4 and not picture.is_mask
+    layout = torch.channels_last if is_interleaved else None
+    return torch.empty(size, dtype=picture.form.dtype, device=picture.device, memory_format=layout)
 
 
 def _write(groups: Sequence[Group], settings: Settings) -> None:

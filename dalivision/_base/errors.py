@@ -14,7 +14,9 @@ def warn_once(owner: object, message: str) -> None:
 
 
 class UnsupportedTransform(Exception):
-    """Raised under `strict=True` where torchvision would take over. It names the transform and the reason.
+    """Raised under `strict=True` where torchvision would take over, and by a `Track` that has no true matrix.
+
+    It names the transform and the reason.
 
     Example:
         >>> t = dalivision.Compose([v2.Lambda(abs)], strict=True)

@@ -25,7 +25,9 @@ class Options:
     batch_size: int | None
     operators: str
     strict: bool
-    lazy: bool = False  # which earlier pickles lack
+    # Earlier pickles lack these.
+    lazy: bool = False
+    channels_last: bool = False  # `torch.save` cannot pickle a memory format
 
 
 class Settings(NamedTuple):
@@ -37,6 +39,7 @@ class Settings(NamedTuple):
     builtin: bool
     strict: bool
     lazy: bool = False
+    channels_last: bool = False
 
     @property
     def may_skip_runs(self) -> bool:
@@ -55,6 +58,7 @@ DEFAULTS = {
     "operators": "auto",
     "strict": False,
     "lazy": False,
+    "channels_last": False,
 }
 # Far above any machine's cores, and far below where starting threads kills the process.
 _MAX_THREADS = 1024
@@ -68,28 +72,44 @@ def set_options(
     operators: str,
     strict: object,
     lazy: object,
+    memory_format: object,
 ) -> None:
+    if memory_format is not torch.contiguous_format and memory_format is not torch.channels_last:
+        raise ValueError(
+            f"memory_format must be torch.contiguous_format or torch.channels_last, not {memory_format!r}"
+        )
     if operators not in ("auto", "builtin"):
         raise ValueError(f"operators must be 'auto' or 'builtin', not {operators!r}")
-    for name, flag in (("strict", strict), ("lazy", lazy)):
-        if not isinstance(flag, bool):
-            raise TypeError(f"{name} must be True or False, not {flag!r}")
+    check_flag("strict", strict)
+    check_flag("lazy", lazy)
     threads, batch_limit = parse_count("num_threads", num_threads), parse_count("batch_size", batch_size)
     if (threads or 0) > _MAX_THREADS:
         raise ValueError(f"num_threads must be at most {_MAX_THREADS}, not {num_threads}")
-    values = (_parse_device(device), threads, batch_limit, operators, strict, lazy)
+    values = (
+        _parse_device(device),
+        threads,
+        batch_limit,
+        operators,
+        strict,
+        lazy,
+        memory_format is torch.channels_last,
+    )
     vars(holder).update(zip(_attribute_names(cast(type, type(holder))), values, strict=True))
 
 
 def changed_options(holder: Options) -> dict[str, object]:
     pairs = zip(DEFAULTS.items(), _values(holder), strict=True)
-    return {name: value for (name, default), value in pairs if value != default}
+    changed = {name: value for (name, default), value in pairs if value != default}
+    if changed.pop("channels_last", False):
+        changed["memory_format"] = torch.channels_last
+    return changed
 
 
 def resolve(holder: Options) -> Settings:
-    device, threads, batch_size, operators, strict, lazy = _values(holder)
+    device, threads, batch_size, operators, strict, lazy, channels_last = _values(holder)
     present = None if device is None else _present(torch.device(device))
-    return Settings(present, threads or _default_threads(), batch_size, operators == "builtin", strict, lazy)
+    flags = (operators == "builtin", strict, lazy, channels_last)
+    return Settings(present, threads or _default_threads(), batch_size, *flags)
 
 
 def _default_threads() -> int:
@@ -114,6 +134,11 @@ def _attribute_names(cls: type) -> list[str]:
     ]
     taken = {name for name, _ in members} | {each.argval for each in code if each.opname == "STORE_ATTR"}
     return [f"_option_{name}" if name in taken else name for name in DEFAULTS]
+
+
+def check_flag(name: str, flag: object) -> None:
+    if not isinstance(flag, bool):
+        raise TypeError(f"{name} must be True or False, not {flag!r}")
 
 
 def parse_count(name: str, count: object) -> int | None:

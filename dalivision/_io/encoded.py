@@ -33,13 +33,17 @@ class Encoded(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return 3, self.height, self.width
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.uint8
+
     def allows_window(self, width: int) -> bool:
         """Whether decoding just a window of this width gives the bits that decoding the whole file does."""
         return width >= _NARROWEST_WINDOW and not self.is_decoded_whole
 
 
 class Deferred(NamedTuple):
-    """uint8 pixels of a known shape, which `library` will decode on any thread, once they are needed.
+    """Pixels of a known shape and dtype, which `library` will decode on any thread, once they are needed.
 
     A clip can also be read a frame at a time: `frames` yields those at some rising indices, as HWC arrays.
     """
@@ -49,6 +53,7 @@ class Deferred(NamedTuple):
     shape: tuple[int, ...]
     library: str
     frames: Callable[[Sequence[int]], Iterator[np.ndarray]] | None = None
+    dtype: torch.dtype = torch.uint8
 
     def load(self) -> Pixels | Encoded:
         found = self.decode()
@@ -56,7 +61,7 @@ class Deferred(NamedTuple):
             shape: tuple[int, ...] = (len(found.getbands()), found.height, found.width)
         else:
             shape = found.shape
-        if shape != self.shape or getattr(found, "dtype", torch.uint8) is not torch.uint8:
+        if shape != self.shape or getattr(found, "dtype", torch.uint8) is not self.dtype:
             raise failure(self.name, "it has changed since it was opened, or its header is wrong")
         return found
 
@@ -79,7 +84,7 @@ def stacked(frames: Iterable[np.ndarray], shape: Sequence[int]) -> torch.Tensor:
 
 
 def decoded_size(file: File) -> int:
-    return math.prod(file.shape)
+    return math.prod(file.shape) * file.dtype.itemsize
 
 
 def is_file(item: object) -> bool:

@@ -14,7 +14,7 @@ import torch
 from PIL.PngImagePlugin import PngImageFile
 
 from .._base.errors import warn_once
-from . import cache
+from . import cache, depth
 from .encoded import (
     Deferred,
     Encoded,
@@ -37,7 +37,8 @@ _ORIENTATION, _QUARTER_TURNS = 0x0112, (5, 6, 7, 8)
 _END_OF_PNG = b"IEND\xaeB`\x82"
 # Loading does not change the size or the mode that PIL finds in the headers of these.
 _TRUE_HEADERS = frozenset({"JPEG", "MPO", "PNG", "WEBP", "BMP", "GIF", "PPM", "AVIF", "JPEG2000", "TIFF"})
-_BYTE_MODES = frozenset({"L", "P", "LA", "RGB", "RGBA", "CMYK"})
+_DTYPES = dict.fromkeys(["L", "P", "LA", "RGB", "RGBA", "CMYK"], torch.uint8)  # by PIL's modes
+_DTYPES |= dict.fromkeys(["I;16", "I;16L", "I;16B"], torch.uint16)
 
 Source = FileBytes | str  # a file's contents, or its path
 
@@ -82,9 +83,13 @@ def inspect(source: Source, name: Name, header: JpegHeader | None, reading: Read
             if _is_plain_png(image, source):
                 return Encoded(source, name, image.height, image.width, False)
         is_foreseen = image.format in _TRUE_HEADERS and (turn == 1 or image.format != "TIFF")
-        if is_foreseen and (reading.mode in CHANNELS or image.mode in _BYTE_MODES):
+        dtype = torch.uint8 if reading.mode in CHANNELS else _DTYPES.get(image.mode)
+        if is_foreseen and dtype:
             size = image.size if turn in _QUARTER_TURNS else image.size[::-1]
-            return Deferred(later, name, (CHANNELS.get(reading.mode, len(image.getbands())), *size), "PIL")
+            shape = (CHANNELS.get(reading.mode, len(image.getbands())), *size)
+            return Deferred(
+                later, name, shape, "PIL", dtype=torch.uint16 if _is_deep(image, reading) else dtype
+            )
     return later()
 
 
@@ -127,10 +132,10 @@ def open_frames(
             yield frame.permute(1, 2, 0).numpy()
 
     first = inspect(sources[0], names[0], None, reading)
-    if isinstance(first, File):
+    if isinstance(first, File) and first.dtype is torch.uint8:
         as_bytes = functools.partial(frames, shape=first.shape, dtype=torch.uint8)
         return deferred_clip(as_bytes, names[0], (len(items), *first.shape), "PIL")
-    like = as_tensor(first)
+    like = as_tensor(decode(sources[0], names[0], reading) if isinstance(first, File) else first)
     clip = np.stack(list(frames(range(len(items)), tuple(like.shape), like.dtype)))
     return torch.from_numpy(clip).permute(0, 3, 1, 2)
 
@@ -157,11 +162,26 @@ def _warn_of_lost_depth(image: PIL.Image.Image, reading: Reading) -> None:
             "an image has more than 8 bits, and Decode cuts its values off at 255, as PIL does. "
             'Decode(mode="unchanged") keeps them.',
         )
+    elif reading.mode == "unchanged" and depth.is_cut_to_bytes(image) and not depth.has_low_bytes(image):
+        warn_once(
+            reading.owner,
+            "PIL reads only 8 of the 16 bits in a TIFF that is loaded, planar or premultiplied.",
+        )
+
+
+def _is_deep(image: PIL.Image.Image, reading: Reading) -> bool:
+    return reading.mode == "unchanged" and depth.has_low_bytes(image)
 
 
 def _decode(source: Source, name: Name, reading: Reading) -> Pixels:
     with _opened(source, name, reading) as image:
-        return _pixels(image, reading)
+        is_deep, pixels = _is_deep(image, reading), _pixels(image, reading)
+    if not is_deep:
+        return pixels
+    with _opened(source, name, reading) as image:
+        channels = depth.choose_low_bytes(image)
+        low = as_tensor(_pixels(image, reading)).numpy()[channels]
+    return torch.from_numpy(as_tensor(pixels).numpy().astype(np.uint16) << 8 | low)
 
 
 def _pixels(image: PIL.Image.Image, reading: Reading) -> Pixels:

@@ -18,9 +18,9 @@ _IMAGE_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")
 _SURE_LEAVES = frozenset({str, bytes, int, float})
 
 
-def check_key(key: object) -> None:
+def check_key(key: object, name: str = "key") -> None:
     if isinstance(key, bool) or not isinstance(key, Hashable):
-        raise TypeError(f"key must be a dict's key, a tuple's index or None, not {key!r}")
+        raise TypeError(f"{name} must be a dict's key, a tuple's index or None, not {key!r}")
 
 
 def name_files(error: Exception, sample: Any) -> None:
@@ -30,14 +30,14 @@ def name_files(error: Exception, sample: Any) -> None:
         add_note(error, f"The sample holds {', '.join(files)}.")
 
 
-def item_of(sample: Any, key: Hashable) -> Any:
+def item_of(sample: Any, key: Hashable, name: str = "key") -> Any:
     if isinstance(sample, Mapping):
         if key not in sample:
-            raise KeyError(f"key={key!r} is not among the sample's keys, {list(sample)}")
+            raise KeyError(f"{name}={key!r} is not among the sample's keys, {list(sample)}")
     elif not isinstance(sample, tuple | list) or not isinstance(key, int):
-        raise TypeError(f"key={key!r} names no item of a sample that is a {type(sample).__name__}")
+        raise TypeError(f"{name}={key!r} names no item of a sample that is a {type(sample).__name__}")
     elif not -len(sample) <= key < len(sample):
-        raise IndexError(f"key={key} is outside a sample of {len(sample)} items")
+        raise IndexError(f"{name}={key} is outside a sample of {len(sample)} items")
     return sample[key]
 
 

@@ -14,10 +14,12 @@ from .._io.encoded import File
 from .._io.frames import CPU, Pixels, copied
 from .columns import require
 from .passes import leading_window
-from .steps import Copy, Crop, Form, Mix, Step
+from .steps import SIXTEEN_BITS, Copy, Crop, Form, Mix, Step
+from .trail import Trail
 
 PIL_IMAGE = PIL.Image.Image
-PIXEL_DTYPES = (torch.uint8, torch.float32)
+PIXEL_DTYPES = (torch.uint8, torch.float32)  # which all steps take
+IMAGE_DTYPES = (*PIXEL_DTYPES, *SIXTEEN_BITS)  # which geometry and conversions take
 _MASK_DTYPES = (torch.bool, torch.int64, *PIXEL_DTYPES)
 _TENSOR_KINDS = (torch.Tensor, tv_tensors.Image, tv_tensors.Video, tv_tensors.Mask)
 _PIL_CHANNELS = {"RGB": 3, "L": 1}
@@ -45,12 +47,13 @@ class Picture:
         original: the caller's own object, for as long as torchvision would return that same object.
         owns_source: whether the source is a copy, to which nothing else can write.
         program: the lowered steps, if they hold columns and a plan keeps them for many batches.
+        trail: where its pixels have come from, inside a `Track`.
         unsupported_reason: why it can take no steps. It then only holds its `original`.
     """
 
     __slots__ = (
         "device", "form", "keeps_info", "kind", "lead", "original", "owns_source", "program", "selection",
-        "source", "start", "steps", "unsupported_reason",
+        "source", "start", "steps", "trail", "unsupported_reason",
     )  # fmt: skip
 
     def __init__(self, value: Pixels | File, device: torch.device | None) -> None:
@@ -63,6 +66,7 @@ class Picture:
         self.keeps_info = isinstance(value, PIL_IMAGE)
         self.start = _NO_FORM
         self.program: Any = None
+        self.trail: Trail | None = None
         self.owns_source = False
         self.device = device or CPU
         if isinstance(value, torch.Tensor):
@@ -72,7 +76,7 @@ class Picture:
             self.unsupported_reason = self._take_pil(value)
         else:
             self.kind, self.original, self.unsupported_reason = tv_tensors.Image, None, None
-            self.lead, self.start = value.shape[:-3], Form._make((*value.shape[-3:], torch.uint8))
+            self.lead, self.start = value.shape[:-3], Form._make((*value.shape[-3:], value.dtype))
         self.form = self.start
 
     def _take_tensor(self, tensor: torch.Tensor) -> str | None:
@@ -94,8 +98,8 @@ class Picture:
             self.lead = tuple(shape[:-3])
         if self.is_mask and tensor.dtype not in _MASK_DTYPES:
             return f"their dtype is {tensor.dtype}, not bool, uint8, int64 or float32"
-        if tensor.dtype not in PIXEL_DTYPES and not self.is_mask:
-            return f"the input's dtype is {tensor.dtype}, not uint8 or float32"
+        if tensor.dtype not in IMAGE_DTYPES and not self.is_mask:
+            return f"the input's dtype is {tensor.dtype}, not uint8, float32 or one of 16 bits"
         return availability.UNAVAILABLE_REASON
 
     def _take_pil(self, image: PIL.Image.Image) -> str | None:
@@ -163,11 +167,8 @@ class Picture:
         self.source, self.selection, self.start = other.source, other.selection, other.start
         self.steps, self.kind, self.lead, self.form = other.steps, other.kind, other.lead, other.form
         self.device, self.keeps_info, self.original = other.device, other.keeps_info, other.original
-        self.unsupported_reason, self.program, self.owns_source = (
-            other.unsupported_reason,
-            None,
-            other.owns_source,
-        )
+        self.unsupported_reason, self.owns_source = other.unsupported_reason, other.owns_source
+        self.trail, self.program = other.trail, None
 
     def with_source(self, source: Pixels) -> "Picture":
         """The same steps, for another source of the same form."""
@@ -179,7 +180,7 @@ class Picture:
     def with_steps(self, steps: Sequence[Step]) -> "Picture":
         """The same source, with other steps."""
         new = self.copy()
-        new.steps, new.form = (), self.start
+        new.steps, new.form, new.trail = (), self.start, None
         new.extend(steps)
         return new
 
@@ -206,6 +207,8 @@ class Picture:
     def extend(self, steps: Sequence[Step]) -> None:
         self.steps, self.original = (*self.steps, *steps), None
         for step in steps:
+            if self.trail is not None:
+                self.trail = self.trail.after(step, self.form)
             self.form = step.form_after(self.form)
 
     def become(self, kind: type) -> None:

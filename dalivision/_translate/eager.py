@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torchvision import tv_tensors
@@ -16,10 +16,13 @@ from .._io.decode import Decode, as_result, with_decoded
 from .._io.encoded import Encoded, File
 from .._io.frames import CPU, Pixels
 from .._io.video.decode import DecodeVideo, with_clip
+from .._ir.columns import ONE_SAMPLE
 from .._ir.picture import PIL_IMAGE, Picture
+from .._ir.trail import Trail
 from . import lazy, samplers
 from .batch import Batch
 from .fallback import OWN_CODE, Fallback, add_hint, describe
+from .geometry import Geometry, geometry_of
 from .registry import is_transparent
 from .sample import Sample
 from .samplers import Sampler
@@ -38,13 +41,13 @@ class Eager(Tracer):
         super().__init__(sample, batch.settings, observer)
         self._batch, self._index, self._rules = batch, index, batch.rules
 
-    def finish(self) -> Any:
+    def finish(self, is_final: bool = False) -> Any:
         """Computes the sample, and returns its value as torchvision has it."""
         sample = self.sample
         if self.settings.device is not None:
             sample.open()  # its images have to get there
         if sample.is_open:
-            sample.close_as(self._finished(sample))
+            sample.close_as(self._finished(sample, is_final))
         return sample.value()
 
     def runs_as(self, settings: Settings) -> bool:
@@ -102,7 +105,9 @@ class Eager(Tracer):
         takes_it = (
             kind is not tv_tensors.Mask or backend_for(self.settings.device or CPU, self.settings).takes_masks
         )
-        if not (takes_it and isinstance(found, File)):
+        if not (takes_it and isinstance(found, File)) or (
+            kind is tv_tensors.Mask and found.dtype.itemsize > 1
+        ):
             return as_result(found, kind)
         picture = self.sample.picture(found)
         picture.become(kind)
@@ -127,15 +132,30 @@ class Eager(Tracer):
             leaves[index] = [self._finished(self.trace_apart(whole, view)) for view in views]
         self.sample.open_as(self.sample.value(leaves))
 
-    def _finished(self, sample: Sample) -> Any:
-        return sample.with_results(self.compute(sample.pictures())) if sample.is_open else sample.value()
+    def _finished(self, sample: Sample, is_final: bool = False) -> Any:
+        return (
+            sample.with_results(self.compute(sample.pictures(), is_final))
+            if sample.is_open
+            else sample.value()
+        )
 
-    def compute(self, pictures: Sequence[Picture]) -> list[Any]:
+    def compute(self, pictures: Sequence[Picture], is_final: bool = False) -> list[Any]:
         if self.observer is not None:
             self.observer.computed(pictures)
-        return render(pictures, self.settings)
+        return render(pictures, self.settings, is_final)
+
+    def geometry_of(self, trail: Trail) -> Geometry:
+        return Geometry._make(each[0] for each in geometry_of(trail, ONE_SAMPLE))
+
+    def refuse_tracking(self, transform: Transform, reason: str) -> NoReturn:
+        is_unfollowed = self.last_fallback and self.last_fallback.is_foreign and not self.settings.lazy
+        advice = " With lazy=True, a Compose follows the calls that your code makes." if is_unfollowed else ""
+        raise UnsupportedTransform(
+            f"Track has no matrix for {describe(transform)}: {reason}.{advice}"
+        ) from None
 
     def record_fallback(self, fallback: Fallback) -> None:
+        self.last_fallback = fallback
         if self.observer is not None:
             self.observer.fell_back(fallback)
         elif self.settings.strict and not fallback.by_design:

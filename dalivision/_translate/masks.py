@@ -31,6 +31,14 @@ def steps_of(
     op: Callable[..., Sequence[Step]], mask: Picture, arguments: Mapping[str, Any]
 ) -> Sequence[Step]:
     """What the op's functional does to a mask, which is not quite what it does to an image."""
+    steps = _steps_of(op, mask, arguments)
+    require(all(step.takes_masks for step in steps), "one of its steps has no rule for masks")
+    return steps
+
+
+def _steps_of(
+    op: Callable[..., Sequence[Step]], mask: Picture, arguments: Mapping[str, Any]
+) -> Sequence[Step]:
     name, own, fill = op.__name__, dict(arguments), arguments.get("fill")
     if "interpolation" in own:
         is_exact = name == "resize" and MASKS_HAVE_NEAREST_EXACT and own["interpolation"] in _EXACT

@@ -1,6 +1,7 @@
 """A batch's one trace, kept for the next batch that is like it, and the draws that are made from it."""
 
 import copy
+import dataclasses
 import enum
 import math
 import threading
@@ -26,6 +27,7 @@ from .._io.items import find_file
 from .._ir.columns import Table, both, negated
 from .._ir.picture import Picture
 from .._ir.steps import takes_any
+from .._ir.trail import Trail
 from . import bulk
 from .draws import Draws, has_usual_defaults
 from .fallback import describe, untranslated
@@ -50,7 +52,8 @@ _ATOMS = (
 )
 
 
-class Output(NamedTuple):
+@dataclasses.dataclass(eq=False)
+class Output:
     """The sample's image, or one of its views."""
 
     picture: Picture
@@ -61,6 +64,7 @@ class Plan(NamedTuple):
     tracer: Staged
     seen: slice  # the fields that the transforms get
     outputs: list[Output]
+    result: Any  # a sample's. Its leaves are outputs, trails, and the indices of fields that stay as they are
 
     @property
     def field(self) -> int:
@@ -86,6 +90,7 @@ def plan_for(
     samples: Sequence[Any] | torch.Tensor,
     settings: Settings,
     item: Hashable = None,
+    is_varargs: bool = False,
 ) -> tuple[Plan, Fields]:
     """`item` is the key of all that the transforms get, if that is not the whole sample."""
     if not has_usual_defaults():
@@ -95,8 +100,9 @@ def plan_for(
     recipe, fields = _values_of(transforms), fields_of(samples)
     firsts = [column[0] for column in fields.columns]
     index = fields.index_of(item)
-    seen = slice(0, None) if index is None else slice(index, index + 1)
-    sample = Sample(fields.sample(firsts) if index is None else firsts[index], settings.device)
+    if is_varargs and len(firsts) == 1:
+        raise NotStaged("each sample is a lone argument")
+    sample = Sample(fields.sample(firsts) if index is None else firsts[index], settings.device, is_varargs)
     sample.open()
     image = sample.only and (sample.targets[0], sample.only.lead, sample.only.form[::3], sample.only.device)
     context = (
@@ -106,10 +112,10 @@ def plan_for(
         torch.is_autocast_enabled("cuda"),
     )
     arrays = tuple((x.dtype, x.ndim, x.shape[2:]) for x in firsts if type(x) is np.ndarray)
-    key = (recipe, fields[1:], index, image, arrays, context)
+    key = (recipe, fields[1:], index, is_varargs, image, arrays, context)
     with no_fork(), _plans_lock:
         plan = _plans.pop(key, None)
-    plan = plan or _trace(transforms, sample, firsts[seen], seen, settings)
+    plan = plan or _trace(transforms, sample, fields, index, settings)
     with no_fork(), _plans_lock:
         _plans[key] = plan
         if len(_plans) > _MOST_PLANS:
@@ -120,8 +126,10 @@ def plan_for(
 
 
 def _trace(
-    transforms: Sequence[Transform], sample: Sample, firsts: list[Any], seen: slice, settings: Settings
+    transforms: Sequence[Transform], sample: Sample, fields: Fields, item: int | None, settings: Settings
 ) -> Plan | str:
+    seen = slice(0, None) if item is None else slice(item, item + 1)
+    firsts, indices = [column[0] for column in fields.columns[seen]], list[Any](range(len(fields.columns)))
     tracer = Staged(sample, settings)
     try:
         tracer.trace(copy.deepcopy(list(transforms)))  # the plan outlives edits to them
@@ -129,12 +137,11 @@ def _trace(
         return f"of {describe(tracer.transform)}: {refusal}"
     try:
         pictures, whole, first = tracer.results(), cast(Picture, tracer.picture), firsts[tracer.leaf_index]
-        labels = [leaf for leaf in sample.leaves if not any(leaf is picture for picture in pictures)]
+        labels = [leaf for leaf in sample.leaves if type(leaf) not in (Picture, Trail)]
         if list(map(id, labels)) != [
             id(own) for index, own in enumerate(firsts) if index != tracer.leaf_index
         ]:
             raise NotStaged("the sample is not one image with plain labels")
-        sample.close_as(None)  # the plan must not keep the caller's data alive
         is_shared = bool(tracer.views and (whole.steps or tracer.decodes))
 
         def output(picture: Picture) -> Output:
@@ -146,7 +153,18 @@ def _trace(
             picture.continue_from(whole)
         for picture in (*pictures, *[whole] * is_shared):
             backend_for(picture.device, settings).prepare(picture)
-        return Plan(tracer, seen, list(map(output, pictures)))
+        outputs = dict(zip(pictures, map(output, pictures), strict=True))
+        others = (index for index in indices[seen] if index != seen.start + tracer.leaf_index)
+        result = sample.value(
+            [
+                outputs[x] if type(x) is Picture else x if type(x) is Trail else next(others)
+                for x in sample.leaves
+            ]
+        )
+        sample.close_as(None)  # the plan must not keep the caller's data alive
+        if item is not None:
+            indices[item] = result
+        return Plan(tracer, seen, list(outputs.values()), result if item is None else fields.sample(indices))
     except (NotStaged, Declined) as refusal:
         return str(refusal)
 

@@ -150,6 +150,12 @@ class Sample:
     def pictures(self) -> list[Picture]:
         return [leaf for leaf in self.leaves if type(leaf) is Picture]
 
+    def images(self) -> list[Picture]:
+        """The pictures but for masks, and for a plain tensor that is too flat to be an image."""
+        return [
+            each for each in self.pictures() if not each.is_mask and getattr(each.original, "ndim", 2) > 1
+        ]
+
     def meta_targets(self) -> list[Any]:
         """The targets, for torchvision's own drawing functions to measure."""
         return [as_meta(self.leaves[index]) for index in self.targets]
@@ -178,6 +184,13 @@ class Sample:
                 self.leaves[index] = self.picture(leaf)
             elif is_label or isinstance(leaf, annotations):
                 self.leaves[index] = cuda.moved(leaf, device)
+
+
+def as_one_value(inputs: tuple[object, ...]) -> tuple[object, bool]:
+    """The arguments of a call as one value, and whether that is several of them."""
+    if not inputs:
+        raise TypeError("Compose needs an image, or a sample that holds one")
+    return (inputs, True) if len(inputs) > 1 else (inputs[0], False)
 
 
 def exact_type(leaf: object) -> type:

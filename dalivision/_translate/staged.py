@@ -18,6 +18,7 @@ from .._io.video.decode import DecodeVideo
 from .._ir.columns import Column, Scope, is_known, negated, require
 from .._ir.picture import PIL_IMAGE, Many, Picture
 from .._ir.steps import Crop, Resize, Step, Switch
+from .._ir.trail import Trail
 from . import samplers
 from .bulk import DrawProgram
 from .fallback import Fallback
@@ -169,13 +170,26 @@ class Staged(Tracer):
         if self.views or self.scope.conditions:
             raise NotStaged("it is inside another Views, or inside a random branch")
         whole, leaves, index = self.only_picture(), list(self.leaves), find(self.leaves)
-        self.views = [whole.for_many(*whole.form[1:3]) for _ in views]
+        self.views, results = [whole.for_many(*whole.form[1:3]) for _ in views], []
         for picture, view in zip(self.views, views, strict=True):
             self._current = picture
-            if self.trace_apart(picture, view).value() is not picture:
+            result = self.trace_apart(picture, view)
+            if result.pictures() != [picture]:
                 raise NotStaged("a view is not one image")
-        leaves[index], self._current = list(self.views), None
+            results.append(result.value())
+        leaves[index], self._current = results, None
         self.sample.open_as(self.sample.value(leaves))
+
+    def trace_tracked(self, transforms: Sequence[Transform]) -> None:
+        if self.scope.conditions:
+            raise NotStaged("it is inside a random branch")
+        super().trace_tracked(transforms)
+
+    def geometry_of(self, trail: Trail) -> Trail:
+        return trail
+
+    def refuse_tracking(self, transform: Transform, reason: str) -> NoReturn:
+        raise NotStaged(f"Track cannot follow it ({reason})")
 
     def open_array(self, array: np.ndarray) -> Picture:
         example = super().open_array(array)

@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -19,12 +19,12 @@ from .._base.versions import fill_for_type, must_return_subclass
 from .._io.decode import Decode
 from .._io.frames import from_array
 from .._io.video.decode import DecodeVideo
-from .._ir.columns import require
 from .._ir.picture import PIL_IMAGE, Picture
 from .._ir.steps import Convert, Copy, Erase, Step, Switch
-from . import masks, noise, samplers
+from .._ir.trail import Trail
+from . import masks, noise, samplers, tracking
 from .fallback import UNPROFITABLE, Fallback, untranslated
-from .registry import Api, KnownRules, rule_of
+from .registry import Api, KnownRules, Rule, rule_of
 from .sample import Sample, as_meta, exact_type
 from .samplers import Sampler
 from .worth import has_fallback, unprofitable_end
@@ -56,6 +56,7 @@ class Tracer(abc.ABC):
 
     Attributes:
         transform, api: the transform that is being translated, and where its class is from.
+        is_tracking, last_fallback: whether it is inside a `Track`, and what may have broken the trail there.
     """
 
     def __init__(self, sample: Sample, settings: Settings, observer: Observer | None = None) -> None:
@@ -64,6 +65,8 @@ class Tracer(abc.ABC):
         self.api = Api.V2
         self._is_before_noise = False
         self._rules: KnownRules = {}
+        self.is_tracking = False
+        self.last_fallback: Fallback | None = None
 
     @abc.abstractmethod
     def draw(self, sampler: Sampler, *arguments: float) -> tuple[Any, ...]: ...
@@ -112,9 +115,33 @@ class Tracer(abc.ABC):
         outer, self.sample = self.sample, Sample(value, self.settings.device)
         if type(value) is Picture:
             self.sample.open()
+        was_tracking, self.is_tracking = self.is_tracking, False
         self.trace([transform])
-        inner, self.sample = self.sample, outer
+        inner, self.sample, self.is_tracking = self.sample, outer, was_tracking
         return inner
+
+    def trace_tracked(self, transforms: Sequence[Transform]) -> None:
+        """Makes the sample a pair of what the transforms give, and of its geometry."""
+        track, was_tracking = self.transform, self.is_tracking
+        outer = tracking.trail_of(self.sample) if was_tracking else None
+        try:
+            tracking.start(self.sample)
+        except Declined as refusal:
+            self.refuse_tracking(track, str(refusal))
+        self.is_tracking = True
+        self.trace(transforms)
+        self.is_tracking, trail = was_tracking, tracking.trail_of(self.sample)
+        if trail is None:
+            self.refuse_tracking(track, "the sample holds no image")
+        for image in self.sample.images():
+            image.trail = outer.followed_by(trail) if outer else trail if was_tracking else None
+        self.sample.open_as((self.sample.value(), self.geometry_of(trail)))
+
+    @abc.abstractmethod
+    def geometry_of(self, trail: Trail) -> object: ...
+
+    @abc.abstractmethod
+    def refuse_tracking(self, transform: Transform, reason: str) -> NoReturn: ...
 
     @abc.abstractmethod
     def compute(self, pictures: Sequence[Picture]) -> list[Any]:
@@ -141,42 +168,64 @@ class Tracer(abc.ABC):
     def trace(self, transforms: Iterable[Transform]) -> None:
         """Makes each transform's draws in turn, and gathers its steps in the sample's pictures."""
         listed, left_until = list(transforms), 0
-        may_skip = has_fallback(listed) and self.settings.may_skip_runs
+        may_skip = has_fallback(listed) and self.settings.may_skip_runs and not self.is_tracking
         is_before_noise, noise_at = self._is_before_noise, noise.last_noise(listed)
         for index, transform in enumerate(listed):
             self._is_before_noise = is_before_noise or index < noise_at
-            if (known := self._rules.get(id(transform))) is None:
-                known = self._rules[id(transform)] = transform, rule_of(transform)
-            rule, sample = known[1], self.sample
-            self.transform = transform
-            if self.observer is not None:
-                self.observer.entered(transform, sample)
-            if rule is None:
-                self.fall_back_transform(untranslated(transform))
-                continue
-            if may_skip and index >= left_until and sample.is_computed:
-                left_until = unprofitable_end(listed, index, as_meta(sample.value()))
-            if index < left_until:
-                self.fall_back_transform(UNPROFITABLE)
-                continue
-            self.api = rule.api
-            if rule.opens_sample and not sample.leaves:
-                sample.open()
-            if (
-                self._is_before_noise
-                and self.settings.device is None
-                and noise.has_own_layout(transform, sample)
-            ):
-                self.fall_back_transform(noise.KEEPS_LAYOUT)
-            elif rule.api is Api.V1 and rule.needs_picture and not sample.is_bare:
-                self.fall_back_transform(Fallback("a v1 transform takes a single image"))
-            elif sample.is_varargs and not sample.is_tuple:
-                self.fall_back_transform(Fallback("the transform before it did not return a tuple"))
-            elif rule.needs_picture and sample.only is None and (fallback := _lack_of_picture(sample)):
-                self.fall_back_transform(fallback)
+            if may_skip and index >= left_until and self.sample.is_computed and self._rule_of(transform):
+                left_until = unprofitable_end(listed, index, as_meta(self.sample.value()))
+            if self.is_tracking:
+                self._follow(transform)
             else:
-                rule.translate(transform, self)
+                self._take(transform, index < left_until)
         self._is_before_noise = is_before_noise
+
+    def _rule_of(self, transform: Transform) -> Rule | None:
+        if (known := self._rules.get(id(transform))) is None:
+            known = self._rules[id(transform)] = transform, rule_of(transform)
+        return known[1]
+
+    def _take(self, transform: Transform, is_unprofitable: bool = False) -> None:
+        rule, sample, self.transform = self._rule_of(transform), self.sample, transform
+        if self.observer is not None:
+            self.observer.entered(transform, sample)
+        if rule is None or is_unprofitable:
+            self.fall_back_transform(UNPROFITABLE if rule else untranslated(transform))
+            return
+        self.api = rule.api
+        if rule.opens_sample and not sample.leaves:
+            sample.open()
+        if self._is_before_noise and self.settings.device is None and noise.has_own_layout(transform, sample):
+            self.fall_back_transform(noise.KEEPS_LAYOUT)
+        elif rule.api is Api.V1 and rule.needs_picture and not sample.is_bare:
+            self.fall_back_transform(Fallback("a v1 transform takes a single image"))
+        elif sample.is_varargs and not sample.is_tuple:
+            self.fall_back_transform(Fallback("the transform before it did not return a tuple"))
+        elif rule.needs_picture and sample.only is None and (fallback := _lack_of_picture(sample)):
+            self.fall_back_transform(fallback)
+        else:
+            rule.translate(transform, self)
+
+    def _follow(self, transform: Transform) -> None:
+        before, self.last_fallback = tracking.trail_of(self.sample), None
+        count = len(self.sample.images())
+        self._take(transform)
+        try:
+            tracking.carry_on(self.sample, transform, before, count, self.last_fallback)
+        except Declined as refusal:
+            self.refuse_tracking(transform, str(refusal))
+
+    def can_take_on(self, settings: Settings) -> bool:
+        """Whether `trace_with` gives what a nested Compose of these settings would."""
+        return settings.device in (None, self.settings.device) and settings.builtin <= self.settings.builtin
+
+    def trace_with(self, transforms: Sequence[Transform], settings: Settings) -> None:
+        outer = self.settings
+        self.settings = outer._replace(
+            lazy=outer.lazy or settings.lazy, strict=outer.strict or settings.strict
+        )
+        self.trace(transforms)
+        self.settings = outer
 
     def runs_as(self, settings: Settings) -> bool:
         """Whether a nested Compose of these settings can be traced as part of this call."""
@@ -293,7 +342,6 @@ class Tracer(abc.ABC):
             if mask.unsupported_reason or not backend_for(mask.device, self.settings).takes_masks:
                 raise Declined(mask.unsupported_reason or "DALI's operators would break ties in another way")
             self.check(mask, steps := masks.steps_of(op, mask, arguments))
-            require(all(step.takes_masks for step in steps), "one of its steps has no rule for masks")
             mask.extend(steps)
         except Declined as refusal:
             reason = str(refusal)
@@ -348,8 +396,10 @@ def v1_unwraps(picture: Picture, steps: Sequence[Step]) -> bool:
     """Whether v1 returns a plain tensor for an Image or a Video. Only `clone` and `to` keep the type."""
     if picture.kind is PIL_IMAGE or must_return_subclass():
         return False
-    step = steps[0]
+    return not all(map(_is_clone_or_cast, steps))
+
+
+def _is_clone_or_cast(step: Step) -> bool:
     while type(step) is Switch:  # the branches of one op are alike in this
         step = step.branches[0][1][0]
-    is_cast = type(step) is Convert and step.factor == step.divisor == 1
-    return not (is_cast or type(step) is Erase or type(step) is Copy)
+    return step.factor == step.divisor == 1 if type(step) is Convert else type(step) in (Erase, Copy)

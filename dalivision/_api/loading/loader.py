@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 from torch.utils import data
 
-from ..._base.options import Transform
+from ..._base.options import Transform, check_flag
 from ..._io.items import check_key
 from ..._translate.registry import walk
 from . import frameworks, resuming, samplers
@@ -34,6 +34,7 @@ class DataLoader(data.DataLoader):
         key: the dict key or tuple index of the one item that the transform is to get.
         on_error: "skip" leaves out a sample whose file cannot be read or decoded, and names it in the
             list `.skipped`.
+        unpack: pass each sample as `transform(*sample)`, for transforms that take `(image, target)`.
 
     Example:
         >>> dataset = [(torch.rand(3, 40, 50), label) for label in range(10)]
@@ -52,6 +53,7 @@ class DataLoader(data.DataLoader):
         transform: Transform | None = None,
         key: Hashable = None,
         on_error: str = "raise",
+        unpack: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(dataset, *args, **kwargs)
@@ -60,11 +62,16 @@ class DataLoader(data.DataLoader):
                 f"transform must be a Compose or another callable, not {type(transform).__name__}"
             )
         check_key(key)
+        check_flag("unpack", unpack)
+        if unpack and key is not None:
+            raise ValueError(
+                "key passes one item of a sample, and unpack all of them; give only one of the two"
+            )
         if on_error not in ("raise", "skip"):
             raise ValueError(f"on_error must be 'raise' or 'skip', not {on_error!r}")
-        if transform is None and (key is not None or on_error != "raise"):
-            raise ValueError("key and on_error are options of the transform, so they need transform=")
-        self.transform, self.key, self.on_error = transform, key, on_error
+        if transform is None and (key is not None or on_error != "raise" or unpack):
+            raise ValueError("key, on_error and unpack are options of the transform, so they need transform=")
+        self.transform, self.key, self.on_error, self.unpack = transform, key, on_error, unpack
         self.skipped: list[str] = []
         self._forget_epochs()
 
@@ -79,7 +86,7 @@ class DataLoader(data.DataLoader):
         return {**vars(self), "collate_fn": self._own_collate_fn(), **cleared}
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update({"key": None, "on_error": "raise", "skipped": [], **state})
+        vars(self).update({"key": None, "on_error": "raise", "unpack": False, "skipped": [], **state})
         self._forget_epochs()
 
     @property
@@ -126,7 +133,7 @@ class DataLoader(data.DataLoader):
 
     def _batch_transform(self, skips: Skips | None) -> BatchTransform:
         transform, is_batched = cast(Transform, self.transform), self.batch_sampler is not None
-        return BatchTransform(transform, self._own_collate_fn(), self.key, is_batched, skips)
+        return BatchTransform(transform, self._own_collate_fn(), self.key, is_batched, skips, self.unpack)
 
     def _own_collate_fn(self) -> Callable[[Any], Any]:
         function = vars(self)["collate_fn"]

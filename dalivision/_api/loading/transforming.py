@@ -83,6 +83,7 @@ class BatchTransform:
     key: Hashable
     is_batched: bool
     skips: Skips | None
+    unpack: bool = False
     reports_skips: bool = False  # only if nothing but torch's worker loop gets the result
 
     def __call__(self, fetched: Any) -> Any:
@@ -114,8 +115,11 @@ class BatchTransform:
             unfetched, faults = {n: x for n, x in enumerate(values) if type(x) is Unfetched}, dict[int, Any]()
             rows = [row for row in rows if row not in unfetched]
             values = [values[row] for row in rows]
-        key = FIRST_OF_MANY if self.key is None and any(is_v1(type(each)) for each in members) else self.key
-        drawn = draw(transforms, values, settings, Draws(), for_loader=True, key=key, faults=faults)
+        takes_first = self.key is None and not self.unpack and any(is_v1(type(each)) for each in members)
+        key = FIRST_OF_MANY if takes_first else self.key
+        drawn = draw(
+            transforms, values, settings, Draws(), for_loader=True, key=key, faults=faults, unpack=self.unpack
+        )
         collates = self.is_batched and self.collate_fn is data.default_collate
         if outlives_fetch and not collates:
             drawn.unshare_results()  # a view might be of a buffer that the next fetch refills

@@ -10,9 +10,11 @@ from ..._ir.columns import maximum, require
 from ..._ir.passes import fuse
 from ..._ir.picture import Picture
 from ..._ir.steps import (
+    SIXTEEN_BITS,
     Arithmetic,
     Blur,
     Convert,
+    Copy,
     Form,
     Hue,
     Mix,
@@ -53,7 +55,7 @@ class Builtin(Backend):
     def write(self, groups: Sequence[Group], settings: Settings) -> None:
         results = runs.compute([group.picture.with_source(group.sources[0]) for group in groups], settings)
         for group, frames in zip(groups, results, strict=True):
-            group.outputs[0].view(frames.shape).copy_(frames)
+            group.outputs[0].copy_(frames.reshape(group.outputs[0].shape))
 
 
 BUILTIN = Builtin()
@@ -64,6 +66,11 @@ def _check_step(step: Step, form: Form) -> None:
         raise Declined("the image has more channels than a GPU can launch for")
     if not has_operator(step):
         raise Declined(f"DALI has no operator for the step {type(step).__name__}")
+    if type(step) is Convert and step.dtype in (torch.uint16, torch.int16):
+        raise Declined("DALI's operators are not used for images of 16 bits")
+    is_from_half = isinstance(step, Convert | Normalize) and form.dtype.is_floating_point
+    if form.dtype in SIXTEEN_BITS and not (is_from_half or type(step) is Copy):
+        raise Declined("DALI's operators are not used for images of 16 bits")
     if type(step) is Mix and step.mixing is not Mixing.SUM:
         raise Declined("DALI has no match for timm's AugMix")
     if type(step) is Warp:

@@ -15,7 +15,7 @@ from ..._io.encoded import Encoded
 from ..._io.frames import CPU, as_tensor, split_evenly
 from ..._ir.passes import fuse, split_leading_crop
 from ..._ir.picture import PIL_IMAGE, Picture
-from ..._ir.steps import Crop, Equalize, Form, Mix
+from ..._ir.steps import SIXTEEN_BITS, Crop, Equalize, Form, Mix
 from ..dali import pool
 from ..dali.decoder import decoder_inputs
 from . import graphs
@@ -71,9 +71,12 @@ def _start(picture: Picture) -> Clip:
         stages = stages_of(rest, crop.form_after(form))
         file = _File(source, (crop.top, crop.left, crop.height, crop.width))
         return Clip(file, picture.device, stages if stages and is_chained(stages[0]) else [(), *stages])
-    if isinstance(source, torch.Tensor) and source.device == picture.device and source.is_contiguous():
-        return Clip(_as_frames(source, picture.selection), picture.device, stages_of(steps, form))
-    # It has to be copied or uploaded, so take only what is needed.
+    is_in_place = isinstance(source, torch.Tensor) and source.device == picture.device
+    if is_in_place and source.is_contiguous() and form.dtype not in SIXTEEN_BITS:  # type: ignore[union-attr]
+        return Clip(
+            _as_frames(cast(torch.Tensor, source), picture.selection), picture.device, stages_of(steps, form)
+        )
+    # It has to be copied or uploaded, or DALI cannot crop its dtype. So take only what is needed.
     crop, rest = split_leading_crop(steps, form)
     bottom, right = crop.top + crop.height, crop.left + crop.width
     if isinstance(source, PIL_IMAGE):

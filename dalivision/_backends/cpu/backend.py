@@ -8,7 +8,7 @@ from ..._io.frames import CPU, split_evenly
 from ..._ir.columns import ONE_SAMPLE, require
 from ..._ir.passes import is_divisible
 from ..._ir.picture import Picture
-from ..._ir.steps import Crop, Form, Step
+from ..._ir.steps import SIXTEEN_BITS, Crop, Form, Step
 from ..backend import Backend, Group, Schedule, describe_chunks
 from ..program.launch import Part, lower, part_of
 from ..program.programs import prepare, program_of
@@ -53,7 +53,7 @@ KERNELS = Kernels()
 
 def _parts(group: Group, threads: int) -> Iterator[Part]:
     whole = part_of(group.with_sources_on(CPU) if getattr(group.sources[0], "is_cuda", False) else group)
-    picture, (_, height, width, dtype) = group.picture, whole.result
+    picture, (channels, height, width, dtype) = group.picture, whole.result
     bands = (
         _band_count(picture, threads)
         if threads and group.table is ONE_SAMPLE and not whole.memory.files
@@ -62,13 +62,15 @@ def _parts(group: Group, threads: int) -> Iterator[Part]:
     if bands == 1:
         yield whole
         return
+    row_size = width * dtype.itemsize * (channels if whole.is_interleaved else 1)
     for top, bottom in split_evenly(height, bands):
         band = program_of(picture.with_steps((*picture.steps, Crop(top, 0, bottom - top, width))))
-        yield whole._replace(program=band, output=whole.output + top * width * dtype.itemsize)
+        yield whole._replace(program=band, output=whole.output + top * row_size)
 
 
 def _band_count(picture: Picture, threads: int) -> int:
     """A few large frames would leave threads idle, so they are cut into bands of rows."""
     is_large = picture.start.values + picture.form.values >= 2 * running.MIN_PIPELINE_VALUES
     is_cut = is_large and picture.frame_count < threads and is_divisible(program_of(picture).steps)
+    is_cut &= picture.start.dtype not in SIXTEEN_BITS  # each band would convert the whole frame
     return min(2 * threads, picture.form.height) if is_cut else 1

@@ -33,6 +33,10 @@ inline void run_job(const Call& call, const Job& job, int team, int block) {
     i64 size = target.values() * itemsize;
     if (at == end ? size != job.output_size : size > call.frame_size) fail();
     if (at == end) target.address = pointer<u8>(job.output), target.channel_stride = job.output_channel_stride;
+    if (at == end && job.is_interleaved) {
+      if (i64(target.row_stride) * target.channels >> 32) fail();
+      target.channel_stride = itemsize, target.row_stride *= target.channels, target.pixel_stride *= target.channels;
+    }
     work.passes = passes_of(kernel), work.due = call.pass == ALL_PASSES ? ALL_PASSES : ahead;
     if (call.pass == ALL_PASSES || ahead < work.passes) {
       run_kernel(kernel, work, source, target, args, pointer<u8>(call.constants + job.constants));

@@ -54,7 +54,7 @@ def run(launch: Launch, host_jobs: int, sharing: Sharing, device: torch.device, 
 
 def _as_copies(jobs: np.ndarray) -> np.ndarray:
     """Turns these into jobs that just copy their sources, end to end from address 0."""
-    jobs["length"] = 0
+    jobs["length"] = jobs["is_interleaved"] = 0
     jobs["output_channel_stride"] = plane = jobs["height"] * jobs["width"] * jobs["itemsize"]
     jobs["output_size"] = sizes = plane * jobs["channels"]
     padded = aligned(sizes)

@@ -35,7 +35,8 @@ _TYPES = {
     **dict.fromkeys([np.uint8, torch.uint8, torch.bool], "u8"),
     **dict.fromkeys([np.float32, torch.float32], "float"),
     **dict.fromkeys([np.int64, torch.int64], "i64"),
-    np.uint16: "u16",
+    **dict.fromkeys([np.uint16, torch.uint16], "u16"),
+    torch.int16: "i16",
     torch.float64: "double",
     torch.float16: "Half",
     torch.bfloat16: "BFloat",
@@ -60,6 +61,7 @@ def text() -> str:
     parts = [
         *(f"constexpr int {name} = {value};" for name, value in _CONSTANTS.items()),
         f"enum Arithmetic {{ {', '.join(each.name for each in steps.Arithmetic)} }};",
+        f"enum Rounding {{ {', '.join(f'ROUND_{each.name}' for each in steps.Rounding)} }};",
         *(_included(_FOLDER / f"{name}.cuh") for name in ("platform", "work", "numbers")),
         f"struct Job {{ i64 {', '.join(JOB.names or ())}; }};",
         f"struct Call {{ i64 {', '.join(CALL.names or ())}; }};",

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from ..._base.records import record
 from ..._io.encoded import Encoded
 from ..._ir.columns import Table
-from ..._ir.steps import Form
+from ..._ir.steps import SCATTER_BY_SIZE, Form
 from ..backend import Group
 from .programs import Program, program_of
 from .sources import Memory, Window, addresses_of, locate
@@ -29,6 +30,7 @@ JOB = record(
     "output_size",
     "output",
     "frame_index",
+    "is_interleaved",
 )
 _WORDS, _NO_BYTES = JOB.itemsize // 8, np.empty(0, np.uint8)
 _ADDRESS, _PLANE_SIZE, _OUTPUT, _FRAME_INDEX = map(
@@ -39,7 +41,8 @@ _ADDRESS, _PLANE_SIZE, _OUTPUT, _FRAME_INDEX = map(
 class Part(NamedTuple):
     """A program, and the samples to run it on. Each number is an int, or an array with one for each sample.
 
-    The frames that it writes are those of a contiguous `result` at `output`, or just a band of their rows.
+    The frames that it writes are those of a dense `result` at `output`, or just a band of their rows. They
+    are planar, unless `is_interleaved`.
     """
 
     program: Program
@@ -47,13 +50,17 @@ class Part(NamedTuple):
     memory: Memory
     output: Any
     result: Form
+    is_interleaved: bool = False
 
 
 def part_of(group: Group) -> Part:
     picture, sources, table, outputs = group
     program = program_of(picture)
     memory = locate(sources, picture.selection, program.window, table)
-    return Part(program, table, memory, addresses_of(outputs), picture.form)
+    is_planar = all(
+        map(torch.Tensor.is_contiguous, [outputs] if isinstance(outputs, torch.Tensor) else outputs)
+    )
+    return Part(program, table, memory, addresses_of(outputs), picture.form, not is_planar)
 
 
 class Launch:
@@ -92,7 +99,7 @@ class Launch:
 
 def lower(parts: Iterable[Part]) -> Launch:
     launch, offsets, constants, constants_size = Launch(), dict[bytes, int](), [], 0
-    for program, table, memory, output, result in parts:
+    for program, table, memory, output, result, is_interleaved in parts:
         words, first_word, length = program.filled(table)
         offset = offsets.setdefault(words, len(launch.programs))  # equal programs are stored once
         if offset == len(launch.programs):
@@ -108,7 +115,7 @@ def lower(parts: Iterable[Part]) -> Launch:
                 address + top * row_stride + left * pixel_stride,
                 channels, height, width, dtype.itemsize, channel_stride, row_stride, pixel_stride,
                 offset + first_word, length, constants_size,
-                all_rows * row_size, result.channels * rows * row_size, output, 0,
+                all_rows * row_size, result.channels * rows * row_size, output, 0, is_interleaved,
             )
         )  # fmt: skip
         for index in files:
@@ -121,6 +128,8 @@ def lower(parts: Iterable[Part]) -> Launch:
             constants.append(piece)
             constants_size += len(piece)
         launch.kernels |= program.kernels
+        if is_interleaved:
+            launch.kernels.add(SCATTER_BY_SIZE[result.dtype.itemsize])
         launch.size += table.total(program.size) * (1 if frames is None else len(frames[0]))
         launch.is_as_fast_as_a_copy &= program.is_as_fast_as_a_copy
         launch.keep_alive.append(keep_alive)

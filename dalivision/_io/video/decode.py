@@ -8,6 +8,7 @@ import math
 import numbers
 import os
 import re
+import reprlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -21,11 +22,12 @@ from ..._base.options import parse_count
 from ..._base.threads import map_on_threads
 from ..decode import as_result
 from ..encoded import Deferred, Name, deferred_clip, failure, is_file, name_of, read
-from ..items import check_key, replace_file
+from ..items import check_key, item_of, replace_file
 
 HAS_EXTRA = all(importlib.util.find_spec(name) for name in ("av", "cachetools"))
 _SAMPLINGS = ("random", "center", "uniform")
-_DEFAULTS = {"stride": None, "fps": None, "sampling": "random", "key": None}
+_DEFAULTS = {"stride": None, "fps": None, "sampling": "random", "key": None, "span_key": None}
+_ROUNDING = 1e-6  # seconds. A frame that is this close to an end of a span counts as on it
 
 
 class DecodeVideo(torch.nn.Module):
@@ -40,6 +42,8 @@ class DecodeVideo(torch.nn.Module):
         fps: step by time instead, and take the frame that is shown at each moment.
         sampling: the clip starts at "random", or lies at the "center"; "uniform" spreads it over the video.
         key: the dict key or tuple index of the file. The default is the sample's first file.
+        span_key: the dict key or tuple index of a `(start, end)` in seconds from the first frame. The clip is
+            sampled as if the video held only the frames with `start <= time < end`.
 
     Example:
         >>> t = dalivision.Compose([dalivision.DecodeVideo(16, stride=4), v2.RandomResizedCrop(112)])
@@ -57,9 +61,11 @@ class DecodeVideo(torch.nn.Module):
         fps: float | None = None,
         sampling: str = "random",
         key: Hashable = None,
+        span_key: Hashable = None,
     ) -> None:
         super().__init__()
         check_key(key)
+        check_key(span_key, "span_key")
         if (count := parse_count("frames", frames)) is None:
             raise TypeError("frames must be a whole number, not None")
         if fps is not None and (isinstance(fps, bool) or not isinstance(fps, numbers.Real)):
@@ -71,9 +77,12 @@ class DecodeVideo(torch.nn.Module):
         if (stride is not None) + (fps is not None) + (sampling == "uniform") > 1:
             raise ValueError('stride, fps and sampling="uniform" each set the step; give only one of them')
         self.frames, self.stride = count, parse_count("stride", stride)
-        self.sampling, self.key = sampling, key
+        self.sampling, self.key, self.span_key = sampling, key, span_key
         self.fps = None if fps is None else float(fps)
         _require_extra()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(_DEFAULTS | state)
 
     def forward(self, *inputs: Any) -> Any:
         sample = inputs if len(inputs) > 1 else inputs[0]
@@ -108,7 +117,10 @@ def with_clip(
         largest = (t.frames, 3, *known.largest_size())
         if math.prod(largest) > machine.memory():
             raise RuntimeError(f"a clip of {largest} needs more memory than this process may use")
-        chosen = _chosen_frames(t, known.times, draw_below)
+        first, last = 0, len(known.times)
+        if t.span_key is not None:
+            first, last = _frames_within(item_of(sample, t.span_key, "span_key"), known.times, name)
+        chosen = [first + each for each in _chosen_frames(t, known.times[first:last], draw_below)]
         shape = (t.frames, 3, *known.size_at(chosen[0]))
         frames = functools.partial(clips.read_clip, source, name, known, chosen)
         with no_fork():
@@ -146,6 +158,26 @@ def _source_of(item: Any, name: Name) -> str | bytes:
     if is_plain and os.path.isfile(path := str(name)) and os.path.samefile(item.fileno(), path):
         return path
     return read(item)
+
+
+def _frames_within(span: Any, times: np.ndarray, name: Name) -> list[int]:
+    """The index of the span's first frame, and of the one after its last."""
+    bounds = span.tolist() if isinstance(span, torch.Tensor | np.ndarray) else span
+    is_pair = isinstance(bounds, list | tuple) and len(bounds) == 2
+    if not (is_pair and all(hasattr(each, "__float__") for each in bounds)):
+        raise failure(
+            name, f"span_key must name a (start, end) in seconds, not {reprlib.repr(span)}", TypeError
+        )
+    start, end = map(float, bounds)
+    if not -math.inf < start < end < math.inf:
+        raise failure(
+            name, f"its span ({start}, {end}) is not finite, or does not end after it starts", ValueError
+        )
+    found = np.searchsorted(times, [start - _ROUNDING, end - _ROUNDING]).tolist()
+    if found[0] == found[1]:
+        problem = f"its span ({start}, {end}) holds no frame; the frames' times go from 0 to {times[-1]:g} s"
+        raise failure(name, problem, ValueError)
+    return found
 
 
 def _chosen_frames(t: DecodeVideo, times: np.ndarray, draw_below: Callable[[int], int]) -> list[int]:

@@ -8,6 +8,9 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import torch
 
+from ..._base.errors import Declined
+from ..columns import is_known
+
 
 class Arithmetic(Enum):
     """Whose way of rounding a step follows: torchvision's for tensors, old or new, or Pillow's."""
@@ -19,10 +22,16 @@ class Arithmetic(Enum):
     __hash__ = object.__hash__  # an Enum's own is written in Python, and each call hashes several
 
 
-# Kernels compute on bytes and on float32. Those that masks go through also move int64.
+# Kernels compute on bytes and on float32. Those that only move values also take int64, and any 16 bits.
 PIXELS = (np.uint8, np.float32)
 PIXELS_OR_LABELS = (*PIXELS, np.int64)
+ANY_SIZE = (*PIXELS_OR_LABELS, np.uint16)
+SIXTEEN_BITS = (torch.uint16, torch.int16, torch.float16, torch.bfloat16)
 _PIXEL_TYPES = {torch.uint8: np.uint8, torch.float32: np.float32, torch.bool: np.uint8, torch.int64: np.int64}
+_PIXEL_TYPES |= dict.fromkeys(SIXTEEN_BITS, np.uint16)
+
+Matrix = tuple[float, ...]  # 3x3, row by row
+IDENTITY: Matrix = (1, 0, 0, 0, 1, 0, 0, 0, 1)
 
 
 class Form(NamedTuple):
@@ -109,6 +118,7 @@ class Step:
     Attributes:
         is_pointwise: each output pixel depends on the input pixel at the same position, and on no other.
         passes_crops, absorbs_crops: a later crop can be moved before it, or made a part of it.
+        keeps_positions: it is not pointwise, but it moves nothing in the picture.
         is_warp: it samples the frame at computed positions.
         takes_masks: it keeps labels as they are, so masks may go through it. Otherwise they fall back.
         is_as_fast_as_a_copy: its time is that of moving the bytes.
@@ -119,6 +129,7 @@ class Step:
     is_pointwise: ClassVar[bool] = False
     passes_crops: ClassVar[bool] = False
     absorbs_crops: ClassVar[bool] = False
+    keeps_positions: ClassVar[bool] = False
     is_warp: ClassVar[bool] = False
     takes_masks: ClassVar[bool] = False
     is_as_fast_as_a_copy: ClassVar[bool] = False
@@ -130,6 +141,24 @@ class Step:
     def encode(self, form: Form) -> Iterator[Instruction]:
         """The instructions that carry it out on frames of this form."""
         raise NotImplementedError(f"{type(self).__name__} has no kernel")
+
+    def source_map(self, form: Form) -> Matrix:
+        """Takes the result's (x, y, 1) to the source's, both from the corner."""
+        if not (self.is_pointwise or self.keeps_positions):
+            raise Declined("no single matrix says where its pixels go")
+        return IDENTITY
+
+
+def product(first: Matrix, second: Matrix) -> Matrix:
+    """Terms that are known to be zero are left out, so that most entries are no columns."""
+    if first is IDENTITY or second is IDENTITY:
+        return first if second is IDENTITY else second
+
+    def entry(row: int, column: int) -> float:
+        pairs = zip(first[row : row + 3], second[column::3], strict=True)
+        return sum(a * b for a, b in pairs if not any(is_known(each) and each == 0 for each in (a, b)))
+
+    return tuple(entry(row, column) for row in (0, 3, 6) for column in range(3))
 
 
 def form_after(form: Form, steps: Iterable[Step]) -> Form:

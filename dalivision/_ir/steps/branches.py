@@ -9,7 +9,20 @@ import torch
 
 from ..._base.errors import NotStaged
 from ..columns import both, is_known, where
-from .base import EXAMPLE_CONSTANT, PIXELS, Constant, Form, Instruction, Kernel, Step, encode, form_after
+from .base import (
+    EXAMPLE_CONSTANT,
+    IDENTITY,
+    PIXELS,
+    Constant,
+    Form,
+    Instruction,
+    Kernel,
+    Matrix,
+    Step,
+    encode,
+    form_after,
+    product,
+)
 
 
 class Mixing(Enum):
@@ -79,6 +92,16 @@ class Switch(Step):
         for flag, branch in self.branches:
             for instruction in encode(branch, form):
                 yield instruction._replace(is_active=both(flag, instruction.is_active))
+
+    def source_map(self, form: Form) -> Matrix:
+        chosen = IDENTITY
+        for flag, branch in self.branches:
+            matrix, before = IDENTITY, form
+            for step in branch:
+                matrix, before = product(matrix, step.source_map(before)), step.form_after(before)
+            if matrix is not IDENTITY:
+                chosen = tuple(where(flag, *pair) for pair in zip(matrix, chosen, strict=True))
+        return chosen
 
 
 def when(flag: bool, *steps: Step) -> tuple[Step, ...]:

@@ -58,6 +58,7 @@ class Brightness(Step):
 
 @dataclass(slots=True, unsafe_hash=True)
 class Contrast(Step):
+    keeps_positions = True
     factor: float
     arithmetic: Arithmetic
 
@@ -127,6 +128,7 @@ class Posterize(Step):
 
 @dataclass(slots=True, unsafe_hash=True)
 class Autocontrast(Step):
+    keeps_positions = True
     arithmetic: Arithmetic
 
     def encode(self, form: Form) -> Iterator[Instruction]:
@@ -136,6 +138,8 @@ class Autocontrast(Step):
 @dataclass(slots=True, unsafe_hash=True)
 class Equalize(Step):
     """Flattens each channel's histogram. Floats are first cut down to 256 levels."""
+
+    keeps_positions = True
 
     def encode(self, form: Form) -> Iterator[Instruction]:
         levels = form._replace(dtype=torch.uint8)

@@ -14,6 +14,7 @@ SHARPNESS = Kernel("sharpness", Amount(1.7), variants=EACH_ARITHMETIC)
 
 @dataclass(slots=True, unsafe_hash=True)
 class Sharpness(Step):
+    keeps_positions = True
     factor: float
     arithmetic: Arithmetic
 
@@ -34,6 +35,7 @@ BLUR = Kernel("blur", Window(5, 23, 1.3), PIXELS, passes=4, scratch=4)
 class Blur(Step):
     """A Gaussian blur over a window of odd sides, with reflected borders."""
 
+    keeps_positions = True
     height: int
     width: int
     sigma: float
@@ -59,6 +61,7 @@ BOX_BITS, _PASSES = 24, 3  # a box's weights add up to 2**BOX_BITS
 class BoxBlur(Step):
     """Pillow's likeness of a Gaussian blur: three passes of a box along each axis."""
 
+    keeps_positions = True
     sigma: float
 
     def encode(self, form: Form) -> Iterator[Instruction]:
@@ -78,4 +81,5 @@ class BoxBlur(Step):
 class Jpeg(Step):
     """Adds the artefacts of JPEG. It has no kernel: DALI's operator runs it, in a segment of its own."""
 
+    keeps_positions = True
     quality: int

@@ -7,21 +7,27 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ..columns import require, where
 from .base import (
+    ANY_SIZE,
     EXAMPLE_CONSTANT,
     PIXELS,
-    PIXELS_OR_LABELS,
+    SIXTEEN_BITS,
     Constant,
     Form,
     Instruction,
     Kernel,
+    Matrix,
     NoArguments,
     Step,
 )
 
-# No step is encoded as this. An interpreter uses it when a program leaves the pixels in the wrong place.
-GATHER = Kernel("gather", NoArguments(), (np.uint8, np.uint16, np.float32, np.int64))
-GATHER_BY_SIZE = {1: GATHER(np.uint8), 2: GATHER(np.uint16), 4: GATHER(np.float32), 8: GATHER(np.int64)}
+# No step is encoded as these. An interpreter uses them when a program leaves the pixels in the wrong place:
+# one copies a frame of any strides to planes, and the other copies planes to interleaved channels.
+GATHER, SCATTER = (Kernel(name, NoArguments(), ANY_SIZE) for name in ("gather", "scatter"))
+GATHER_BY_SIZE, SCATTER_BY_SIZE = (
+    {np.dtype(pixel).itemsize: kernel(pixel) for pixel in ANY_SIZE} for kernel in (GATHER, SCATTER)
+)
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -58,6 +64,9 @@ class Crop(Step):
     def encode(self, form: Form) -> Iterator[Instruction]:
         yield Instruction(CROP, Corner(self.top, self.left), self.form_after(form))
 
+    def source_map(self, form: Form) -> Matrix:
+        return 1, 0, self.left, 0, 1, self.top, 0, 0, 1
+
 
 class Padding(NamedTuple):
     top: int
@@ -66,7 +75,7 @@ class Padding(NamedTuple):
     fills: Sequence[float]
 
 
-PAD = Kernel("pad", Padding(-3, 5, 2, (0, 0, 0)), PIXELS_OR_LABELS)
+PAD = Kernel("pad", Padding(-3, 5, 2, (0, 0, 0)), ANY_SIZE)
 PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
 
 
@@ -86,8 +95,16 @@ class Pad(Step):
         return form.with_size(self.height, self.width)
 
     def encode(self, form: Form) -> Iterator[Instruction]:
-        args = Padding(self.top, self.left, PADDING_MODES.index(self.mode), self.fill)
+        fills = self.fill
+        if form.dtype in SIXTEEN_BITS:  # the kernel just moves their bits
+            values = torch.tensor(fills, dtype=torch.float64, device="cpu").to(form.dtype)
+            fills = tuple(values.view(torch.uint16).tolist())
+        args = Padding(self.top, self.left, PADDING_MODES.index(self.mode), fills)
         yield Instruction(PAD(form.pixel), args, self.form_after(form))
+
+    def source_map(self, form: Form) -> Matrix:
+        require(self.mode in ("constant", "edge"), "reflected padding shows a part of the image twice")
+        return 1, 0, self.left, 0, 1, self.top, 0, 0, 1
 
 
 class Axes(NamedTuple):
@@ -95,7 +112,7 @@ class Axes(NamedTuple):
     vertical: bool
 
 
-FLIP = Kernel("flip", Axes(True, True), PIXELS_OR_LABELS)
+FLIP = Kernel("flip", Axes(True, True), ANY_SIZE)
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -107,6 +124,11 @@ class Flip(Step):
     def encode(self, form: Form) -> Iterator[Instruction]:
         axes = Axes(self.horizontal, self.vertical)
         yield Instruction(FLIP(form.pixel), axes, form, is_active=self.horizontal | self.vertical)
+
+    def source_map(self, form: Form) -> Matrix:
+        x, y = self.horizontal, self.vertical
+        left, top = where(x, form.width, 0), where(y, form.height, 0)
+        return where(x, -1, 1), 0, left, 0, where(y, -1, 1), top, 0, 0, 1
 
 
 NO_FLIP = Flip(False, False)
@@ -149,7 +171,7 @@ ERASE = Kernel("erase", Patch(3, 5, 20, 9, EXAMPLE_CONSTANT, True), PIXELS)
 class Erase(Step):
     """Overwrites a window with `values`, of shape (channels, 1, 1) or (channels, height, width)."""
 
-    holds_tensors = True
+    holds_tensors = keeps_positions = True
     window: Crop
     values: torch.Tensor
 

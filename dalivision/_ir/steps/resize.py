@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from ..._base.versions import pillow_resizes_height_first
 from ..columns import where
-from .base import PIXELS_OR_LABELS, Arithmetic, Form, Instruction, Kernel, Step
+from .base import PIXELS_OR_LABELS, SIXTEEN_BITS, Arithmetic, Form, Instruction, Kernel, Matrix, Step
+from .convert import through_float32
 from .layout import NO_FLIP, Crop, Flip
 
 FILTERS = ("bilinear", "bicubic", "lanczos")
@@ -56,7 +58,14 @@ class Resize(Step):
     def form_after(self, form: Form) -> Form:
         return form.with_size(self.window.height, self.window.width)
 
+    def source_map(self, form: Form) -> Matrix:
+        """For a step that is not fused yet, and so has no window and no flip."""
+        return form.width / self.width, 0, 0, 0, form.height / self.height, 0, 0, 0, 1
+
     def encode(self, form: Form) -> Iterator[Instruction]:
+        if form.dtype in SIXTEEN_BITS:  # torchvision truncates uint16
+            yield from through_float32(self, form, rounds=form.dtype is torch.int16)
+            return
         pixel, window, flip, result = form.pixel, self.window, self.flip, self.form_after(form)
         geometry = (self.height, self.width, window.top, window.left, flip.vertical, flip.horizontal)
         is_pil = self.arithmetic is Arithmetic.PIL

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from .base import PIXELS, Arithmetic, Constant, Form, Instruction, Kernel, Step
+from .base import PIXELS, SIXTEEN_BITS, Arithmetic, Constant, Form, Instruction, Kernel, Matrix, Step
+from .convert import through_float32
 
 
 class Mapping(NamedTuple):
@@ -55,7 +56,13 @@ class Warp(Step):
         return form.with_size(self.height, self.width)
 
     def encode(self, form: Form) -> Iterator[Instruction]:
-        yield _warping(self, form, self.matrix, None)
+        return _warping(self, form, self.matrix, None)
+
+    def source_map(self, form: Form) -> Matrix:
+        if len(self.matrix) == 8:
+            return (*self.matrix, 1)
+        (a, b, c, d, e, f), x, y = self.matrix, self.width / 2, self.height / 2
+        return a, b, c - a * x - b * y + form.width / 2, d, e, f - d * x - e * y + form.height / 2, 0, 0, 1
 
 
 @dataclass(slots=True, eq=False)
@@ -69,17 +76,21 @@ class Displace(Step):
     arithmetic: Arithmetic
 
     def encode(self, form: Form) -> Iterator[Instruction]:
-        yield _warping(self, form, (0,) * 6, self.grid)
+        return _warping(self, form, (0,) * 6, self.grid)
 
 
 def _warping(
     step: Warp | Displace, form: Form, matrix: Sequence[float], grid: torch.Tensor | None
-) -> Instruction:
+) -> Iterator[Instruction]:
+    if form.dtype in SIXTEEN_BITS:  # v1 truncates uint16
+        rounds = form.dtype is torch.int16 or step.arithmetic is Arithmetic.V2
+        yield from through_float32(step, form, rounds)
+        return
     a, b, c, d, e, f, g, h = (*matrix, 0, 0)[:8]
     flags = (len(matrix) == 8, step.fill is not None, _bmm_rounds_once(), step.arithmetic is Arithmetic.V1)
     fills = step.fill or (0,) * form.channels
     args = Mapping(a, b, c, d, e, f, g, h, *flags, grid is not None, 0 if grid is None else grid, fills)
-    return Instruction(WARP(form.pixel, step.bilinear), args, step.form_after(form))
+    yield Instruction(WARP(form.pixel, step.bilinear), args, step.form_after(form))
 
 
 @functools.cache
@@ -132,3 +143,6 @@ class PilWarp(Step):
         a, b, c, d, e, f, g, h = (*self.matrix, 0, 0)[:8]
         args = CornerMapping(a, b, c, d, e, f, g, h, len(self.matrix) == 8, self.fill)
         yield Instruction(PIL_WARP(_TAPS[self.filter]), args, self.form_after(form))
+
+    def source_map(self, form: Form) -> Matrix:
+        return (*(*self.matrix, 0, 0)[:8], 1)

@@ -144,9 +144,7 @@ def _steps(op: Op, api: Api, picture: Picture, given: Arguments) -> Sequence[Ste
     if not picture.is_mask:
         return op(picture, api, **given)
     require(api is Api.V2 and op is not convert.to_dtype, "masks have no such op")
-    steps = masks.steps_of(op, picture, given)
-    require(all(step.takes_masks for step in steps), "one of its steps has no rule for masks")
-    return steps
+    return masks.steps_of(op, picture, given)
 
 
 def _lazy_functional(op: Op, api: Api, functional: Any, real: Callable[..., Any]) -> Callable[..., Any]:

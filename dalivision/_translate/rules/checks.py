@@ -1,7 +1,7 @@
 """Conditions that several translators and ops share."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import torch
@@ -19,6 +19,12 @@ from ..._ir.steps import Arithmetic
 from ..registry import Api
 
 Result = TypeVar("Result")
+_RANGES = {
+    torch.uint8: (0, 255),
+    torch.uint16: (0, 65535),
+    torch.int16: (-32768, 32767),
+    torch.float16: (-65504, 65504),
+}
 
 
 def is_real(value: Any) -> bool:
@@ -56,9 +62,9 @@ def optional(check: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return lambda value: value is None or check(value)
 
 
-def arithmetic_of(picture: Picture, api: Api) -> Arithmetic:
-    """Whose arithmetic applies, for a picture whose dtype the kernels compute in."""
-    if picture.form.dtype not in PIXEL_DTYPES and not picture.is_mask:
+def arithmetic_of(picture: Picture, api: Api, dtypes: Collection[torch.dtype] = PIXEL_DTYPES) -> Arithmetic:
+    """Whose arithmetic applies, for a picture of one of the dtypes that an op has kernels for."""
+    if picture.form.dtype not in dtypes and not picture.is_mask:
         raise Declined(f"the dtype is {picture.form.dtype} by then, not uint8 or float32")
     return Arithmetic.PIL if picture.kind is PIL_IMAGE else Arithmetic.V1 if api is Api.V1 else Arithmetic.V2
 
@@ -104,7 +110,7 @@ def fill_levels(fill: object, picture: Picture) -> tuple[float, ...]:
     channels, _, _, dtype = picture.form
     values = fill if isinstance(fill, list | tuple) else (0 if fill is None else fill,)
     require(len(values) in (1, channels), "the fill does not match the channels")
-    low, high = (0, 255) if dtype is torch.uint8 else (-1e38, 1e38)
+    low, high = _RANGES.get(dtype, (-1e38, 1e38))
     for value in values:
         require(
             isinstance(value, int | float) and low <= value <= high, "the fill is not a value of the dtype"

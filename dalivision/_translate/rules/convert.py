@@ -14,7 +14,7 @@ from ..._base.versions import is_pure_tensor, optional_class
 from ..._io.frames import CPU
 from ..._ir.columns import require
 from ..._ir.picture import PIL_IMAGE, PIXEL_DTYPES, Picture
-from ..._ir.steps import FLOATS, Channels, Convert, Copy, Normalize, Step
+from ..._ir.steps import FLOATS, Channels, Convert, Copy, Normalize, Rounding, Step
 from .. import masks
 from ..fallback import Fallback
 from ..registry import Api, acts_on, translates
@@ -24,6 +24,8 @@ from .reuse import reused
 
 _COPY = (Copy(),)
 _NO_ENTRY = object()
+_LEVELS = {torch.uint8: 2**8, torch.int16: 2**15, torch.uint16: 2**16}  # from 0 up
+_ARRAY_DTYPES = (np.uint8, np.uint16, np.int16, np.float16, np.float32)
 
 
 def to_dtype(picture: Picture, api: Api, dtype: torch.dtype, scale: bool) -> Sequence[Step]:
@@ -31,17 +33,28 @@ def to_dtype(picture: Picture, api: Api, dtype: torch.dtype, scale: bool) -> Seq
     current = picture.form.dtype
     if dtype is current:
         return ()
-    if dtype is torch.uint8:
-        require(
-            current is torch.float32,
-            f"the conversion from {current} to uint8 is not translated",
-        )
-        return (Convert(dtype, 255.999 if scale else 1.0),)
-    if dtype not in FLOATS:
-        raise Declined(f"the conversion to {dtype} is not translated")
-    if not scale or current is not torch.uint8:
-        return (Convert(dtype),)
-    return (Convert(dtype, divisor=255) if api is Api.V1 else Convert(dtype, 1 / 255),)
+    if not (dtype in FLOATS or (dtype in _LEVELS and current is not torch.float64)):
+        raise Declined(f"the conversion from {current} to {dtype} is not translated")
+    if dtype in FLOATS:
+        return _to_floats(current, dtype, api, scale) if current in _LEVELS else (Convert(dtype),)
+    widened = (Convert(torch.float32),) * (current is not torch.float32)
+    if not scale:
+        return (*widened, Convert(dtype))
+    if current in FLOATS:  # the product is rounded to the dtype that it has
+        factor = _LEVELS[dtype] - 1e-3
+        return (Convert(current, factor), *widened, Convert(dtype)) if widened else (Convert(dtype, factor),)
+    require(api is Api.V2 or current is not torch.uint16, "v1 cannot narrow uint16")
+    return (*widened, Convert(dtype, _LEVELS[dtype] / _LEVELS[current], rounding=Rounding.DOWN))
+
+
+def _to_floats(current: torch.dtype, dtype: torch.dtype, api: Api, scale: bool) -> Sequence[Step]:
+    top = _LEVELS[current] - 1 if scale else 1
+    last = Convert(dtype, divisor=top) if api is Api.V1 else Convert(dtype, 1 / top)
+    if current is torch.uint8 or dtype is torch.float32:
+        return (last,)
+    if not scale or dtype is torch.float64:
+        return (Convert(torch.float32), last)
+    return (Convert(torch.float32), Convert(dtype), Convert(torch.float32), last)  # it rounds, then scales
 
 
 def convert_image_dtype(picture: Picture, api: Api, dtype: torch.dtype) -> Sequence[Step]:
@@ -174,8 +187,8 @@ def _kind_of(leaf: object) -> type | None:
 
 
 def _from_array(array: np.ndarray, s: Tracer) -> Picture:
-    is_image = type(array) is np.ndarray and array.ndim in (2, 3) and array.dtype in (np.uint8, np.float32)
-    require(is_image, "the array is not HWC uint8 or float32")
+    is_image = type(array) is np.ndarray and array.ndim in (2, 3) and array.dtype in _ARRAY_DTYPES
+    require(is_image, "the array is not HWC, of uint8, float32 or 16 bits")
     require(min(array.strides) >= 0, "the array has negative strides; pass its copy()")
     return s.open_array(array)
 

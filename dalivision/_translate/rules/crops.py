@@ -18,7 +18,7 @@ from ..._ir.columns import (
     rounded,
     where,
 )
-from ..._ir.picture import PIL_IMAGE, PIXEL_DTYPES, Picture
+from ..._ir.picture import IMAGE_DTYPES, PIL_IMAGE, Picture
 from ..._ir.steps import PADDING_MODES, Arithmetic, Crop, Flip, Pad, Step
 from .. import samplers
 from ..fallback import Fallback
@@ -44,17 +44,17 @@ _HORIZONTAL, _VERTICAL = (Flip(True, False),), (Flip(False, True),)
 
 
 def hflip(picture: Picture, api: Api) -> Sequence[Step]:
-    arithmetic_of(picture, api)
+    arithmetic_of(picture, api, IMAGE_DTYPES)
     return _HORIZONTAL
 
 
 def vflip(picture: Picture, api: Api) -> Sequence[Step]:
-    arithmetic_of(picture, api)
+    arithmetic_of(picture, api, IMAGE_DTYPES)
     return _VERTICAL
 
 
 def crop(picture: Picture, api: Api, top: int, left: int, height: int, width: int) -> Sequence[Step]:
-    arithmetic_of(picture, api)
+    arithmetic_of(picture, api, IMAGE_DTYPES)
     require_size(height, width)
     form = picture.form
     is_inside = (top >= 0) & (top <= form.height - height) & (left >= 0) & (left <= form.width - width)
@@ -79,7 +79,7 @@ def center_crop(picture: Picture, api: Api, output_size: object) -> Sequence[Ste
 
 @reused
 def pad(picture: Picture, api: Api, padding: object, fill: object, padding_mode: str) -> Sequence[Step]:
-    arithmetic, form = arithmetic_of(picture, api), picture.form
+    arithmetic, form = arithmetic_of(picture, api, IMAGE_DTYPES), picture.form
     left, right, top, bottom = sides = by_torchvision(parse_padding, padding)
     require(all(map(is_int, sides)), "the padding is not made of ints")
     require(padding_mode in PADDING_MODES, "the padding mode is unknown")
@@ -217,7 +217,7 @@ def _five_or_ten_crops(t: v1.FiveCrop | v2.FiveCrop | v1.TenCrop | v2.TenCrop, s
 def _holds_crops(picture: object, size: object) -> bool:
     if type(picture) is not Picture or picture.unsupported_reason or picture.is_mask:
         return False
-    if picture.form.dtype not in PIXEL_DTYPES or not (isinstance(size, list | tuple) and len(size) == 2):
+    if picture.form.dtype not in IMAGE_DTYPES or not (isinstance(size, list | tuple) and len(size) == 2):
         return False
     return all(type(n) is int and 0 < n <= side for n, side in zip(size, picture.form[1:3], strict=True))
 

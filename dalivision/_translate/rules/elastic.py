@@ -12,7 +12,7 @@ from ..._base.errors import Declined
 from ..._base.versions import ELASTIC_SWAPS_SIDES
 from ..._io.frames import CPU
 from ..._ir.columns import require
-from ..._ir.picture import Picture
+from ..._ir.picture import IMAGE_DTYPES, Picture
 from ..._ir.steps import Arithmetic, Blur, Displace, Step
 from .. import masks
 from ..draws import has_usual_defaults
@@ -41,7 +41,7 @@ def elastic(
         Arithmetic.V1 if api is Api.V1 else Arithmetic.V2,
         interpolation_name(interpolation, api),
     )
-    require_one_leading_dim(picture, arithmetic_of(picture, api))
+    require_one_leading_dim(picture, arithmetic_of(picture, api, IMAGE_DTYPES))
     require_full_precision(picture)
     require(name in ("nearest", "bilinear"), f"its {name} interpolation is not translated")
     levels, grid = None if fill is None else fill_levels(fill, picture), torch.empty(0)

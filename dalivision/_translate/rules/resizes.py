@@ -16,7 +16,7 @@ from ..._ir.columns import (
     negated,
     require,
 )
-from ..._ir.picture import PIL_IMAGE, Picture
+from ..._ir.picture import IMAGE_DTYPES, PIL_IMAGE, Picture
 from ..._ir.steps import Arithmetic, Crop, Resize, Step
 from .. import samplers
 from ..registry import Api, translates
@@ -93,7 +93,7 @@ def _scale(
     antialias: object,
 ) -> Sequence[Step]:
     arithmetic, name, (height, width) = (
-        arithmetic_of(picture, api),
+        arithmetic_of(picture, api, IMAGE_DTYPES),
         interpolation_name(interpolation, api),
         new,
     )

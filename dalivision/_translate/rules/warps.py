@@ -20,7 +20,7 @@ from ..._ir.columns import (
     truncated,
     where,
 )
-from ..._ir.picture import PIL_IMAGE, Picture
+from ..._ir.picture import IMAGE_DTYPES, PIL_IMAGE, Picture
 from ..._ir.steps import Arithmetic, Flip, Step, Switch, Warp
 from ..registry import Api, translates
 from ..tracer import Tracer
@@ -72,7 +72,7 @@ def rotate(
         return pil_warps.rotate(picture, angle, interpolation_name(interpolation, api), fill, expand, center)
     _, height, width, _ = picture.form
     is_half_turn = is_quarter_turn = False
-    if arithmetic_of(picture, api) is Arithmetic.V2:
+    if arithmetic_of(picture, api, IMAGE_DTYPES) is Arithmetic.V2:
         angle %= 360
         if center is None:  # v2 turns by right angles exactly, whatever the interpolation
             is_half_turn = angle % 180 == 0
@@ -170,7 +170,7 @@ def _warp(
     interpolation: object,
     fill: object,
 ) -> Step:
-    arithmetic = arithmetic_of(picture, api)
+    arithmetic = arithmetic_of(picture, api, IMAGE_DTYPES)
     if arithmetic is Arithmetic.PIL:
         return pil_warps.warp(picture, matrix, size, interpolation_name(interpolation, api), fill)[0]
     require_one_leading_dim(picture, arithmetic)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ...._base.records import record
-from ...._ir.steps import CROP, GATHER_BY_SIZE
+from ...._ir.steps import CROP, GATHER_BY_SIZE, SCATTER_BY_SIZE
 from ...._jit.compiler import compiled, helper
 from ...._jit.pointers import SIGNATURE, Array, call, calloc, compare_and_swap, copy_values, free, view
 from ...program.launch import FRAME, JOB
@@ -20,7 +20,9 @@ from .memory import PING, PONG, SLOTS, WORK, Frame, Work, reserve
 # A thread's share of a launch: it starts at job `first`, goes round for `tries`, and takes what no other has.
 # `kernels` is a table of ENTRYs, and `taken` has a word for each of the `count` jobs.
 CHUNK = record("interpreter", "kernels", "constants", "jobs", "taken", "count", "first", "tries")
-_GATHERS = tuple(GATHER_BY_SIZE.get(size, 0) for size in range(9))
+_GATHERS, _SCATTERS = (
+    tuple(each.get(size, 0) for size in range(9)) for each in (GATHER_BY_SIZE, SCATTER_BY_SIZE)
+)
 _FRAME_WORDS = FRAME.itemsize // 8
 _FRAME_BYTES, _STATE_BYTES = FRAME.itemsize, 2 * FRAME.itemsize + WORK.itemsize
 _JOB_BYTES, _ENTRY_BYTES = JOB.itemsize, ENTRY.itemsize
@@ -44,67 +46,50 @@ def _describe(frame: Frame, channels: int, height: int, width: int, itemsize: in
 
 
 @helper
-def _advance(state: int, kernel: int, args_at: int, arg_count: int) -> bool:
-    """Runs a kernel, and makes its target the source of the next."""
-    frames = view(state, 2, FRAME)
-    if not (kernel and frames[1].address) or not call(
-        kernel, state, args_at, arg_count, state + 2 * _FRAME_BYTES
-    ):
-        return False
-    frames[0] = frames[1]
-    return True
-
-
-@helper
 def _entry(kernels_at: int, number: int) -> Array:
     return view(kernels_at + number * _ENTRY_BYTES, 1, ENTRY)[0]
 
 
 @helper
 def _run_frame(job: Array, program_at: int, kernels_at: int, state: int, work: Work) -> bool:
+    """Each turn runs one kernel: the next instruction's, or a copy into the layout that is needed next."""
     frames = view(state, 2, FRAME)
     source, target = frames[0], frames[1]
     program = view(program_at, job.length, np.float64)
     at, slot = 0, np.int64(PING)
-    while at < len(program):
-        header, args_at = program[at:], program_at + 8 * (at + HEADER)
-        at += HEADER + int(header[ARG_COUNT])
-        height, width = int(header[HEIGHT]), int(header[WIDTH])
-        if header[KERNEL] == CROP:
+    while True:
+        header, args_at, arg_count, is_last = program[at:], program_at + 8 * (at + HEADER), 0, True
+        channels, height, width, itemsize = source.channels, source.height, source.width, source.itemsize
+        number = _SCATTERS[itemsize] if job.is_interleaved else _GATHERS[itemsize]
+        if len(header):
+            number, arg_count = int(header[KERNEL]), int(header[ARG_COUNT])
+        if number == CROP:
             top, left = int(header[HEADER]), int(header[HEADER + 1])
-            if min(top, left) < 0 or top + height > source.height or left + width > source.width:
+            source.height, source.width = int(header[HEIGHT]), int(header[WIDTH])
+            if min(top, left) < 0 or top + source.height > height or left + source.width > width:
                 return False
             source.address += top * source.row_stride + left * source.pixel_stride
-            source.height, source.width = height, width
+            at += HEADER + arg_count
             continue
-        entry = _entry(kernels_at, int(header[KERNEL]))
-        if not _is_readable(source, entry.reads):
-            size = _describe(target, source.channels, source.height, source.width, source.itemsize)
+        if not _is_readable(source, _entry(kernels_at, number).reads):
+            number, is_last = _GATHERS[itemsize], False
+        elif len(header):
+            channels, itemsize = int(header[CHANNELS]), int(header[ITEMSIZE])
+            height, width = int(header[HEIGHT]), int(header[WIDTH])
+            at += HEADER + arg_count
+            is_last = at == len(program) and not job.is_interleaved
+        size = _describe(target, channels, height, width, itemsize)
+        if is_last:
+            target.address, target.channel_stride = job.output, job.output_channel_stride
+        else:
             target.address, slot = reserve(work, slot, size), PING + PONG - slot
-            if not _gather(state, kernels_at):
-                return False
-        size = _describe(target, int(header[CHANNELS]), height, width, int(header[ITEMSIZE]))
-        if at == len(program):
-            return _aim_at_output(target, job, size) and _advance(
-                state, entry.address, args_at, int(header[ARG_COUNT])
-            )
-        target.address, slot = reserve(work, slot, size), PING + PONG - slot
-        if not _advance(state, entry.address, args_at, int(header[ARG_COUNT])):
+        kernel = _entry(kernels_at, number).address
+        if not (kernel and target.address) or (is_last and size != job.output_size):
             return False
-    size = _describe(target, source.channels, source.height, source.width, source.itemsize)
-    return _aim_at_output(target, job, size) and _gather(state, kernels_at)
-
-
-@helper
-def _aim_at_output(target: Frame, job: Array, size: int) -> bool:
-    target.address, target.channel_stride = job.output, job.output_channel_stride
-    return size == job.output_size
-
-
-@helper
-def _gather(state: int, kernels_at: int) -> bool:
-    number = _GATHERS[view(state, 1, FRAME)[0].itemsize]
-    return _advance(state, _entry(kernels_at, number).address, state, np.int64(0))
+        is_done = call(kernel, state, args_at, arg_count, state + 2 * _FRAME_BYTES) != 0
+        if is_last or not is_done:
+            return is_done
+        frames[0] = frames[1]
 
 
 @compiled(SIGNATURE)

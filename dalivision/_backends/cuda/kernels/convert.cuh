@@ -20,8 +20,17 @@ inline float widened(Half value) {
 template <class T, class Real> inline T narrowed(Real value) { return T(value); }
 template <> inline i64 narrowed(float value) { return to_whole(value); }
 
-// Truncates, and wraps around as torch's cast does.
-template <> inline u8 narrowed(float value) { return u8(int(fabsf(value) < 0x1p31f ? value : 0)); }
+// Stored in fewer bits, it wraps around as torch's cast does.
+inline int truncated(float value) { return int(fabsf(value) < 0x1p31f ? value : 0); }
+template <> inline u8 narrowed(float value) { return u8(truncated(value)); }
+template <> inline u16 narrowed(float value) { return u16(truncated(value)); }
+template <> inline i16 narrowed(float value) { return i16(truncated(value)); }
+
+// Whether `rounding` applies: from a float to a whole number of at most 16 bits.
+template <class From, class To> constexpr bool IS_ROUNDED = false;
+template <> constexpr bool IS_ROUNDED<float, u8> = true;
+template <> constexpr bool IS_ROUNDED<float, u16> = true;
+template <> constexpr bool IS_ROUNDED<float, i16> = true;
 
 template <> inline BFloat narrowed(float value) {
   u32 bits = bit_cast<u32>(value);
@@ -50,6 +59,9 @@ KERNEL convert(Work work, Frame source, Frame target, Scaling args) {
   each_value<To>(work, target, [&](int c, int y, int x) {
     Real value = Real(widened(source.at<From>(c, y, x)));
     value = divides ? value / scale : value * scale;
+    if constexpr (IS_ROUNDED<From, To>) {
+      value = args.rounding == ROUND_NEAREST ? rintf(value) : args.rounding == ROUND_DOWN ? floorf(value) : value;
+    }
     if constexpr (normalizes) value = kept(kept(value) - statistic(c)) / statistic(source.channels + c);
     return narrowed<To>(value);
   });

@@ -4,6 +4,11 @@ template <class T> KERNEL gather(Work work, Frame source, Frame target, NoArgume
   map_values<T>(work, source, target, [](T value, int) { return value; });
 }
 
+// Every kernel here writes a target of any strides.
+template <class T> KERNEL scatter(Work work, Frame source, Frame target, NoArguments args) {
+  gather<T>(work, source, target, args);
+}
+
 template <class T> KERNEL flip(Work work, Frame source, Frame target, Axes args) {
   each_value<T>(work, target, [&](int c, int y, int x) {
     return source.at<T>(c, args.vertical ? source.height - 1 - y : y, args.horizontal ? source.width - 1 - x : x);

@@ -6,11 +6,13 @@ import numpy as np
 import torch
 
 from ....._ir import steps
-from ....._ir.steps import Scaling
-from ....._jit.casts import f32, i32, i64, u8, u16, u32
+from ....._ir.steps import Rounding, Scaling
+from ....._jit.casts import f32, i32, i64, u16, u32
 from ....._jit.compiler import helper
 from ..instructions import Body, kernel
 from ..memory import Frame, Work, flat
+
+_NEAREST, _DOWN = Rounding.NEAREST.value, Rounding.DOWN.value
 
 
 @helper
@@ -19,9 +21,9 @@ def _same(value: float) -> float:
 
 
 @helper
-def _to_byte(value: float) -> int:
-    """Truncates, and wraps around as torch's cast does."""
-    return u8(i32(value if abs(value) < f32(2**31) else f32(0)))
+def _truncated(value: float) -> int:
+    """Stored in fewer bits, it wraps around as torch's cast does."""
+    return i32(value if abs(value) < f32(2**31) else f32(0))
 
 
 @helper
@@ -64,7 +66,9 @@ def _from_float16(bits: int) -> float:
 # For each dtype: how it is stored, what it is computed in, and the ways between the two.
 # Only masks are bool or int64.
 _DTYPES: dict[torch.dtype, tuple[Any, Any, Any, Any]] = {
-    torch.uint8: (np.uint8, f32, _same, _to_byte),
+    torch.uint8: (np.uint8, f32, _same, _truncated),
+    torch.uint16: (np.uint16, f32, _same, _truncated),
+    torch.int16: (np.int16, f32, _same, _truncated),
     torch.bool: (np.uint8, f32, _same, _same),
     torch.int64: (np.int64, f32, _same, _to_whole),
     torch.float32: (f32, f32, _same, _same),
@@ -79,9 +83,10 @@ def convert(source_dtype: torch.dtype, target_dtype: torch.dtype, divides: bool,
     """Rounds to the target's dtype after each operation, so that fusing changes no bit."""
     source_pixel, _, read, _ = _DTYPES[source_dtype]
     target_pixel, real, reread, write = _DTYPES[target_dtype]
+    rounds = source_dtype.is_floating_point and write is _truncated
 
     def run(source: Frame, target: Frame, args: Scaling, work: Work) -> None:
-        scale = real(args.scale)
+        scale, rounding = real(args.scale), args.rounding
         for channel in range(source.channels):
             values, out = flat(source, channel, source_pixel), flat(target, channel, target_pixel)
             mean = std = real(0)
@@ -90,7 +95,11 @@ def convert(source_dtype: torch.dtype, target_dtype: torch.dtype, divides: bool,
                 std = real(reread(write(real(args.statistics[source.channels + channel]))))
             for i in range(len(out)):
                 value = real(read(values[i]))
-                result = write(value / scale if divides else value * scale)
+                value = value / scale if divides else value * scale
+                if rounds:
+                    value = np.rint(value) if rounding == _NEAREST else value
+                    value = np.floor(value) if rounding == _DOWN else value
+                result = write(value)
                 if normalizes:
                     result = write(reread(write(reread(result) - mean)) / std)
                 out[i] = result

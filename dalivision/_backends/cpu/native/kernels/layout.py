@@ -10,6 +10,7 @@ from ..memory import Frame, Pixel, Work, flat, line, plane, rgb
 from ..vector import LANES, reverse
 
 _CONSTANT, _EDGE, _REFLECT, _SYMMETRIC = range(4)  # as in PADDING_MODES
+_PIXELS_IN_CACHE = 256
 
 
 @helper
@@ -50,6 +51,26 @@ def gather(pixel: Pixel) -> Body:
                     else:
                         for x in range(width):
                             out[x] = row[u64(x * step)]
+
+    return run
+
+
+@kernel(steps.SCATTER)
+def scatter(pixel: Pixel) -> Body:
+    def run(source: Frame, target: Frame, args: NoArguments, work: Work) -> None:
+        channels, count = source.channels, source.height * source.width
+        out = view(target.address, count * channels, pixel)
+        if channels == 3:  # a literal count lets the loop vectorize
+            reds, greens, blues = rgb(source, pixel)
+            for i in range(count):
+                at = u64(3 * i)
+                out[at], out[at + u64(1)], out[at + u64(2)] = reds[i], greens[i], blues[i]
+            return
+        for first in range(0, count, _PIXELS_IN_CACHE):
+            for channel in range(channels):
+                values = flat(source, channel, pixel)[first : first + _PIXELS_IN_CACHE]
+                for i in range(len(values)):
+                    out[u64((first + i) * channels + channel)] = values[i]
 
     return run
 

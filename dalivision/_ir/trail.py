@@ -1,0 +1,32 @@
+"""Where the pixels of a tracked picture have come from."""
+
+from dataclasses import dataclass
+
+from .._base.errors import Declined
+from .steps import IDENTITY, Form, Matrix, Step, product
+
+
+@dataclass(frozen=True, slots=True)
+class Trail:
+    """When a batch is traced once, its numbers may be columns.
+
+    Attributes:
+        input_size, size: the height and the width where it starts, and by now.
+        matrix: takes a point of the picture so far to that of the input.
+        problem: why there is no true matrix, if there is none.
+    """
+
+    input_size: tuple[int, int]
+    size: tuple[int, int]
+    matrix: Matrix = IDENTITY
+    problem: str | None = None
+
+    def after(self, step: Step, form: Form) -> "Trail":
+        try:
+            matrix = product(self.matrix, step.source_map(form))
+        except Declined as refusal:
+            return Trail(self.input_size, self.size, self.matrix, self.problem or str(refusal))
+        return Trail(self.input_size, step.form_after(form)[1:3], matrix, self.problem)
+
+    def followed_by(self, later: "Trail") -> "Trail":
+        return Trail(self.input_size, later.size, product(self.matrix, later.matrix), self.problem)
