@@ -21,7 +21,7 @@ from .table import verify
 from .timing import machine, print_row, race, restart_keeping_memory
 from .workloads import NORM, crop, encode, randaugment, simclr
 
-SAMPLES = 256
+SAMPLES, FEW = 256, 16
 RECIPES = {"train": [*crop(8), *NORM], "simclr": simclr(8, 3), "randaugment": randaugment(8)}
 
 
@@ -39,6 +39,7 @@ def on_the_cpu(folder, rounds):
         path.write_bytes(encode(image).numpy().tobytes())
     tensors = pairs(photos(SAMPLES, 12, 16))
     rows = {name: (recipe, recipe, lambda image: image, tensors) for name, recipe in RECIPES.items()}
+    few = {f"few-{name}": (*row[:3], tensors[:FEW]) for name, row in rows.items()}
     train = RECIPES["train"]
     rows["jpeg"] = (
         [dalivision.Decode(), *train],
@@ -46,6 +47,7 @@ def on_the_cpu(folder, rounds):
         lambda path: decode_jpeg(read_file(path)),
         pairs(paths),
     )
+    rows = {f"host-{name}": row for name, row in rows.items()} | few
     print_row("Workload", "torchvision", "dalivision", "Speed-up", is_heading=True)
     for name, (our_recipe, their_recipe, load, samples) in rows.items():
         calls = (
@@ -53,11 +55,12 @@ def on_the_cpu(folder, rounds):
             dalivision.Compose(our_recipe).batch,
         )
         verify(name, *(lambda x, call=call: call(x)[0] for call in reversed(calls)), samples)
-        theirs, ours = race({call: functools.partial(call, samples) for call in calls}, rounds).values()
+        contenders = {call: functools.partial(call, samples) for call in calls}
+        theirs, ours = race(contenders, rounds, SAMPLES // len(samples)).values()
         print_row(
-            f"host-{name}",
-            f"{theirs * 1e6 / SAMPLES:,.0f}",
-            f"{ours * 1e6 / SAMPLES:.1f}",
+            name,
+            f"{theirs * 1e6 / len(samples):,.0f}",
+            f"{ours * 1e6 / len(samples):.1f}",
             f"{theirs / ours:.1f}x",
         )
 

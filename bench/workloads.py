@@ -61,6 +61,7 @@ WORKLOADS = {
     "eval": Workload(EVAL, usual, "fixed"),
     "video": Workload(CROP + NORM, lambda: usual(13), "shared"),
     "pil": Workload(PIL, lambda: as_pil(usual(1)[0]), "shared"),
+    "call": Workload(CROP + NORM, lambda: usual(1)[0], "shared"),
     "train": Workload(CROP + NORM, usual, "each"),
     "simclr": Workload(simclr(), usual, "each"),
     "randaugment": Workload(randaugment(), usual, "each"),
@@ -71,5 +72,6 @@ WORKLOADS = {
     "1080p-to-384": Workload([v2.RandomResizedCrop(384), *NORM], lambda: photos(16, 1080, 1920), "each"),
     "clip-of-32": Workload(CROP + NORM, usual, "shared"),
     "float32": Workload(CROP + NORM, lambda: usual() / 255, "each"),
+    "deep": Workload(CROP + NORM, lambda: (usual().int() * 257).to(torch.uint16), "each"),
     "one-4k": Workload([v2.Resize(1080), *NORM], lambda: photos(1, 2160, 3840)[0], "shared"),
 }

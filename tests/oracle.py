@@ -176,7 +176,10 @@ def assert_batch_ends_as_the_loop(compose, samples, seed):
     for other in (theirs, looped):
         assert (type(batched.error), batched.state) == (type(other.error), other.state), other.error
     assert_same(batched.value, looped.value)
-    if levels := [_levels_apart(*pair) for pair in image_pairs(batched.value, theirs.value)]:
+    pairs = image_pairs(batched.value, theirs.value)
+    if compose.operators == "builtin":  # whose contract exempts a resize's outermost ring
+        pairs = [[each[..., 1:-1, 1:-1] for each in pair] for pair in pairs]
+    if levels := [_levels_apart(*pair) for pair in pairs]:
         share = 0.995 if compose.operators == "auto" else 0.5
         assert (np.concatenate(levels) > 1.001).sum() <= (1 - share) * sum(map(len, levels))
 

@@ -20,6 +20,7 @@ from .oracle import (
     LOWERINGS,
     ONE_LEVEL,
     assert_parity,
+    attempt,
     both,
     error_of,
     image_pairs,
@@ -51,12 +52,21 @@ ODD_INPUTS = [
 ]
 
 
+def is_warp_of_halves(case, value):
+    """torchvision's has a grid in half precision, so the contract names its float32 result."""
+    warps = ("RandomRotation", "RandomAffine", "RandomPerspective", "ElasticTransform")
+    return type(case.transform).__name__ in warps and getattr(value, "dtype", None) is torch.float16
+
+
 @pytest.mark.parametrize("lowering", ["kernels", "builtin"])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_odd_inputs(case, lowering):
     for value in ODD_INPUTS:
         try:
             pairs = image_pairs(*both([case.transform], value, lowering=lowering, seed=3, may_refuse=True))
+            if lowering == "kernels" and pairs and is_warp_of_halves(case, value):
+                exact = attempt(case.transform, [value.float()], 3).value
+                pairs = [(pairs[0][0], exact.half().numpy())]
             if lowering == "builtin" and pairs and pairs[0][1].size:
                 contract.check(case, value, lowering, 3, is_photo=False)
             for mine, other in pairs if lowering == "kernels" else ():

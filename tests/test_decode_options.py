@@ -45,6 +45,8 @@ def test_modes_are_pils(name):
     for mode, expected in (("L", stored_values(FILES[name], "L")), ("unchanged", stored_values(FILES[name]))):
         result = each_way(Decode(mode=mode), FILES[name])
         assert type(result) is tv_tensors.Image
+        if (name, mode) == ("16-bit PNG", "unchanged"):  # it is in colour, of which PIL keeps the high bytes
+            result = (result.int() >> 8).byte()
         assert result.numpy().dtype == expected.dtype
         assert np.array_equal(result.int().numpy(), expected)
 

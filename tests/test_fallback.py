@@ -54,7 +54,7 @@ FALLBACKS = {
     "shape is": (v2.RandomInvert(1), photo()[0]),
     "one-column": (v2.Resize((9, 1)), photo() / 255),
     "Hamming": (v2.Resize(30, Mode.HAMMING), as_pil(photo())),
-    "torch.int16 is not translated": (v2.ToDtype(torch.int16, scale=True), photo()),
+    "torch.int32 is not translated": (v2.ToDtype(torch.int32, scale=True), photo()),
 }
 
 
@@ -210,7 +210,7 @@ def test_looking_leaves_the_input_and_the_generators_alone(method):
 @pytest.mark.parametrize(
     ("recipe", "value"),
     [
-        ([v2.ToDtype(torch.float32)], photo().to(torch.uint16)),
+        ([v2.ToDtype(torch.float32)], photo().to(torch.int32)),
         ([v2.Resize(9)], PIL.Image.new("I;16", (20, 20), 999)),
         ([v2.Resize(30), lambda x: v2.functional.pad(x, 9), v2.RandomCrop(20)], photo()),
         *(([transform], value) for transform, value in FALLBACKS.values()),

@@ -39,21 +39,22 @@ class StagedBatch:
         return {index: fault for index, fault in enumerate(found) if fault}
 
     def each(self) -> list[Any]:
-        results = dict(zip(self._outputs, self._compute(stacked=False), strict=True))
+        samples = self._values_of(self._plan.result, self._compute(stacked=False))
+        return [in_memory_format(sample, self._settings) for sample in samples]
 
-        def values_of(part: Any) -> Iterable[Any]:
-            if type(part) is int:
-                return self._fields.columns[part]
-            if type(part) is Output:
-                return self._typed(part, results[part])
-            if type(part) is Trail:
-                fields = geometry_of(part, self._table)
-                return map(Geometry, *(map(torch.clone, field) for field in fields))
-            if type(part) is dict:
-                return (dict(zip(part, row, strict=True)) for row in values_of(list(part.values())))
-            return map(type(part), zip(*map(values_of, part), strict=True))
-
-        return [in_memory_format(sample, self._settings) for sample in values_of(self._plan.result)]
+    def _values_of(self, part: Any, results: dict[Output, Tensors]) -> Iterable[Any]:
+        """What each sample has in the place of a part of the plan's result."""
+        if type(part) is int:
+            return self._fields.columns[part]
+        if type(part) is Output:
+            return self._typed(part, results[part])
+        if type(part) is Trail:
+            return map(Geometry, *(map(torch.clone, field) for field in geometry_of(part, self._table)))
+        if type(part) is dict:
+            return (
+                dict(zip(part, row, strict=True)) for row in self._values_of(list(part.values()), results)
+            )
+        return map(type(part), zip(*(self._values_of(item, results) for item in part), strict=True))
 
     def _typed(self, output: Output, tensors: Tensors) -> list[Any]:
         results = list(map(functools.partial(as_kind, output.picture), tensors, self._sources))
@@ -70,25 +71,23 @@ class StagedBatch:
         for *lead, height, width in (picture.shape for picture in pictures):
             if not self._table.is_uniform(height, width):
                 check_sizes((*lead, *size) for size in self._table.rows((height, width)))
-        results = dict(zip(self._outputs, self._compute(stacked=True), strict=True))
+        return self._batch_of(self._plan.result, self._compute(stacked=True), tuple)
 
-        def batch_of(part: Any, column_type: type = tuple) -> Any:
-            """torch gives a column of strings back as it makes it: a list in a dict, and else a tuple."""
-            if type(part) is int:
-                return default_collate(column_type(self._fields.columns[part]))
-            if type(part) is Output:
-                return as_batch(results[part], part.picture)  # type: ignore[arg-type]
-            if type(part) is Trail:
-                return geometry_of(part, self._table)
-            if type(part) is dict:
-                return {key: batch_of(item, list) for key, item in part.items()}
-            return list(map(batch_of, part))
+    def _batch_of(self, part: Any, results: dict[Output, Any], column_type: type) -> Any:
+        """torch gives a column of strings back as it makes it: a list in a dict, and otherwise a tuple."""
+        if type(part) is int:
+            return default_collate(column_type(self._fields.columns[part]))
+        if type(part) is Output:
+            return as_batch(results[part], part.picture)
+        if type(part) is Trail:
+            return geometry_of(part, self._table)
+        if type(part) is dict:
+            return {key: self._batch_of(item, results, list) for key, item in part.items()}
+        return [self._batch_of(item, results, tuple) for item in part]
 
-        return batch_of(self._plan.result)
-
-    def _compute(self, stacked: bool) -> list[Tensors]:
+    def _compute(self, stacked: bool) -> dict[Output, Tensors]:
         groups = [Group(output.picture, self._sources, self._table) for output in self._outputs]
-        return compute(groups, self._settings, stacked)
+        return dict(zip(self._outputs, compute(groups, self._settings, stacked), strict=True))
 
     def leaves(self) -> list[object]:
         others = [column for index, column in enumerate(self._fields.columns) if index != self._index]

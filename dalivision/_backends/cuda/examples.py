@@ -16,7 +16,7 @@ import torch
 from ..._base import cuda
 from ..._io.frames import CPU
 from ..._ir.columns import ONE_SAMPLE
-from ..._ir.steps import CALCULATE, VARIANTS, Form, Instruction, Kernel, Step
+from ..._ir.steps import CALCULATE, SCATTER, VARIANTS, Form, Instruction, Kernel, Step
 from ..._jit.compiler import name_of
 from ..program.launch import Launch, Part, lower
 from ..program.programs import Program
@@ -49,9 +49,10 @@ def launch_on(device: torch.device) -> tuple[Launch, torch.Tensor]:
     results, parts = torch.zeros(len(VARIANTS), levels.numel(), dtype=torch.int64, device=device), []
     for number, ((kernel, _), (source, target)) in enumerate(zip(VARIANTS, dtypes, strict=True)):
         step = _Example(Instruction(number, kernel.example, Form(*_SHAPE, target)))
-        program = Program([step], Form(*_SHAPE, source))
+        program = Program([] if kernel is SCATTER else [step], Form(*_SHAPE, source))
         memory = locate([sources[source]], None, program.window, ONE_SAMPLE)
-        parts.append(Part(program, ONE_SAMPLE, memory, results[number].data_ptr(), program.result))
+        output = results[number].data_ptr()
+        parts.append(Part(program, ONE_SAMPLE, memory, output, program.result, kernel is SCATTER))
     launch = lower(parts)
     launch.keep_alive.append(results)
     return launch, results

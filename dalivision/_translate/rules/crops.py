@@ -203,8 +203,7 @@ def _five_or_ten_crops(t: v1.FiveCrop | v2.FiveCrop | v1.TenCrop | v2.TenCrop, s
     def crops_of(picture: Picture) -> tuple[Picture, ...]:
         sides = [s.picture_of(s.whole(picture))]  # computed once here, or each crop would repeat its steps
         if isinstance(t, v1.TenCrop | v2.TenCrop):
-            flipped = sides[0].copy()
-            s.add(flipped, _VERTICAL if t.vertical_flip else _HORIZONTAL)
+            flipped = s.applied(vflip if t.vertical_flip else hflip, sides[0].copy(), {})
             sides.append(s.picture_of(s.whole(flipped)))
         return tuple(part for side in sides for part in _five_crops(side, t.size, s))
 
