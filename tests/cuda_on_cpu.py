@@ -15,7 +15,7 @@ import torch
 from dalivision._backends.backend import Group
 from dalivision._backends.cuda import examples, source
 from dalivision._backends.cuda.teams import COUNTER, share_out
-from dalivision._backends.program.launch import JOB, lower, part_of
+from dalivision._backends.program.launch import lower, part_of
 from dalivision._io.encoded import Encoded
 from dalivision._io.frames import CPU
 from dalivision._jit import store
@@ -58,7 +58,7 @@ def plan(launch, team_size):
     """What `cuda_replay.run` takes. There are three teams, so that each has several jobs."""
     calls, order, scratch_size = share_out(launch, 3 * team_size, team_size)
     blocks = {name: np.array(getattr(launch, name)) for name in ("programs", "constants")}
-    blocks |= {"jobs": np.frombuffer(launch.jobs, JOB)[order], "counter": COUNTER.copy()}
+    blocks |= {"jobs": launch.jobs[order], "counter": COUNTER.copy()}
     return {"buffers": blocks, "calls": calls, "scratch_size": scratch_size, "blocks": 3 * team_size}
 
 

@@ -3,6 +3,7 @@
 import random
 import warnings
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import PIL.Image
@@ -171,7 +172,10 @@ def assert_batch_ends_as_the_loop(compose, samples, seed):
     Most values are within a level of torchvision's, which is all that holds for any chain of transforms.
     """
     batched = attempt(lambda: compose.batch(samples, collate=False), [], seed)
-    looped = attempt(lambda: list(map(compose, samples)), [], seed)
+    with mock.patch(
+        "dalivision._api.pipeline.drawn_alone", return_value=None
+    ):  # so each is traced on its own
+        looped = attempt(lambda: list(map(compose, samples)), [], seed)
     theirs = attempt(lambda: list(map(in_torchvision(compose.transforms, compose.device), samples)), [], seed)
     for other in (theirs, looped):
         assert (type(batched.error), batched.state) == (type(other.error), other.state), other.error

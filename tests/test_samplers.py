@@ -1,18 +1,21 @@
 """Each sampler, as plain Python and compiled, against torchvision's own draws."""
 
+from array import array
+
 import numpy as np
 import pytest
 import torch
 from torchvision import transforms as v1
+from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import dalivision
-from dalivision._ir.columns import Column, Scope, Table
+from dalivision._ir.columns import Scope
 from dalivision._translate import bulk, samplers
 from dalivision._translate.draws import Draws
 
-from .inputs import photos
-from .oracle import ONE_LEVEL, assert_close
+from .inputs import photo, photos
+from .oracle import ONE_LEVEL, assert_close, assert_parity, assert_refused, assert_same, attempt
 
 DRAWS = 100_000
 # In the last few, most attempts fail, or a crop has no room to move.
@@ -95,10 +98,8 @@ def test_draws_and_the_state_afterwards_are_torchvisions(name):
     assert torch.equal(draws.generator.get_state(), torch.get_rng_state())
 
     scope, generator = Scope(), torch.Generator().manual_seed(5)
-    program, size = bulk.DrawProgram(scope), (Column(scope), Column(scope))
-    results = program.add(sampler, arguments(*size))
-    table = Table(DRAWS, dict(zip(size, np.tile(SIZES, (rounds, 1)).T, strict=True)))
-    assert bulk.consume(generator, program.run(table, generator))
+    results = bulk.add_draw(scope, sampler, arguments(scope.given(), scope.given()))
+    table = bulk.run(scope.tape, DRAWS, array("q", SIZES.flat) * rounds, generator)
     assert np.array_equal(table.matrix(results, np.float64), expected)
     assert torch.equal(generator.get_state(), torch.get_rng_state())
 
@@ -107,10 +108,7 @@ def test_draws_and_the_state_afterwards_are_torchvisions(name):
 def test_a_chance_is_compared_in_float32(sampler, expected):
     first = torch.rand(1, generator=torch.Generator().manual_seed(0)).item()
     for chance in (first - 1e-10, first, first + 1e-10):
-        program, table = bulk.DrawProgram(Scope()), Table(1, {})
-        (flag,) = program.add(sampler, (chance,))
-        program.run(table, torch.Generator().manual_seed(0))
-        assert table[flag].tolist() == [expected]
+        assert bulk.draw_alone(sampler, (chance,), torch.Generator().manual_seed(0)) == [expected]
         assert sampler.function(Draws(torch.Generator().manual_seed(0)), chance) == (expected,)
 
 
@@ -151,3 +149,48 @@ def test_a_draw_just_below_p_goes_as_in_torchvision(cls):
     expected, compose = cls(0.7)(images[0]), dalivision.Compose([cls(0.7)])
     assert torch.equal(compose(images[0], generator=generator_with_next(word)), expected)
     assert torch.equal(compose.batch(images, generator=generator_with_next(word))[0], expected)
+
+
+def test_a_size_that_hangs_on_the_last_bit_of_exp_is_torchvisions():
+    """On so large an image, one size in a few is close enough to a tie."""
+    side, crop, count = 2**21, v2.RandomResizedCrop(8, ratio=(0.1, 9)), 600
+    torch.manual_seed(0)
+    expected = [
+        [*crop.make_params([IMAGES[0][:, :1, :1].expand(1, side, side)]).values()] for _ in range(count)
+    ]
+    scope, bounds = Scope(), (*crop.scale, *crop.ratio, *crop._log_ratio.tolist())
+    window = bulk.add_draw(scope, samplers.crop_window, (side, side, *bounds))
+    assert bulk.run(scope.tape, count, array("q"), torch.Generator().manual_seed(0)).rows(window) == expected
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+@pytest.mark.parametrize(
+    "crop",
+    [
+        v2.RandomIoUCrop(trials=5),
+        v2.RandomIoUCrop(0.1, 0.7, 0.9, 1.3, [0.2, 0.99999999, 0.35, 2], 9),
+        v2.RandomIoUCrop(sampler_options=[0.0]),
+    ],
+)
+def test_iou_crops_are_torchvisions_without_its_draws(crop, dtype, monkeypatch):
+    generator, samples = torch.Generator().manual_seed(0), []
+    for n in range(60):
+        corners, sides = torch.rand(2, n % 5 + (len(crop.options) == 1), 2, generator=generator) * 45
+        values = torch.cat([corners + 1, sides + corners * (n % 2) + 2], 1).to(dtype)
+        boxes = tv_tensors.BoundingBoxes(values, format=["XYWH", "XYXY"][n % 2], canvas_size=(97, 131))
+        samples.append((photo(), boxes))
+    expected = attempt(lambda: list(map(crop, samples)), [], 0)
+    monkeypatch.setattr("dalivision._translate.tracer.Tracer.make_params", None)
+    ours = attempt(lambda: dalivision.Compose([crop]).batch(samples, collate=False), [], 0)
+    assert (ours.error, ours.state) == (None, expected.state)
+    assert_same(ours.value, expected.value)
+
+
+def test_unusual_iou_crops_go_as_in_torchvision():
+    def boxes(size, dtype):
+        return tv_tensors.BoundingBoxes([[0, 0, 90, 80]], format="XYXY", canvas_size=size, dtype=dtype)
+
+    for dtype in (torch.float64, torch.uint8, torch.bfloat16):
+        assert_parity([v2.RandomIoUCrop(sampler_options=[0.1])], photo(), boxes((97, 131), dtype))
+    assert_refused([v2.RandomIoUCrop(sampler_options=[0.1])], photo(1, 9), boxes((1, 9), torch.float32))
+    assert_refused([v2.RandomIoUCrop(sampler_options=[])], photo(), boxes((97, 131), torch.float32))

@@ -40,8 +40,6 @@ CROP = [v2.RandomResizedCrop(16), v2.RandomHorizontalFlip()]
 TRACED_IN_TURN = {"AugMix", "ElasticTransform", "FiveCrop", "JPEG", "TenCrop", "VideoClassification"}
 # v1's containers draw from Python's `random`.
 TRACED_IN_TURN |= {"v1.RandomChoice", "v1.RandomOrder"}
-# A later member's draws depend on the size that an earlier one leaves.
-TRACED_IN_TURN |= {"v2.RandomOrder"}
 
 
 @pytest.fixture
@@ -158,6 +156,7 @@ def test_files_of_all_kinds_in_one_batch(operators, in_turn):
         [NORM[0], v2.RandomInvert(), v2.RandomApply([v2.RandomCrop(16), v2.RandomVerticalFlip()]), NORM[1]],
         [NORM[0], v2.RandomApply([NORM[1]]), v2.RandomErasing(inplace=True)],
         [v2.RandomApply([v2.RandAugment(3)]), v2.RandomApply([v2.Pad(2), v2.RandomApply([v2.Resize(9)])])],
+        [v2.RandomZoomOut(), v2.RandomResize(9, 30), v2.RandomCrop(8), v2.RandomResizedCrop(9)],
         [v2.TrivialAugmentWide(4, fill=7), v2.RandomRotation((90, 90), expand=True)],
         [v2.RandomResizedCrop((16, 16), (0.9, 1), (1, 1)), v2.RandomVerticalFlip(), v2.CenterCrop(9)],
         [
@@ -183,7 +182,6 @@ def test_branches_within_and_between(recipe, lowering, in_turn):
     [
         (CROP, "traces such samples once"),
         ([*CROP, v2.AugMix()], "because of AugMix"),
-        ([v2.RandomApply([v2.Pad(1)]), v2.RandomCrop(8)], "depend on a size that an earlier draw decides"),
         ([v2.RandomApply([v2.Grayscale()])], "changes the channels or the dtype of some samples only"),
         ([v2.RandomErasing(inplace=True)], "changes its input in place"),
     ],
@@ -232,8 +230,13 @@ def test_a_plan_keeps_no_sample_alive():
 
 
 def test_another_way_of_drawing_is_noticed(in_turn, monkeypatch):
-    words = bulk._words
-    monkeypatch.setattr(bulk, "_words", lambda state, count: words(state, count + 2)[1:])
+    run = bulk._run_on_a_copy
+
+    def from_a_later_word(tape, count, given, generator, rounding):
+        torch.rand(1, generator=generator)
+        return run(tape, count, given, generator, rounding)
+
+    monkeypatch.setattr(bulk, "_run_on_a_copy", from_a_later_word)
     monkeypatch.setattr(bulk, "_rounding", bulk._rounding.__wrapped__)
     assert_batch_ends_as_the_loop(Compose(CROP), ragged(), 0)
     assert in_turn

@@ -31,7 +31,7 @@ if availability.UNAVAILABLE_REASON is None:
     from .._translate import plans
     from .staged_batch import StagedBatch
 
-# Fewer samples are traced one by one sooner than their columns are evaluated.
+# Fewer samples are traced one by one, so that a few large frames can be cut into bands.
 MIN_STAGED_SAMPLES = 4
 _HELD = (list, tuple, torch.Tensor)
 
@@ -83,7 +83,9 @@ def draw(
         samples = list(samples) if is_held else samples
     if is_held and len(samples) >= MIN_STAGED_SAMPLES and not availability.UNAVAILABLE_REASON:
         with no_fork(), contextlib.suppress(NotStaged):
-            plan, fields = plans.plan_for(transforms, samples, settings, _key_for(samples[0], key), unpack)
+            plan, fields = plans.plan_for(
+                transforms, samples, settings, plans.Call(_key_for(samples[0], key), unpack)
+            )
             return StagedBatch(plans.draw(plan, fields, transforms, draws, settings), settings)
     first = next(iter(transforms), None)
     if isinstance(samples, list | tuple) and type(first) is DecodeVideo:

@@ -31,7 +31,7 @@ from .._translate.sample import Sample
 from .batch import MIN_STAGED_SAMPLES
 
 if availability.UNAVAILABLE_REASON is None:
-    from .._translate.plans import plan_for
+    from .._translate.plans import Call, plan_for
 
 
 @dataclasses.dataclass
@@ -156,7 +156,7 @@ def _describe_batching(
 ) -> str:
     if not availability.UNAVAILABLE_REASON:
         try:
-            plan_for(transforms, [value] * MIN_STAGED_SAMPLES, settings)
+            plan_for(transforms, [value] * MIN_STAGED_SAMPLES, settings, Call())
         except NotStaged as refusal:
             because = f", because {refusal}"
         else:

@@ -22,6 +22,9 @@ from .._translate.sample import Sample
 from .._translate.worth import gains_nothing
 from .layout import in_memory_format
 
+if availability.UNAVAILABLE_REASON is None:
+    from .alone import drawn_alone
+
 _IMAGES = (PIL.Image.Image, torch.Tensor)
 
 
@@ -64,7 +67,12 @@ def run_sample(
         for transform in options.transforms:
             value = transform(value)
         return in_memory_format(value, settings)
-    return run_eagerly(options.transforms, settings, value, is_varargs, Draws(generator))
+    draws = Draws(generator)
+    if not availability.UNAVAILABLE_REASON and (
+        drawn := drawn_alone(options.transforms, value, is_varargs, settings, draws)
+    ):
+        return drawn.each()[0]
+    return run_eagerly(options.transforms, settings, value, is_varargs, draws)
 
 
 def run_eagerly(

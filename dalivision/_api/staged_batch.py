@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import default_collate
 
@@ -35,7 +34,7 @@ class StagedBatch:
         found = map_on_threads(fault_of, self._sources, self._settings.threads)  # type: ignore[arg-type]
         kept = [index for index, fault in enumerate(found) if not fault]
         self._fields, self._sources = self._fields.of_samples(kept), [self._sources[index] for index in kept]
-        self._table = self._table.of_samples(np.array(kept, int))
+        self._table = self._table.of_samples(kept)
         return {index: fault for index, fault in enumerate(found) if fault}
 
     def each(self) -> list[Any]:
@@ -58,9 +57,10 @@ class StagedBatch:
 
     def _typed(self, output: Output, tensors: Tensors) -> list[Any]:
         results = list(map(functools.partial(as_kind, output.picture), tensors, self._sources))
-        is_given_back = self._table.matrix([self._may_share and output.is_untouched], bool)
-        for sample in np.flatnonzero(is_given_back).tolist():
-            results[sample] = self._fields.columns[self._index][sample]
+        if self._may_share and output.is_untouched is not False:
+            for sample, (is_untouched,) in enumerate(self._table.rows([output.is_untouched])):
+                if is_untouched:
+                    results[sample] = self._fields.columns[self._index][sample]
         return results
 
     def collated(self) -> Any:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
 import torch
 
 from .._base.options import Settings
@@ -31,8 +30,9 @@ class Group(NamedTuple):
     outputs: Tensors = ()
 
     def part(self, samples: slice) -> "Group":
-        table = self.table.of_samples(np.arange(self.table.count)[samples])
-        return Group(self.picture, self.sources[samples], table, self.outputs[samples])
+        return Group(
+            self.picture, self.sources[samples], self.table.of_samples(samples), self.outputs[samples]
+        )
 
     def with_sources_on(self, device: torch.device) -> "Group":
         """For sources that are tensors."""

@@ -13,23 +13,31 @@ from .._backends.cpu.native import callbacks, interpreter
 from .._backends.cpu.native.instructions import IMPLEMENTATIONS
 from .._backends.cuda import compiling
 from .._backends.cuda.native import needs
+from .._backends.program.native import lowering
 from .._base import cuda, machine
 from .._io.native import jpeg, reading
 from .._ir.steps import VARIANTS
 from .._jit import compiler, processor, store
-from .._translate import compiled_draws, samplers
+from .._translate import samplers
+from .._translate.native import draws, iou, tapes
 from .progress import show
 
 
 def every_kernel() -> list[tuple[Callable[..., int], tuple[Any, ...]]]:
     """All that is ever compiled: a function that returns its address, and what that is specialized for."""
     others = [interpreter.interpreter, callbacks.operator_setup, callbacks.operator_run, needs.measure]
-    others += [jpeg.jpeg_headers, reading.file_reader, reading.file_collector, compiled_draws.draw_loop]
+    others += [
+        jpeg.jpeg_headers,
+        reading.file_reader,
+        reading.file_collector,
+        tapes.tape_runner,
+        lowering.lowerer,
+    ]
     functions = [each.function for each in vars(samplers).values() if isinstance(each, samplers.Sampler)]
     return [
         *((IMPLEMENTATIONS[kernel][0], variant) for kernel, variant in reversed(VARIANTS)),
         *((each, ()) for each in others),
-        *((compiled_draws.sampler, (function,)) for function in functions),
+        *((draws.sampler, (function,)) for function in (*functions, iou.iou_window.function)),
     ]
 
 

@@ -3,7 +3,7 @@
 import copy
 import ctypes
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -43,11 +43,6 @@ def split_evenly(count: int, parts: int) -> list[tuple[int, int]]:
         return [(0, count)]
     parts = min(parts, count)
     return list(itertools.pairwise(count * part // parts for part in range(parts + 1)))
-
-
-def as_rows(rows: Iterable[Sequence[int]], length: int) -> np.ndarray:
-    """`np.array(list(rows))`, in a third of the time."""
-    return np.fromiter(itertools.chain.from_iterable(rows), np.int64).reshape(-1, length)
 
 
 def can_export(image: PIL.Image.Image) -> bool:

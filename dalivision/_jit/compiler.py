@@ -63,6 +63,11 @@ def helper(function: Callable[..., Any], compiler: type = _HELPERS) -> Any:
     return numba.njit(forceinline=True, pipeline_class=compiler, **unwrapped, **_OPTIONS)(function)
 
 
+def outlined_helper(function: Callable[..., Any]) -> Any:
+    """Marks a helper that is called too often to be inlined each time."""
+    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+
+
 def unaliased_helper(function: Callable[..., Any]) -> Any:
     """Marks a helper that writes only to arrays which overlap no other of its arguments."""
     return helper(function, _UnaliasedCompiler)

@@ -25,8 +25,8 @@ COMPILED_SOURCES = (
     "_jit/*.py",
     "**/native/**/*.py",
     "_ir/steps/*.py",
-    "_backends/program/*.py",
-    "_translate/compiled_draws.py",
+    "_ir/tape.py",
+    "_backends/program/programs.py",
     "_translate/samplers.py",
 )
 _DIGEST_SIZE = hashlib.sha256().digest_size

@@ -2,22 +2,27 @@
 
 import functools
 import itertools
-import operator
+import math
+from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from .._base.errors import NotStaged
-from .._ir.columns import Column, Scope, Table, is_known
+from .._base.errors import Declined, NotStaged
+from .._base.forks import no_fork
+from .._ir.columns import Column, Scope, Table
+from .._ir.tape import OPERATION, Op, Tape
 from .._jit.compiler import as_function
-from . import compiled_draws as native
+from .._jit.pointers import address_of
 from . import samplers
 from .draws import Draws
+from .native import draws as native
+from .native import tapes
 from .samplers import Sampler
 
-_MOST_ARGUMENTS = 16
+_MOST_TRIES, _WORDS = 3, OPERATION.itemsize // 8
 _UNKNOWN = "this build of torch draws in a way that dalivision does not know"
 
 
@@ -28,121 +33,106 @@ class Rounding(NamedTuple):
     wraps: bool  # a value that rounds to the upper bound becomes the lower
 
 
-class DrawProgram:
-    """The draws that a trace asks for, each under the conditions of the branches around it."""
+class Drawn(NamedTuple):
+    """A tape's results, the count of the words that they took, and the last of those."""
 
-    def __init__(self, scope: Scope) -> None:
-        self._scope, self._code, self._most_words = scope, list[int](), 0
-        self._inputs: list[float] = []  # each register's value before the draws
-        self._results: dict[Column, tuple[int, type]] = {}  # the register and the kind of each
-        self._log_ranges: set[tuple[float, float]] = set()
-
-    def add(self, sampler: Sampler, arguments: Sequence[float]) -> tuple[Column, ...]:
-        tests = [word for condition in self._scope.conditions for word in self._test(condition)]
-        registers = [self._register(argument) for argument in arguments]
-        results = tuple(Column(self._scope, is_drawn=True) for _ in sampler.kinds)
-        header = (
-            native.sampler(sampler.function),
-            len(tests) // 2,
-            len(registers),
-            len(self._inputs),
-        )
-        self._code += (*header, *tests, *registers)
-        for result, kind in zip(results, sampler.kinds, strict=True):
-            self._results[result] = (self._register(0), kind)
-        self._most_words += sampler.most_words
-        if sampler.is_window:
-            _, _, *bounds, log_low, log_high = arguments
-            if not (min(bounds) >= 0 and -80 < log_low <= log_high < 80):
-                raise NotStaged("its scale or its ratio is out of order, or out of range")
-            self._log_ranges.add((log_low, log_high))
-        return results
-
-    def choose(self, weights: Sequence[float]) -> Column:
-        """The index that `torch.multinomial` draws."""
-        if not _multinomial_is_a_race():
-            raise NotStaged(_UNKNOWN)
-        return self.race(weights)
-
-    def race(self, weights: Sequence[float]) -> Column:
-        leader: Sequence[Any] = (-1.0, 0)
-        for index, weight in enumerate(weights):
-            leader = self.add(samplers.race, (weight, index, *leader))
-        return leader[1]
-
-    def _test(self, condition: Column) -> tuple[int, int]:
-        """A register, and the value that it has where the condition holds."""
-        if condition.function is operator.eq:
-            subject, expected = condition.arguments
-            if type(subject) is Column and type(expected) is int:
-                return self._register(subject), expected
-        return self._register(condition), 1
-
-    def _register(self, value: float) -> int:
-        if is_known(value) and not isinstance(value, int | float):
-            raise NotStaged("one of its arguments is not a plain number")
-        if type(value) is Column and value in self._results:
-            return self._results[value][0]
-        if type(value) is Column and value.is_drawn:
-            raise NotStaged("its draws depend on a size that an earlier draw decides")
-        self._inputs.append(value)
-        return len(self._inputs) - 1
-
-    def run(self, table: Table, generator: torch.Generator) -> np.ndarray:
-        """Puts the draws in the table, and returns the words that they took. The generator does not move."""
-        if not self._code:
-            return np.empty(0, np.uint32)
-        if (rounding := _rounding()) is None:
-            raise NotStaged(_UNKNOWN)
-        return self.run_as(table, generator, rounding)
-
-    def run_as(self, table: Table, generator: torch.Generator, rounding: Rounding) -> np.ndarray:
-        start, count = generator.get_state(), self._most_words * table.count
-        words = _words(start, count)
-        values = [_exponentials(start, count, *bounds) for bounds in self._log_ranges]
-        rows = [(*bounds, each.data_ptr()) for bounds, each in zip(self._log_ranges, values, strict=True)]
-        exponentials, arguments = np.array(rows, native.EXPONENTIALS), np.empty(_MOST_ARGUMENTS)
-        fields = (
-            words.ctypes.data,
-            count,
-            0,
-            False,
-            *rounding,
-            exponentials.ctypes.data,
-            len(rows),
-            arguments.ctypes.data,
-        )
-        state, registers = np.array(fields, native.STATE), table.matrix(self._inputs, np.float64)
-        code, sizes = np.array(self._code).tobytes(), np.array([len(self._code), *registers.shape]).tobytes()
-        if not as_function(native.draw_loop)(state.ctypes.data, code, registers.ctypes.data, sizes):
-            raise NotStaged("a draw has bounds that torch may refuse")
-        for column, (register, kind) in self._results.items():
-            table.known[column] = registers[:, register].astype(kind)
-        return words[: state["used"]]
+    table: Table
+    used: int
+    last: int
 
 
-def consume(generator: torch.Generator, words: np.ndarray) -> bool:
-    """Advances the generator past these words, unless another thread has taken some of them first.
+def add_draw(scope: Scope, sampler: Sampler, arguments: Sequence[float]) -> tuple[Column, ...]:
+    if not all(isinstance(each, int | float | Column) for each in arguments):
+        raise NotStaged("one of its arguments is not a plain number")
+    if sampler.is_window:
+        _, _, *bounds, log_low, log_high = arguments
+        if not (min(bounds) >= 0 and -80 < log_low <= log_high < 80):
+            raise NotStaged("its scale or its ratio is out of order, or out of range")
+    scope.tape.draws = True
+    return scope.call(Op.DRAW, arguments, sampler.kinds, native.sampler(sampler.function))
+
+
+def add_choice(scope: Scope, weights: Sequence[float]) -> Column:
+    """The index that `torch.multinomial` draws."""
+    if not _multinomial_is_a_race():
+        raise NotStaged(_UNKNOWN)
+    return _add_race(scope, weights)
+
+
+def _add_race(scope: Scope, weights: Sequence[float]) -> Column:
+    leader: Sequence[Any] = (-1.0, 0)
+    for index, weight in enumerate(weights):
+        leader = add_draw(scope, samplers.race, (weight, index, *leader))
+    return leader[1]
+
+
+def run(tape: Tape, count: int, given: array, generator: torch.Generator) -> Table:
+    """Advances the generator, unless it raises `NotStaged`. `given` has each sample's given columns."""
+    rounding = _rounding() if tape.draws else Rounding(False, False)
+    if rounding is None:
+        raise NotStaged(_UNKNOWN)
+    for _ in range(_MOST_TRIES):
+        drawn = _run_on_a_copy(tape, count, given, generator, rounding)
+        if consume(generator, drawn):
+            return drawn.table
+    raise NotStaged("other threads keep drawing from the same generator")
+
+
+def consume(generator: torch.Generator, drawn: Drawn) -> bool:
+    """Advances the generator past the words that were drawn, unless another thread has taken some first.
 
     torch holds the generator's lock for the one call, so the words that come out are this thread's alone.
     """
-    taken = torch.empty(len(words), dtype=torch.int32).random_(generator=generator)
-    return np.array_equal(taken.numpy(), words & 0x7FFFFFFF)
+    if not drawn.used:
+        return True
+    taken = torch.empty(drawn.used, dtype=torch.int32).random_(generator=generator)
+    return taken.numpy().item(-1) == drawn.last & 0x7FFFFFFF
 
 
-def _copy(state: torch.Tensor) -> torch.Generator:
-    return torch.Generator().set_state(state)
+def _run_on_a_copy(
+    tape: Tape, count: int, given: array, generator: torch.Generator, rounding: Rounding
+) -> Drawn:
+    rows, exponentials = np.empty((count, len(tape.start))), array("d", [math.nan])
+    layout = (tape.code.buffer_info()[0], len(tape), *tape.start.buffer_info(), given.buffer_info()[0])
+    while True:
+        twister = generator.get_state()
+        if twister.nbytes < native.TWISTER.itemsize:
+            raise NotStaged(_UNKNOWN)
+        known = (exponentials.buffer_info()[0], len(exponentials) // 2)
+        state = array("q", (0, 0, False, False, twister.data_ptr(), *rounding, *known))
+        place = array("q", (0, 0, *layout, len(given) // count, address_of(rows), count))
+        addresses = place.buffer_info()[0], state.buffer_info()[0]
+        while (outcome := as_function(tapes.tape_runner)(*addresses, 0, 0)) == tapes.STOPPED:
+            _carry_out(tape, place[1] - 1, rows[place[0]])
+        used, last, is_refused = state[:3]
+        if outcome == tapes.FINISHED:
+            return Drawn(Table(rows), used, last)
+        if is_refused or outcome != tapes.HALTED:
+            raise NotStaged("a draw has bounds that torch may refuse")
+        exponentials.extend((exponentials[0], torch.tensor([exponentials[0]]).exp().item()))
 
 
-def _words(state: torch.Tensor, count: int) -> np.ndarray:
-    """The next words. A full-range int64 is two of them, the first in its high half."""
-    pairs = torch.empty((count + 1) // 2, dtype=torch.int64).random_(-(2**63), None, generator=_copy(state))
-    whole = pairs.numpy().view(np.uint64)
-    return (whole << np.uint64(32) | whole >> np.uint64(32)).view(np.uint32)
+def _carry_out(tape: Tape, index: int, row: np.ndarray) -> None:
+    """The operations that only Python can."""
+    if index in tape.reasons:
+        raise NotStaged(tape.reasons[index])
+    _, target, _, first, count = tape.code[index * _WORDS : (index + 1) * _WORDS]
+    try:
+        row[target : target + count] = tape.calls[index](*row[first:target].tolist())
+    except Declined as refusal:
+        raise NotStaged(str(refusal)) from None
 
 
-def _exponentials(state: torch.Tensor, count: int, low: float, high: float) -> torch.Tensor:
-    return torch.empty(count).uniform_(low, high, generator=_copy(state)).exp_()
+def draw_alone(sampler: Sampler, arguments: Sequence[float], generator: torch.Generator) -> list[int]:
+    """One draw of whole numbers, by a sampler that is too slow as plain Python."""
+    scope = Scope()
+    results = add_draw(scope, sampler, arguments)
+    with no_fork():
+        return run(scope.tape, 1, array("q"), generator).rows(results)[0]
+
+
+def _seeded() -> torch.Generator:
+    return torch.Generator().manual_seed(0)
 
 
 @functools.cache
@@ -151,27 +141,22 @@ def _rounding() -> Rounding | None:
 
     The probe covers all that the loop assumes about the generator.
     """
-    scope, count = Scope(), 64
     coarse = (2.0**23, 2.0**23 + 2)  # a quarter of the draws between these round to the upper bound
-    program, wanted = (
-        DrawProgram(scope),
-        (
-            (samplers.uniform, (0.3, 1.7)),
-            (samplers.uniform, coarse),
-            (samplers.below, (1000,)),
-            (samplers.order, (4,)),
-        ),
+    wanted = (
+        (samplers.uniform, (0.3, 1.7)),
+        (samplers.uniform, coarse),
+        (samplers.below, (1000,)),
+        (samplers.order, (4,)),
     )
-    columns = [column for sampler, arguments in wanted for column in program.add(sampler, arguments)]
-    draws = Draws(torch.Generator().manual_seed(0))
+    scope, count, draws = Scope(), 128, Draws(_seeded())  # more words than the generator makes at a time
+    columns = [column for sampler, arguments in wanted for column in add_draw(scope, sampler, arguments)]
     expected = [[x for sampler, args in wanted for x in sampler.function(draws, *args)] for _ in range(count)]
-    draws, start = Draws(torch.Generator().manual_seed(0)), torch.Generator().manual_seed(0).get_state()
-    if [draws.log_uniform(-1, 1) for _ in range(count)] != _exponentials(start, count, -1, 1).tolist():
+    powers = torch.linspace(-3, 3, count)
+    if not torch.allclose(powers.exp().double(), powers.double().exp(), rtol=native.EXP_ERROR / 2, atol=0):
         return None
     for candidate in map(Rounding._make, itertools.product((True, False), repeat=2)):
-        table, generator = Table(count, {}), _copy(start)
-        words = program.run_as(table, generator, candidate)
-        if table.matrix(columns, np.float64).tolist() == expected and consume(generator, words):
+        drawn = _run_on_a_copy(scope.tape, count, array("q"), _seeded(), candidate)
+        if drawn.table.matrix(columns, np.float64).tolist() == expected and consume(_seeded(), drawn):
             return candidate
     return None
 
@@ -179,11 +164,8 @@ def _rounding() -> Rounding | None:
 @functools.cache
 def _multinomial_is_a_race() -> bool:
     """Some builds of torch leave its exponential draws to MKL, which has a generator of its own."""
-    weights, program, table = [0.2, 0.5, 0.3], DrawProgram(Scope()), Table(64, {})
-    ours, theirs = torch.Generator().manual_seed(0), torch.Generator().manual_seed(0)
-    winner = program.race(weights)
-    consume(ours, program.run(table, ours))
-    expected = [
-        int(torch.multinomial(torch.tensor(weights), 1, generator=theirs)) for _ in range(table.count)
-    ]
-    return table[winner].tolist() == expected and torch.equal(ours.get_state(), theirs.get_state())
+    weights, scope, count, ours, theirs = [0.2, 0.5, 0.3], Scope(), 64, _seeded(), _seeded()
+    winner = _add_race(scope, weights)
+    table = run(scope.tape, count, array("q"), ours)
+    expected = [[int(torch.multinomial(torch.tensor(weights), 1, generator=theirs))] for _ in range(count)]
+    return table.rows([winner]) == expected and torch.equal(ours.get_state(), theirs.get_state())

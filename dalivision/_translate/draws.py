@@ -66,6 +66,10 @@ class Draws:
             cell.uniform_(low, high, generator=self.generator).exp_()
         return float(values[0])
 
+    def rounded(self, length: float) -> int:
+        """For a length that is proportional to the latest `log_uniform`, or to its root or its inverse."""
+        return round(length)
+
     def exponential(self) -> float:
         cell, values = _real_cell()
         with no_fork():

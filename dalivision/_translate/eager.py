@@ -30,6 +30,7 @@ from .tracer import Body, Observer, Result, Tracer
 
 if availability.UNAVAILABLE_REASON is None:
     from .._io.files import open_file
+    from . import bulk
 
 
 class Eager(Tracer):
@@ -59,6 +60,9 @@ class Eager(Tracer):
     def draw_with(self, function: Callable[[], Result]) -> Result:
         with no_fork(), self._batch.draws.as_global():
             return function()
+
+    def draw_compiled(self, sampler: Sampler, *arguments: float) -> Sequence[int]:
+        return bulk.draw_alone(sampler, arguments, self._batch.draws.generator or torch.default_generator)
 
     def draw_or_undo(self, function: Callable[[], Result], device: torch.device) -> Result:
         generators = [self._batch.draws.generator or torch.default_generator]

@@ -20,7 +20,7 @@ from torch.nn.modules import module as module_hooks
 ENTRY_POINTS = ("__call__", "_call_impl", "forward")
 _DRAWS, _LOOKUPS = ("get_params", "make_params"), ("__getattr__", "__getattribute__")
 _IMPORTED = sys.stdlib_module_names | {"torch"}
-_call = getattr(operator, "call", lambda function, value: function(value))  # Python 3.10 lacks it
+call = getattr(operator, "call", lambda function, value: function(value))  # Python 3.10 lacks it
 
 
 class _Findings(NamedTuple):
@@ -46,7 +46,7 @@ def patch_of(transform: object, translated: type) -> str | None:
         return "a global hook is registered for all modules"
     try:
         patch, methods, getters, owners, values, _ = _findings[cls]
-        still_holds = list(map(_call, getters, owners)) == values
+        still_holds = list(map(call, getters, owners)) == values
     except (KeyError, AttributeError):  # it is new, or something has been deleted
         still_holds = False
     if not still_holds:
@@ -59,6 +59,12 @@ def patch_of(transform: object, translated: type) -> str | None:
 def has_own_draws(cls: type) -> bool:
     """Whether a subclass overrides the method that draws. `patch_of` must just have been asked about it."""
     return _findings[cls].has_own_draws
+
+
+def watched(cls: type) -> Iterator[tuple[Callable[[Any], object], object]]:
+    """Getters and their arguments. What `patch_of` found of the class holds as long as those do."""
+    if findings := _findings.get(cls):
+        yield from zip(findings.getters, findings.owners, strict=True)
 
 
 class _Examination:
@@ -79,7 +85,7 @@ class _Examination:
         used = {module: names for module, names in self._names.items() if names}
         getters: list[Any] = [operator.attrgetter(*methods), *starmap(operator.itemgetter, used.values())]
         owners = [self._class, *map(vars, used)]
-        patch, values = next(iter(self._patches), None), list(map(_call, getters, owners))
+        patch, values = next(iter(self._patches), None), list(map(call, getters, owners))
         return _Findings(
             patch, frozenset({*methods, "_compiled_call_impl"}), getters, owners, values, self._has_own_draws
         )

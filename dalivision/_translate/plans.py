@@ -2,11 +2,9 @@
 
 import copy
 import dataclasses
-import enum
-import math
-import threading
-import types
-from collections.abc import Hashable, Iterable, Sequence
+import itertools
+from array import array
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -16,40 +14,27 @@ import torch
 from .._backends.backend import Sources
 from .._backends.render import backend_for
 from .._base.errors import Declined, NotStaged
-from .._base.forks import no_fork
 from .._base.options import Settings, Transform
+from .._base.recent import Recent
 from .._base.versions import must_return_subclass
 from .._io.decode import Decode, reading_of
 from .._io.encoded import FILE_ERRORS, is_file
 from .._io.files import open_files
-from .._io.frames import as_rows
 from .._io.items import find_file
-from .._ir.columns import Table, both, negated
+from .._ir.columns import Table, both, negated, require
 from .._ir.picture import Picture
-from .._ir.steps import takes_any
+from .._ir.steps import Crop, Resize, Switch, takes_any
 from .._ir.trail import Trail
-from . import bulk
+from . import bulk, recipes
 from .draws import Draws, has_usual_defaults
-from .fallback import describe, untranslated
-from .registry import RULES, identity_of, members, rule_of, translated_class, walk
+from .fallback import describe
+from .registry import walk
 from .sample import Sample
 from .staged import Staged
 from .survey import Fields, fields_of, images_of
 
-_MOST_PLANS, _MOST_TRIES, _LARGEST_ATTRIBUTE = 64, 3, 1024
-_MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module())) - {"_parameters", "_buffers"} | {"transforms"}
-_ATOMS = (
-    int,
-    float,
-    str,
-    type(None),
-    enum.Enum,
-    torch.dtype,
-    torch.device,
-    np.generic,
-    type,
-    types.FunctionType,
-)
+# Values in and out. A larger image that comes alone is traced on its own, so that it can be cut into bands.
+_LARGEST_ALONE = 2**21
 
 
 @dataclasses.dataclass(eq=False)
@@ -81,55 +66,51 @@ class DrawnSamples(NamedTuple):
     table: Table
 
 
-_plans: dict[Hashable, Plan | str] = {}  # a string says why there is none; the oldest comes first
-_plans_lock = threading.Lock()
+class Call(NamedTuple):
+    """How the transforms get each sample."""
+
+    item: Hashable = None  # the key of all that they get, if that is not the whole sample
+    is_varargs: bool = False
+    is_alone: bool = False  # it is a call on one sample, and no batch
+
+
+_plans: Recent[Hashable, Plan | str] = Recent(64)  # a string says why there is none
 
 
 def plan_for(
-    transforms: Sequence[Transform],
-    samples: Sequence[Any] | torch.Tensor,
-    settings: Settings,
-    item: Hashable = None,
-    is_varargs: bool = False,
+    transforms: Sequence[Transform], samples: Sequence[Any] | torch.Tensor, settings: Settings, call: Call
 ) -> tuple[Plan, Fields]:
-    """`item` is the key of all that the transforms get, if that is not the whole sample."""
     if not has_usual_defaults():
         raise NotStaged(
             "torch's default dtype or device has been changed, or a torch.func transform is active"
         )
-    recipe, fields = _values_of(transforms), fields_of(samples)
-    firsts = [column[0] for column in fields.columns]
-    index = fields.index_of(item)
-    if is_varargs and len(firsts) == 1:
-        raise NotStaged("each sample is a lone argument")
-    sample = Sample(fields.sample(firsts) if index is None else firsts[index], settings.device, is_varargs)
-    sample.open()
-    image = sample.only and (sample.targets[0], sample.only.lead, sample.only.form[::3], sample.only.device)
+    fields = fields_of(samples)
     context = (
         settings,
         must_return_subclass(),
         torch.is_autocast_enabled("cpu"),
         torch.is_autocast_enabled("cuda"),
+        torch._C._is_tracing() or torch.autograd.forward_ad._current_level >= 0,
     )
-    arrays = tuple((x.dtype, x.ndim, x.shape[2:]) for x in firsts if type(x) is np.ndarray)
-    key = (recipe, fields[1:], index, is_varargs, image, arrays, context)
-    with no_fork(), _plans_lock:
-        plan = _plans.pop(key, None)
-    plan = plan or _trace(transforms, sample, fields, index, settings)
-    with no_fork(), _plans_lock:
-        _plans[key] = plan
-        if len(_plans) > _MOST_PLANS:
-            del _plans[next(iter(_plans))]
+    key = (recipes.values_of(transforms), fields.traits(), call, context)
+    plan = _plans.get(key)
+    if plan is None:
+        plan = _plans.keep(key, _trace(transforms, fields, call, settings))
+        if call.is_alone:
+            raise NotStaged("its plan is new")  # so that no list is traced for each call
     if isinstance(plan, str):
         raise NotStaged(plan)
     return plan, fields
 
 
-def _trace(
-    transforms: Sequence[Transform], sample: Sample, fields: Fields, item: int | None, settings: Settings
-) -> Plan | str:
+def _trace(transforms: Sequence[Transform], fields: Fields, call: Call, settings: Settings) -> Plan | str:
+    item = fields.index_of(call.item)
     seen = slice(0, None) if item is None else slice(item, item + 1)
     firsts, indices = [column[0] for column in fields.columns[seen]], list[Any](range(len(fields.columns)))
+    if call.is_varargs and len(firsts) == 1:
+        return "each sample is a lone argument"
+    sample = Sample(fields.sample(firsts) if item is None else firsts[0], settings.device, call.is_varargs)
+    sample.open()
     tracer = Staged(sample, settings)
     try:
         tracer.trace(copy.deepcopy(list(transforms)))  # the plan outlives edits to them
@@ -142,6 +123,8 @@ def _trace(
             id(own) for index, own in enumerate(firsts) if index != tracer.leaf_index
         ]:
             raise NotStaged("the sample is not one image with plain labels")
+        if call.is_alone:
+            _check_alone(tracer, pictures, settings)
         is_shared = bool(tracer.views and (whole.steps or tracer.decodes))
 
         def output(picture: Picture) -> Output:
@@ -169,6 +152,14 @@ def _trace(
         return str(refusal)
 
 
+def _check_alone(tracer: Staged, pictures: Sequence[Picture], settings: Settings) -> None:
+    require(not tracer.decodes, "a batch names a bad file by its index")
+    for picture in pictures:
+        require(not all(isinstance(x, Crop | Switch | Resize) for x in picture.steps), "it may give a view")
+        if settings.threads > 1:
+            require(picture.start.values + picture.form.values < _LARGEST_ALONE, "the image is large")
+
+
 def draw(
     plan: Plan, fields: Fields, transforms: Sequence[Transform], draws: Draws, settings: Settings
 ) -> DrawnSamples:
@@ -179,26 +170,12 @@ def draw(
         sources, sizes = _files_of(fields.columns[plan.seen], tracer.leaf_index, decode, settings)
     else:
         sources, sizes = images_of(fields.columns[plan.field])
-    for _ in range(_MOST_TRIES):
-        table = Table(len(sources), {tracer.height: sizes[:, 0], tracer.width: sizes[:, 1]})
-        try:
-            words = tracer.program.run(table, generator)
-            with np.errstate(all="ignore"):
-                for call in tracer.scope.calls:
-                    table[call]
-            failures = table.matrix([failure for failure, _ in tracer.scope.failures], np.bool_).any(axis=0)
-        except Declined as refusal:
-            raise NotStaged(str(refusal)) from None
-        if failures.any():
-            raise NotStaged(tracer.scope.failures[failures.argmax()][1])
-        if bulk.consume(generator, words):
-            return DrawnSamples(plan, fields, sources, table)
-    raise NotStaged("other threads keep drawing from the same generator")
+    return DrawnSamples(plan, fields, sources, bulk.run(tracer.scope.tape, len(sources), sizes, generator))
 
 
 def _files_of(
     columns: list[Sequence[Any]], index: int, decode: Decode, settings: Settings
-) -> tuple[Sources, np.ndarray]:
+) -> tuple[Sources, array]:
     items = columns[index]
     if isinstance(items[0], torch.Tensor | np.ndarray) and not all(map(is_file, items)):
         raise NotStaged("a sample holds no file")
@@ -212,40 +189,4 @@ def _files_of(
     except (*FILE_ERRORS, ValueError):
         raise NotStaged("a file is bad, and the samples before it draw first") from None
     sizes = (file.size[::-1] if isinstance(file, PIL.Image.Image) else file.shape[-2:] for file in files)
-    return files, as_rows(sizes, 2)
-
-
-def _values_of(transforms: Iterable[Transform]) -> Hashable:
-    """All that the transforms' translation depends on, so that an edit to one takes effect."""
-    recipe: list[object] = []
-    for transform in transforms:
-        if not rule_of(transform):
-            reason = untranslated(transform).reason.split("; ")[0]
-            raise NotStaged(f"of {describe(transform)}: it runs in torchvision ({reason})")
-        attributes = vars(transform) if type(transform) in RULES else _with_class_data(transform)
-        own = [(name, _value_of(x)) for name, x in attributes.items() if name not in _MODULE_ATTRIBUTES]
-        operations = tuple(getattr(type(transform), "_AUGMENTATION_SPACE", {}).items())
-        recipe += (identity_of(transform), tuple(own), operations, _values_of(members(transform)))
-    return tuple(recipe)
-
-
-def _with_class_data(transform: Transform) -> dict[str, object]:
-    """A subclass may have put on its class what torchvision sets on the object."""
-    cls = type(transform)
-    added = [base for base in reversed(cls.__mro__) if base not in translated_class(cls).__mro__]
-    items = (item for base in added for item in vars(base).items() if not item[0].startswith("__"))
-    return {name: value for name, value in items if not hasattr(value, "__get__")} | vars(transform)
-
-
-def _value_of(value: Any) -> object:
-    """With its type, since an op may take 2 and decline 2.0."""
-    if isinstance(value, _ATOMS):
-        return type(value), value
-    if isinstance(value, list | tuple):
-        return type(value), *map(_value_of, value)
-    if isinstance(value, dict):
-        return dict, *map(_value_of, value.items())
-    is_array = isinstance(value, np.ndarray) or (isinstance(value, torch.Tensor) and not value.requires_grad)
-    if is_array and math.prod(value.shape) <= _LARGEST_ATTRIBUTE:
-        return type(value), value.dtype, _value_of(value.tolist())
-    raise NotStaged(f"a transform holds a {type(value).__name__}, which might change unnoticed")
+    return files, array("q", itertools.chain.from_iterable(sizes))

@@ -17,12 +17,11 @@ class Sampler(NamedTuple):
 
     function: Callable[..., tuple[float, ...]]
     kinds: tuple[type, ...]
-    most_words: int  # of the generator, for one call
     is_window: bool  # it takes a size, bounds of area and aspect, and last those of a `log_uniform`
 
 
-def sampler(*kinds: type, most_words: int = 1, is_window: bool = False) -> Callable[..., Sampler]:
-    return lambda function: Sampler(function, kinds, most_words, is_window)
+def sampler(*kinds: type, is_window: bool = False) -> Callable[..., Sampler]:
+    return lambda function: Sampler(function, kinds, is_window)
 
 
 @sampler(bool)
@@ -41,7 +40,7 @@ def uniform(draws: Draws, low: float, high: float) -> tuple[float]:
     return (draws.uniform(low, high),)
 
 
-@sampler(bool, float, most_words=2)
+@sampler(bool, float)
 def uniform_by_chance(draws: Draws, chance: float, low: float, high: float) -> tuple[bool, float]:
     return (True, draws.uniform(low, high)) if draws.is_below(chance) else (False, 0.0)
 
@@ -51,7 +50,7 @@ def below(draws: Draws, bound: int) -> tuple[int]:
     return (draws.below(bound),)
 
 
-@sampler(float, int, most_words=2)
+@sampler(float, int)
 def race(draws: Draws, weight: float, index: int, best: float, winner: int) -> tuple[float, int]:
     """One turn of `torch.multinomial`, whose winner has the greatest weight over an exponential draw."""
     score = float(np.float32(weight) / np.float32(draws.exponential()))
@@ -61,12 +60,12 @@ def race(draws: Draws, weight: float, index: int, best: float, winner: int) -> t
 LONGEST_ORDER = 4
 
 
-@sampler(int, int, int, int, most_words=3)
+@sampler(int, int, int, int)
 def order(draws: Draws, count: int) -> tuple[int, ...]:
     return draws.order(count)
 
 
-@sampler(int, int, most_words=2)
+@sampler(int, int)
 def crop_corner(draws: Draws, spare_rows: int, spare_columns: int, draws_both: bool) -> tuple[int, int]:
     """v2 draws for each axis that has room. v1 draws for both if either has."""
     is_forced = draws_both and spare_rows + spare_columns > 0
@@ -74,7 +73,7 @@ def crop_corner(draws: Draws, spare_rows: int, spare_columns: int, draws_both: b
     return top, draws.below(spare_columns + 1) if spare_columns or is_forced else 0
 
 
-@sampler(int, int, int, int, most_words=22, is_window=True)
+@sampler(int, int, int, int, is_window=True)
 def crop_window(
     draws: Draws,
     height: int,
@@ -90,7 +89,7 @@ def crop_window(
     for _ in range(10):
         area = height * width * draws.uniform(least_area, most_area)
         aspect = draws.log_uniform(log_low, log_high)
-        rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+        rows, columns = draws.rounded(math.sqrt(area / aspect)), draws.rounded(math.sqrt(area * aspect))
         if 0 < rows <= height and 0 < columns <= width:
             return draws.below(height - rows + 1), draws.below(width - columns + 1), rows, columns
     # Failing that, it is the largest centred window of an allowed aspect.
@@ -99,7 +98,7 @@ def crop_window(
     return int(height - rows) // 2, int(width - columns) // 2, rows, columns
 
 
-@sampler(bool, int, int, int, int, most_words=22, is_window=True)
+@sampler(bool, int, int, int, int, is_window=True)
 def erased_window(
     draws: Draws,
     height: int,
@@ -113,7 +112,7 @@ def erased_window(
     for _ in range(10):
         area = height * width * draws.uniform(least_area, most_area)
         aspect = draws.log_uniform(log_low, log_high)
-        rows, columns = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        rows, columns = draws.rounded(math.sqrt(area * aspect)), draws.rounded(math.sqrt(area / aspect))
         if 0 <= rows < height and 0 <= columns < width:
             return True, draws.below(height - rows + 1), draws.below(width - columns + 1), rows, columns
     return False, 0, 0, 0, 0

@@ -15,12 +15,11 @@ from .._io.encoded import Encoded
 from .._io.images import CHANNELS
 from .._io.items import replace_file
 from .._io.video.decode import DecodeVideo
-from .._ir.columns import Column, Scope, is_known, negated, require
+from .._ir.columns import Scope, is_known, negated, require
 from .._ir.picture import PIL_IMAGE, Many, Picture
 from .._ir.steps import Crop, Resize, Step, Switch
 from .._ir.trail import Trail
-from . import samplers
-from .bulk import DrawProgram
+from . import bulk, samplers
 from .fallback import Fallback
 from .registry import Api
 from .sample import Sample
@@ -43,11 +42,7 @@ class Staged(Tracer):
     def __init__(self, sample: Sample, settings: Settings) -> None:
         super().__init__(sample, settings)
         self.scope = Scope()
-        self.program, self.height, self.width = (
-            DrawProgram(self.scope),
-            Column(self.scope),
-            Column(self.scope),
-        )
+        self.height, self.width = self.scope.given(), self.scope.given()
         self.picture: Picture | None = None
         self.leaf_index = 0
         self.decodes = False
@@ -59,6 +54,10 @@ class Staged(Tracer):
     def _stand_for_all(self, example: Picture, index: int) -> Picture:
         self.picture, self.leaf_index = example.for_many(self.height, self.width), index
         return self.picture
+
+    @property
+    def _is_in_branch(self) -> bool:
+        return self.scope.active is not True
 
     def only_picture(self) -> Picture:
         picture = self._current or self.picture
@@ -83,10 +82,13 @@ class Staged(Tracer):
         return self.only_picture().form.channels
 
     def draw(self, sampler: Sampler, *arguments: float) -> tuple[Any, ...]:
-        return self.program.add(sampler, arguments)
+        return bulk.add_draw(self.scope, sampler, arguments)
 
     def draw_with(self, function: Callable[[], Result]) -> NoReturn:
         raise NotStaged("torchvision's own code makes its draws")
+
+    def draw_compiled(self, sampler: Sampler, *arguments: float) -> NoReturn:
+        raise NotStaged("its draws depend on each sample's boxes")
 
     def draw_or_undo(self, function: Callable[[], Result], device: torch.device) -> NoReturn:
         self.draw_with(function)
@@ -134,7 +136,7 @@ class Staged(Tracer):
         return super().applied(op, leaf, arguments)
 
     def open_file(self, t: Decode | DecodeVideo) -> None:
-        if self.scope.conditions:
+        if self._is_in_branch:
             raise NotStaged("it is inside a random branch")
         if isinstance(t, DecodeVideo):
             raise NotStaged("each file's length decides its draw")
@@ -158,7 +160,7 @@ class Staged(Tracer):
     def trace_one_of(self, transforms: Sequence[Transform], weights: Sequence[float]) -> None:
         if len(weights) != len(transforms):
             raise NotStaged("it has not one weight for each transform")
-        self.switch(self.program.choose(weights), self.branches_of(transforms))
+        self.switch(bulk.add_choice(self.scope, weights), self.branches_of(transforms))
 
     def trace_shuffled(self, transforms: Sequence[Transform]) -> None:
         if not 0 < len(transforms) <= samplers.LONGEST_ORDER:
@@ -167,7 +169,7 @@ class Staged(Tracer):
             self.switch(index, self.branches_of(transforms))
 
     def trace_views(self, find: Callable[[Sequence[object]], int], views: Sequence[Transform]) -> None:
-        if self.views or self.scope.conditions:
+        if self.views or self._is_in_branch:
             raise NotStaged("it is inside another Views, or inside a random branch")
         whole, leaves, index = self.only_picture(), list(self.leaves), find(self.leaves)
         self.views, results = [whole.for_many(*whole.form[1:3]) for _ in views], []
@@ -181,7 +183,7 @@ class Staged(Tracer):
         self.sample.open_as(self.sample.value(leaves))
 
     def trace_tracked(self, transforms: Sequence[Transform]) -> None:
-        if self.scope.conditions:
+        if self._is_in_branch:
             raise NotStaged("it is inside a random branch")
         super().trace_tracked(transforms)
 

@@ -1,7 +1,9 @@
 """Checks, with no Python loop, whether the samples of a batch are alike enough to be traced once."""
 
+import itertools
 import operator
 import os
+from array import array
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,13 +13,18 @@ from torchvision import tv_tensors
 
 from .._backends.backend import Sources
 from .._base.errors import NotStaged
-from .._io.frames import as_rows, from_array
+from .._io.frames import from_array
 from .._io.items import item_of
 from .._ir.picture import PIL_IMAGE
 
 _LABELS = (int, float, str, bytes, bytearray, memoryview, type(None), np.generic, os.PathLike)
 _ARRAYS = (torch.Tensor, tv_tensors.Image, tv_tensors.Video, np.ndarray)
 _TRAITS = operator.attrgetter("dtype", "device", "layout", "ndim", "requires_grad", "is_nested")
+_SHAPE, _SIZE, _REST = (
+    operator.attrgetter("shape"),
+    operator.itemgetter(-2, -1),
+    operator.itemgetter(slice(-2)),
+)
 _UNLIKE = "the samples differ in more than their heights and widths"
 
 
@@ -39,8 +46,30 @@ class Fields(NamedTuple):
             raise NotStaged("the samples have no items")
         return None if key is None else item_of(self.sample(range(len(self.columns))), key)
 
+    def traits(self) -> Hashable:
+        """All of the first sample that a trace may depend on."""
+        return *self[1:], *[_traits_of(column[0]) for column in self.columns]
+
     def of_samples(self, indices: Sequence[int]) -> "Fields":
         return self._replace(columns=[tuple(column[index] for index in indices) for column in self.columns])
+
+
+def _traits_of(leaf: Any) -> Hashable:
+    if isinstance(leaf, torch.Tensor):
+        if leaf.is_nested:
+            raise NotStaged("a tensor is nested")
+        with torch._C.DisableTorchFunctionSubclass():
+            shape = leaf.shape
+            return (
+                _TRAITS(leaf),
+                shape[:-2],
+                0 in shape,
+                leaf.is_neg(),
+                leaf.requires_grad and torch.is_grad_enabled(),
+            )
+    if isinstance(leaf, np.ndarray):
+        return leaf.dtype, leaf.ndim, leaf.shape[2:], leaf.size == 0, min(leaf.strides, default=0) < 0
+    return (leaf.mode, 0 in leaf.size) if isinstance(leaf, PIL_IMAGE) else None
 
 
 def fields_of(samples: Sequence[Any] | torch.Tensor) -> Fields:
@@ -75,23 +104,23 @@ def _kind_of(column: Sequence[object]) -> type:
     return kind
 
 
-def images_of(column: Sequence[Any]) -> tuple[Sources, np.ndarray]:
+def images_of(column: Sequence[Any]) -> tuple[Sources, array]:
     """The images as plain tensors or PIL images, and their sizes. The first is known to take steps."""
     if isinstance(column, torch.Tensor):
-        return column, np.tile(column.shape[-2:], (len(column), 1))
+        return column, array("q", column.shape[-2:]) * len(column)
     if isinstance(column[0], PIL_IMAGE):
-        sizes = as_rows(map(operator.attrgetter("size"), column), 2)[:, ::-1]
+        sizes = array("q", [side for image in column for side in image.size[::-1]])
         is_alike = len(set(map(operator.attrgetter("mode"), column))) == 1
     else:
         if isinstance(column[0], np.ndarray):
             column = _from_arrays(column)
         elif type(column[0]) is not torch.Tensor:
             column = [image.as_subclass(torch.Tensor) for image in column]
-        if len(set(map(_TRAITS, column))) > 1 or any(map(torch.Tensor.is_neg, column)):
+        if len(column) > 1 and (len(set(map(_TRAITS, column))) > 1 or any(map(torch.Tensor.is_neg, column))):
             raise NotStaged(_UNLIKE)
-        shapes = as_rows(map(operator.attrgetter("shape"), column), column[0].ndim)
-        sizes, is_alike = shapes[:, -2:], bool((shapes[:, :-2] == shapes[0, :-2]).all())
-    if not (is_alike and sizes.all()):
+        shapes = list(map(tuple, map(_SHAPE, column)))
+        sizes, is_alike = array("q", itertools.chain(*map(_SIZE, shapes))), len(set(map(_REST, shapes))) == 1
+    if not is_alike or 0 in sizes:
         raise NotStaged(_UNLIKE)
     return column, sizes
 

@@ -76,6 +76,10 @@ class Tracer(abc.ABC):
         """Calls code that draws in its own way, such as a transform's `make_params`."""
 
     @abc.abstractmethod
+    def draw_compiled(self, sampler: Sampler, *arguments: float) -> Sequence[int]:
+        """For a sampler that has no plain form. If this raises `NotStaged`, it has drawn nothing."""
+
+    @abc.abstractmethod
     def draw_or_undo(self, function: Callable[[], Result], device: torch.device) -> Result:
         """`draw_with` for code that may draw on `device` too. If it declines, its draws are taken back."""
 

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from dalivision._backends.cuda import backend, compiling, operator
 from dalivision._backends.cuda.source import CALL
 from dalivision._backends.dali import decoder, pool
-from dalivision._backends.program.launch import JOB
+from dalivision._backends.program.native.lowering import JOB
 from dalivision._base import cuda
 from dalivision._translate.lazy.tensors import LazyTensor
 

@@ -53,7 +53,7 @@ KERNELS = Kernels()
 
 def _parts(group: Group, threads: int) -> Iterator[Part]:
     whole = part_of(group.with_sources_on(CPU) if getattr(group.sources[0], "is_cuda", False) else group)
-    picture, (channels, height, width, dtype) = group.picture, whole.result
+    picture, (channels, height, width, dtype) = group.picture, group.picture.form
     bands = (
         _band_count(picture, threads)
         if threads and group.table is ONE_SAMPLE and not whole.memory.files
@@ -65,7 +65,7 @@ def _parts(group: Group, threads: int) -> Iterator[Part]:
     row_size = width * dtype.itemsize * (channels if whole.is_interleaved else 1)
     for top, bottom in split_evenly(height, bands):
         band = program_of(picture.with_steps((*picture.steps, Crop(top, 0, bottom - top, width))))
-        yield whole._replace(program=band, output=whole.output + top * row_size)
+        yield whole._replace(program=band, outputs=[whole.outputs[0] + top * row_size], height=height)
 
 
 def _band_count(picture: Picture, threads: int) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 from ..._base.options import Settings
 from ..._io.frames import split_evenly
 from ..._jit.compiler import as_function
+from ..._jit.pointers import address_of
 from ..dali import pool
 from ..dali.decoder import DECODER_CAPACITY, decoder_inputs
 from ..program.launch import Launch
@@ -49,15 +50,15 @@ class _Run:
     """A thread marks a job as taken before it starts on it, so each is done once whoever comes by."""
 
     def __init__(self, launch: Launch) -> None:
-        self._launch, self.count, self.finished = launch, launch.job_count, 0
+        self._launch, self.count, self.finished = launch, len(launch.jobs), 0
         self._taken = array("q", bytes(8 * self.count))
         constants = len(launch.constants) and launch.constants.ctypes.data
-        addresses = constants, launch.jobs.buffer_info()[0], self._taken.buffer_info()[0]
+        addresses = constants, address_of(launch.jobs), self._taken.buffer_info()[0]
         self._shared = (interpreter(), kernels.table_with(launch.kernels), *addresses)  # of each CHUNK
 
     def work_here(self) -> None:
         chunk = _pack_chunk(*self._shared, self.count, 0, self.count)
-        self.finished += as_function(interpreter)(self._launch.programs.buffer_info()[0], chunk, 0, 0)
+        self.finished += as_function(interpreter)(address_of(self._launch.programs), chunk, 0, 0)
 
     def share_out(self, threads: int) -> None:
         chunks = [(first, self.count) for first, _ in split_evenly(self.count, threads)]
@@ -81,7 +82,9 @@ class _Run:
         meanwhile: Callable[[], None] | None = None,
     ) -> None:
         """A chunk is the index of a job to start at, and how many to try."""
-        programs = np.frombuffer(self._launch.programs or bytes(8))  # DALI does not share an empty one
+        programs = (
+            self._launch.programs if len(self._launch.programs) else np.zeros(1)
+        )  # DALI does not share an empty one
         inputs["chunks"] = rows = np.empty((len(chunks), _CHUNK_WORDS), np.int64)
         rows[:, :-2], rows[:, -2:] = (*self._shared, self.count), chunks
         # All inputs of a run have one batch size, so the draws are followed by empty samples.

@@ -52,7 +52,7 @@ def launch_on(device: torch.device) -> tuple[Launch, torch.Tensor]:
         program = Program([] if kernel is SCATTER else [step], Form(*_SHAPE, source))
         memory = locate([sources[source]], None, program.window, ONE_SAMPLE)
         output = results[number].data_ptr()
-        parts.append(Part(program, ONE_SAMPLE, memory, output, program.result, kernel is SCATTER))
+        parts.append(Part(program, ONE_SAMPLE, memory, [output], kernel is SCATTER))
     launch = lower(parts)
     launch.keep_alive.append(results)
     return launch, results

@@ -10,14 +10,14 @@ from ..._base.options import Settings
 from ..._ir.steps import GATHER_BY_SIZE
 from ..cpu import running as on_cpu
 from ..dali import decoder
-from ..program.launch import JOB, Launch
+from ..program.launch import Launch
 from . import operator
 from .teams import COUNTER, Sharing, aligned
 
 
 def run(launch: Launch, host_jobs: int, sharing: Sharing, device: torch.device, settings: Settings) -> None:
     """The sources of the first `host_jobs` are files, or lie in the host's memory."""
-    jobs, programs = np.frombuffer(launch.jobs, JOB), np.frombuffer(launch.programs)
+    jobs, programs = launch.jobs, launch.programs
     uploaded = np.arange(host_jobs)
     if launch.files:
         launch.keep_alive.append(_decode(launch, jobs, device, settings))
@@ -72,7 +72,7 @@ def _point_at(jobs: np.ndarray, chosen: np.ndarray, copies: np.ndarray, address:
 def _gather(copies: np.ndarray, address: int, keep_alive: object, settings: Settings) -> None:
     copies["output"] += address
     launch = Launch()
-    launch.jobs.frombytes(copies.tobytes())
+    launch.jobs = copies
     launch.kernels.update(GATHER_BY_SIZE[size] for size in set(copies["itemsize"].tolist()))
     launch.size = int(copies["output_size"].sum())
     launch.keep_alive.append(keep_alive)

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._jit.compiler import as_function
-from ..program.launch import JOB, Launch
+from ..program.launch import Launch
+from ..program.native.lowering import JOB
 from .native.needs import NEEDS, measure
 from .source import ALL_PASSES, CALL
 
@@ -38,8 +39,8 @@ def aligned(size: Any) -> Any:
 
 def share_out(launch: Launch, blocks: int, team_size: int | None = None) -> Sharing:
     """`blocks` is how many the GPU runs at once. A `team_size` is for checking the kernels."""
-    needs = np.zeros(launch.job_count, NEEDS)
-    addresses = launch.programs.buffer_info()[0], launch.jobs.buffer_info()[0]
+    needs = np.zeros(len(launch.jobs), NEEDS)
+    addresses = launch.programs.ctypes.data, launch.jobs.ctypes.data
     as_function(measure)(*addresses, len(needs), needs.ctypes.data)
     if needs["longest_stride"].max() >= 2**32:
         raise ValueError("on a GPU, rows and pixels must lie less than 4 GiB apart; call .contiguous() first")

@@ -1,56 +1,39 @@
 """The one lowering: from groups of samples to programs, and to a table with a job for each frame."""
 
-import itertools
 from array import array
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ..._base.records import record
 from ..._io.encoded import Encoded
 from ..._ir.columns import Table
-from ..._ir.steps import SCATTER_BY_SIZE, Form
+from ..._ir.steps import SCATTER_BY_SIZE
+from ..._jit.compiler import as_function
+from ..._jit.pointers import address_of
 from ..backend import Group
-from .programs import Program, program_of
+from .native.lowering import JOB, TOTALS, lowerer
+from .programs import OUTLINE, Program, program_of
 from .sources import Memory, Window, addresses_of, locate
 
-# Strides and sizes are in bytes.
-FRAME = record(
-    "address", "channels", "height", "width", "itemsize", "channel_stride", "row_stride", "pixel_stride"
-)
-# A job starts with its source's FRAME. `program` and `length` count words, and `constants` bytes.
-JOB = record(
-    *FRAME.names or (),
-    "program",
-    "length",
-    "constants",
-    "output_channel_stride",
-    "output_size",
-    "output",
-    "frame_index",
-    "is_interleaved",
-)
-_WORDS, _NO_BYTES = JOB.itemsize // 8, np.empty(0, np.uint8)
-_ADDRESS, _PLANE_SIZE, _OUTPUT, _FRAME_INDEX = map(
-    list(JOB.names or ()).index, ("address", "output_channel_stride", "output", "frame_index")
-)
+_NO_BYTES: np.ndarray = np.empty(0, np.uint8)
+_ROOM = [0] * ((TOTALS.itemsize + OUTLINE.itemsize) // 8)
 
 
 class Part(NamedTuple):
-    """A program, and the samples to run it on. Each number is an int, or an array with one for each sample.
+    """A program, and the samples to run it on.
 
-    The frames that it writes are those of a dense `result` at `output`, or just a band of their rows. They
-    are planar, unless `is_interleaved`.
+    Each sample's frames go to a dense tensor at its address in `outputs`. They are planar, unless
+    `is_interleaved`. With a `height`, they have that many rows, of which the program writes only a band.
     """
 
     program: Program
     table: Table
     memory: Memory
-    output: Any
-    result: Form
+    outputs: Sequence[int]
     is_interleaved: bool = False
+    height: int = 0
 
 
 def part_of(group: Group) -> Part:
@@ -60,7 +43,7 @@ def part_of(group: Group) -> Part:
     is_planar = all(
         map(torch.Tensor.is_contiguous, [outputs] if isinstance(outputs, torch.Tensor) else outputs)
     )
-    return Part(program, table, memory, addresses_of(outputs), picture.form, not is_planar)
+    return Part(program, table, memory, addresses_of(outputs), not is_planar)
 
 
 class Launch:
@@ -86,64 +69,39 @@ class Launch:
     )
 
     def __init__(self) -> None:
-        self.programs, self.jobs, self.constants = array("d"), array("q"), _NO_BYTES
+        self.programs = self.jobs = self.constants = _NO_BYTES
         self.kernels: set[int] = set()
         self.files: dict[int, tuple[Encoded, Window]] = {}
         self.size, self.is_as_fast_as_a_copy = 0, True
         self.keep_alive: list[object] = []
 
-    @property
-    def job_count(self) -> int:
-        return len(self.jobs) // _WORDS
-
 
 def lower(parts: Iterable[Part]) -> Launch:
-    launch, offsets, constants, constants_size = Launch(), dict[bytes, int](), [], 0
-    for program, table, memory, output, result, is_interleaved in parts:
-        words, first_word, length = program.filled(table)
-        offset = offsets.setdefault(words, len(launch.programs))  # equal programs are stored once
-        if offset == len(launch.programs):
-            launch.programs.frombytes(words)
-        address, channel_stride, row_stride, pixel_stride, frames, files, keep_alive = memory
-        window, (channels, height, width, dtype) = program.window, program.start
-        top, left, rows, all_rows, columns = table.values_of(
-            window.top, window.left, program.result.height, result.height, result.width
-        )
-        row_size = columns * result.dtype.itemsize
-        jobs = table.packed(
-            (
-                address + top * row_stride + left * pixel_stride,
-                channels, height, width, dtype.itemsize, channel_stride, row_stride, pixel_stride,
-                offset + first_word, length, constants_size,
-                all_rows * row_size, result.channels * rows * row_size, output, 0, is_interleaved,
-            )
-        )  # fmt: skip
-        for index in files:
-            launch.files[launch.job_count + index] = files[index]
-        if frames is None:
-            launch.jobs.frombytes(jobs)
+    launch, numbers, constants = Launch(), list(_ROOM), list[np.ndarray]()
+    words = jobs = constants_size = 0
+    for program, table, memory, outputs, is_interleaved, height in (parts := list(parts)):
+        addresses, strides, unit, frames, files, keep_alive = memory
+        count, template = table.count, program.template.buffer_info()
+        if program.has_columns:
+            numbers += (count, address_of(table.registers), table.registers.shape[1], *template)
         else:
-            _add_each_frame(launch.jobs, array("q", jobs), frames, result.channels)
+            numbers += (count, *template, 0, template[1])
+        numbers += (constants_size, height, is_interleaved, unit, len(frames) // count)
+        numbers += (*addresses, *outputs, *strides, *frames)
+        for index in files:
+            launch.files[jobs + index] = files[index]
+        words, jobs = words + count * template[1], jobs + (len(frames) or count)
         for piece in program.constants:
             constants.append(piece)
             constants_size += len(piece)
         launch.kernels |= program.kernels
         if is_interleaved:
-            launch.kernels.add(SCATTER_BY_SIZE[result.dtype.itemsize])
-        launch.size += table.total(program.size) * (1 if frames is None else len(frames[0]))
+            launch.kernels.add(SCATTER_BY_SIZE[program.result.dtype.itemsize])
         launch.is_as_fast_as_a_copy &= program.is_as_fast_as_a_copy
         launch.keep_alive.append(keep_alive)
     if constants:
         launch.constants = constants[0] if len(constants) == 1 else np.concatenate(constants)
+    packed, programs, launch.jobs = array("q", numbers), np.empty(words), np.empty(jobs, JOB)
+    as_function(lowerer)(packed.buffer_info()[0], len(parts), address_of(programs), address_of(launch.jobs))
+    launch.programs, launch.size = programs[: packed[0]], packed[1]
     return launch
-
-
-def _add_each_frame(jobs: array, samples: array, frames: Sequence[Sequence[int]], channels: int) -> None:
-    """Repeats each sample's job for its frames. For a single clip, NumPy would take several times as long."""
-    for first, offsets in zip(range(0, len(samples), _WORDS), itertools.cycle(frames)):
-        job, count = samples[first : first + _WORDS], len(offsets)
-        rows, size = job * count, channels * job[_PLANE_SIZE]
-        rows[_ADDRESS::_WORDS] = array("q", map(job[_ADDRESS].__add__, offsets))
-        rows[_OUTPUT::_WORDS] = array("q", range(job[_OUTPUT], job[_OUTPUT] + count * size, size))
-        rows[_FRAME_INDEX::_WORDS] = array("q", range(count))
-        jobs += rows

@@ -7,26 +7,32 @@ last one writes the result. If none does, as after a mere crop, the interpreter 
 
 import functools
 import operator
-import struct
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..._ir.columns import Column, Table, is_known
+from ..._base.records import record
+from ..._ir.columns import Column
 from ..._ir.passes import fuse, split_leading_crop
 from ..._ir.picture import Picture
 from ..._ir.steps import CROP, GATHER_BY_SIZE, Form, Step, encode, form_after
 
 KERNEL, ARG_COUNT, CHANNELS, HEIGHT, WIDTH, ITEMSIZE = range(6)  # the last four describe what it writes
 HEADER = 6
+# The window of the source that a program reads, the frames that it writes, and its `size`.
+OUTLINE = record(
+    "top", "left", "channels", "height", "width", "itemsize",
+    "result_channels", "result_height", "result_width", "result_itemsize", "size",
+)  # fmt: skip
 _ALIGNMENT = 8  # of each constant
 _HOLDS_TENSORS, _IS_COPY = map(operator.attrgetter, ("holds_tensors", "is_as_fast_as_a_copy"))
 
 
 class Program:
-    """Every instruction that any sample may need. Where the steps hold columns, it has gaps for them.
+    """Every instruction that any sample may need.
 
     Attributes:
         steps: the fused steps.
@@ -35,6 +41,8 @@ class Program:
         size: about how many values are read and written for a frame, which is a measure of its time.
         kernels: the numbers of all that an interpreter may call for it.
         constants: the bytes of the tensors that the steps hold, in pieces that go end to end.
+        template: an OUTLINE, and then each instruction after a word that says whether a sample needs it.
+            If it `has_columns`, it holds the registers of those words.
     """
 
     def __init__(self, steps: Sequence[Step], start: Form) -> None:
@@ -45,24 +53,24 @@ class Program:
         self.size = cropped.values + self.result.values * self.result.dtype.itemsize // 2
         self.kernels, self.constants = {GATHER_BY_SIZE[start.dtype.itemsize]}, list[np.ndarray]()
         self.is_as_fast_as_a_copy = all(map(_IS_COPY, rest))
-        words, flags, lengths = list[Any](), [], []
+        window, result = self.window, self.result
+        words: list[Any] = [window.top, window.left, *cropped[:3], cropped.dtype.itemsize]
+        words += (*result[:3], result.dtype.itemsize, self.size)
         for kernel, args, (channels, height, width, dtype), is_active in encode(rest, cropped):
             if is_active is not False:
                 if args and type(args[-1]) is tuple:
                     args = (*args[:-1], *args[-1])
-                words += (kernel, len(args), channels, height, width, dtype.itemsize, *args)
-                flags.append(is_active)
-                lengths.append(HEADER + len(args))
+                words += (is_active, kernel, len(args), channels, height, width, dtype.itemsize, *args)
                 self.kernels.add(GATHER_BY_SIZE[dtype.itemsize] if kernel == CROP else kernel)
-        kinds = {*map(type, words), *map(type, flags)}
+        kinds = set(map(type, words))
         if torch.Tensor in kinds:
             words = self._with_offsets(words)
-        self._is_fixed = Column not in kinds
-        if not self._is_fixed:
-            self._flags, self._columns = flags, [word for word in words if type(word) is Column]
-            self._lengths, self._gaps = np.array(lengths), np.flatnonzero([not is_known(x) for x in words])
-            words = [word if is_known(word) else 0 for word in words]
-        self._words = struct.pack(f"{len(words)}d", *words)
+        self.has_columns = Column in kinds
+        if self.has_columns:
+            scope = next(word.scope for word in words if type(word) is Column)
+            self.template: array[Any] = array("q", map(scope.register_of, words))
+        else:
+            self.template = array("d", words)
 
     def _with_offsets(self, words: list[Any]) -> list[Any]:
         """Moves the tensors among the words to the constants."""
@@ -73,20 +81,6 @@ class Program:
             if padding := -tensor.nbytes % _ALIGNMENT:
                 self.constants.append(np.zeros(padding, np.uint8))
         return [offsets[word] if type(word) is torch.Tensor else word for word in words]
-
-    def filled(self, table: Table) -> tuple[bytes, Any, Any]:
-        """The programs of the table's samples end to end, the word at which each starts, and its length."""
-        if self._is_fixed:
-            return self._words, 0, len(self._words) // 8
-        is_active, drawn = table.matrix(self._flags, np.bool_), table.matrix(self._columns, np.float64)
-        lengths = is_active @ self._lengths
-        # Frames that share a program also share a resize's weights.
-        is_shared = (drawn == drawn[0]).all() and (is_active == is_active[0]).all()
-        count = 1 if is_shared else table.count
-        words = np.frombuffer(bytearray(self._words * count)).reshape(count, -1)
-        words[:, self._gaps] = drawn[:count]
-        starts = 0 if is_shared else lengths.cumsum() - lengths
-        return words[is_active[:count].repeat(self._lengths, axis=1)].tobytes(), starts, lengths
 
 
 # A recipe whose draws have few outcomes, as for small images or evaluation, is mostly lowered once.

@@ -4,11 +4,10 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from ..._io.encoded import Encoded
-from ..._io.frames import as_rows, as_tensor, exported_pixels
+from ..._io.frames import as_tensor, exported_pixels
 from ..._ir.columns import Table
 from ..._ir.steps import Crop
 
@@ -16,64 +15,67 @@ Window = tuple[int, int, int, int]  # a top, a left, a height and a width
 
 
 class Memory(NamedTuple):
-    """Each number is an int, or an array with one for each sample. Strides are in bytes."""
+    """The samples' numbers lie end to end."""
 
-    address: Any
-    channel_stride: Any
-    row_stride: Any
-    pixel_stride: Any
-    frames: Any  # with leading dims: for each sample, or once for all, its frames' offsets from its address
+    addresses: Sequence[int]
+    strides: Sequence[int]  # of channels, rows and pixels
+    unit: int  # of the strides, in bytes
+    frames: Sequence[int]  # with leading dims: the offsets of a sample's frames from its address
     files: Mapping[int, tuple[Encoded, Window]]  # what is yet to be decoded, keyed by sample index
     keep_alive: object
 
 
-def addresses_of(tensors: Sequence[torch.Tensor] | torch.Tensor) -> int | np.ndarray:
-    if isinstance(tensors, torch.Tensor):
-        return tensors.data_ptr() + np.arange(len(tensors)) * (tensors.stride(0) * tensors.itemsize)
-    if len(tensors) == 1:
-        return tensors[0].data_ptr()
-    return np.fromiter(map(torch.Tensor.data_ptr, tensors), np.int64)
+def addresses_of(tensors: Sequence[torch.Tensor] | torch.Tensor) -> Sequence[int]:
+    if not isinstance(tensors, torch.Tensor):
+        return list(map(torch.Tensor.data_ptr, tensors))
+    first, count, step = tensors.data_ptr(), tensors.shape[0], tensors.stride(0) * tensors.itemsize
+    return range(first, first + count * step, step) if step else [first] * count
 
 
 def locate(sources: Any, selection: Sequence[int] | None, window: Crop, table: Table) -> Memory:
     """For sources of one dtype and with the same leading dims. Only `window` of each frame may be read."""
     if isinstance(sources, torch.Tensor):
-        return _of_tensor(sources[0], selection)._replace(address=addresses_of(sources))
-    if table.count == 1:
-        (area,) = table.rows((window.top, window.left, window.height, window.width))
-        return _of_source(sources[0], area, selection)
+        strides, frames = sources.stride()[-3:] * table.count, _frames_of(sources, 1, selection) * table.count
+        return Memory(addresses_of(sources), strides, sources.itemsize, frames, {}, sources)
     if set(map(type, sources)) == {torch.Tensor} and sources[0].ndim == 3:  # with no loop
-        strides = as_rows(map(torch.Tensor.stride, sources), 3).T * sources[0].itemsize
-        return Memory._make((addresses_of(sources), *strides, None, {}, sources))
+        strides = tuple(itertools.chain.from_iterable(map(torch.Tensor.stride, sources)))
+        return Memory(addresses_of(sources), strides, sources[0].itemsize, (), {}, sources)
+    addresses, in_bytes, frames, files, kept = [], [], [], {}, []
     windows = table.rows((window.top, window.left, window.height, window.width))
-    each = list(map(_of_source, sources, windows, itertools.repeat(selection)))
-    frames = None if each[0].frames is None else [memory.frames[0] for memory in each]
-    files = {index: memory.files[0] for index, memory in enumerate(each) if memory.files}
-    return Memory._make((*as_rows((memory[:4] for memory in each), 4).T, frames, files, each))
+    for index, (source, area) in enumerate(zip(sources, windows, strict=True)):
+        if type(source) is Encoded:
+            area = area if source.allows_window(area[3]) else (0, 0, source.height, source.width)
+            files[index] = source, area
+        elif isinstance(source, torch.Tensor):
+            frames += _frames_of(source, 0, selection)
+        address, *own, keep_alive = _of_source(source, area)
+        addresses.append(address)
+        in_bytes += own
+        kept.append(keep_alive)
+    return Memory(addresses, in_bytes, 1, frames, files, kept)
 
 
-def _of_source(source: Any, window: Window, selection: Sequence[int] | None) -> Memory:
+def _of_source(source: Any, window: Window) -> tuple[int, int, int, int, object]:
+    """The address of its corner, its strides in bytes, and what keeps those valid."""
     if isinstance(source, torch.Tensor):
-        return _of_tensor(source, selection)
+        size, (*_, channel_stride, row_stride, pixel_stride) = source.itemsize, source.stride()
+        return source.data_ptr(), channel_stride * size, row_stride * size, pixel_stride * size, source
     top, left, height, width = window
-    if type(source) is Encoded:  # DALI decodes it to HWC
-        if not source.allows_window(width):
-            top, left, height, width = window = (0, 0, source.height, source.width)
-        return Memory(-3 * (top * width + left), 1, 3 * width, 3, None, {0: (source, window)}, None)
+    if type(source) is Encoded:  # DALI decodes the window to HWC
+        return -3 * (top * width + left), 1, 3 * width, 3, None
     if exported := exported_pixels(source):
         address, pixel_stride, capsule = exported
-        return Memory(address, 1, source.width * pixel_stride, pixel_stride, None, {}, capsule)
-    copy = _of_tensor(as_tensor(source.crop((left, top, left + width, top + height))), None)
-    return copy._replace(address=copy.address - top * copy.row_stride - left * copy.pixel_stride)
-
-
-def _of_tensor(tensor: torch.Tensor, selection: Sequence[int] | None) -> Memory:
-    size, strides, frames = tensor.itemsize, tensor.stride(), None
-    if len(strides) > 3:
-        offsets = [0]
-        for count, stride in zip(tensor.shape[:-3], strides, strict=False):
-            offsets = [offset + index * stride * size for offset in offsets for index in range(count)]
-        frames = [offsets if selection is None else [offsets[index] for index in selection]]
-    return Memory(
-        tensor.data_ptr(), strides[-3] * size, strides[-2] * size, strides[-1] * size, frames, {}, tensor
+        return address, 1, source.width * pixel_stride, pixel_stride, capsule
+    address, *strides, copy = _of_source(
+        as_tensor(source.crop((left, top, left + width, top + height))), window
     )
+    return address - top * strides[1] - left * strides[2], strides[0], strides[1], strides[2], copy
+
+
+def _frames_of(tensor: torch.Tensor, first_dim: int, selection: Sequence[int] | None) -> list[int]:
+    if tensor.ndim == first_dim + 3:
+        return []
+    offsets, size = [0], tensor.itemsize
+    for count, stride in zip(tensor.shape[first_dim:-3], tensor.stride()[first_dim:], strict=False):
+        offsets = [offset + index * stride * size for offset in offsets for index in range(count)]
+    return offsets if selection is None else [offsets[index] for index in selection]

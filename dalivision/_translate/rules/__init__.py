@@ -13,6 +13,7 @@ from . import (  # noqa: F401
     effects,
     elastic,
     files,
+    iou_crop,
     policies,
     presets,
     resizes,

@@ -10,12 +10,13 @@ from torchvision.transforms import v2
 
 from ..._base.versions import parse_crop_size, parse_padding
 from ..._ir.columns import (
+    as_float32,
     is_int,
-    mapped,
     maximum,
     minimum,
     require,
     rounded,
+    truncated,
     where,
 )
 from ..._ir.picture import IMAGE_DTYPES, PIL_IMAGE, Picture
@@ -123,17 +124,18 @@ def _pad(t: v1.Pad | v2.Pad, s: Tracer) -> None:
 
 @translates(v2.RandomZoomOut, p=is_real, side_range=is_pair, _fill=is_dict)
 def _zoom_out(t: v2.RandomZoomOut, s: Tracer) -> None:
-    def padding(height: int, width: int, *fractions: float) -> tuple[int, ...]:
-        """In tensors, so that each product is rounded as torchvision's is."""
-        (least, most), (growth, across, down) = t.side_range, torch.tensor(fractions)
-        factor = least + growth * (most - least)
-        columns, rows = int(width * factor) - width, int(height * factor) - height
-        left, top = int(columns * across), int(rows * down)
-        return left, top, columns - left, rows - top
+    def padding(height: int, width: int, growth: float, across: float, down: float) -> list[int]:
+        """Each result is rounded as it is in torchvision's tensors."""
+        (least, most), dtype = t.side_range, torch.get_default_dtype()
+        real = as_float32 if dtype is torch.float32 else lambda value: torch.tensor(value, dtype=dtype).item()
+        factor = real(real(least) + real(growth * real(most - least)))
+        columns, rows = truncated(real(width * factor)) - width, truncated(real(height * factor)) - height
+        left, top = truncated(real(columns * across)), truncated(real(rows * down))
+        return [left, top, columns - left, rows - top]
 
     def zoom_out() -> None:
-        sides = mapped(padding, (int,) * 4, *s.size, *[s.uniform((0, 1)) for _ in range(3)])
-        s.apply(pad, fill=t.fill, padding=list(sides), padding_mode="constant")
+        sides = padding(*s.size, *[s.uniform((0, 1)) for _ in range(3)])
+        s.apply(pad, fill=t.fill, padding=sides, padding_mode="constant")
 
     s.by_chance(t.p, zoom_out)
 
@@ -184,18 +186,6 @@ def _random_crop(t: v2.RandomCrop, s: Tracer) -> None:
     # With no room, torchvision returns its input. In a batch, a crop of the whole does as well.
     if ((spare_rows > 0) | (spare_columns > 0)) is not False:
         s.apply(crop, top=y, left=x, height=height, width=width)
-
-
-@translates(v2.RandomIoUCrop)
-def _iou_crop(t: v2.RandomIoUCrop, s: Tracer) -> None:
-    s.draw_with(lambda: t.check_inputs([as_meta(leaf) for leaf in s.leaves]))
-    window = s.make_params()
-    if window:
-        is_kept = window.pop("is_within_crop_area")
-        s.apply(crop, **window)
-        for leaf in s.leaves:
-            if isinstance(leaf, tv_tensors.BoundingBoxes):
-                leaf[~is_kept] = 0
 
 
 @translates(v1.FiveCrop, v2.FiveCrop, v1.TenCrop, v2.TenCrop)

@@ -13,7 +13,7 @@ from ...._base.records import record
 from ...._ir.steps import Constant, Kernel
 from ...._jit.compiler import compiled, helper
 from ...._jit.pointers import SIGNATURE, view
-from ...program.launch import FRAME
+from ...program.native.lowering import FRAME
 from .memory import WORK, Frame, Work
 
 # What a kernel can read: contiguous planes, contiguous rows, rows without wide gaps, or any strides.

@@ -12,7 +12,7 @@ from ...._base.records import record
 from ...._ir.steps import CROP, GATHER_BY_SIZE, SCATTER_BY_SIZE
 from ...._jit.compiler import compiled, helper
 from ...._jit.pointers import SIGNATURE, Array, call, calloc, compare_and_swap, copy_values, free, view
-from ...program.launch import FRAME, JOB
+from ...program.native.lowering import FRAME, JOB
 from ...program.programs import ARG_COUNT, CHANNELS, HEADER, HEIGHT, ITEMSIZE, KERNEL, WIDTH
 from .instructions import ANYTHING, ENTRY, LINES
 from .memory import PING, PONG, SLOTS, WORK, Frame, Work, reserve

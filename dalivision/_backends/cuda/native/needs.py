@@ -8,7 +8,7 @@ from ...._base.records import record
 from ...._ir.steps import CROP, MIX, VARIANTS
 from ...._jit.compiler import compiled
 from ...._jit.pointers import SIGNATURE, view
-from ...program.launch import JOB
+from ...program.native.lowering import JOB
 from ...program.programs import ARG_COUNT, CHANNELS, HEADER, HEIGHT, ITEMSIZE, KERNEL, WIDTH
 
 # The sizes are in bytes: of a frame between two instructions, of what a mix keeps, and of a kernel's own.

@@ -1,8 +1,4 @@
-"""torch's random numbers, made from its generator's 32-bit words in one loop over a batch.
-
-Each sample has a row of float64 registers. A program is a run of int64 words, with one instruction for
-each draw: a header, pairs of a register and the value that it must have, and the arguments' registers.
-"""
+"""torch's random numbers, made in compiled code from a copy of its generator's state."""
 
 import functools
 import math
@@ -16,28 +12,28 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload_method, register_model
 from numba.np.unsafe.ndarray import to_fixed_tuple
 
-from .._base.records import record
-from .._jit.casts import f32, f64, i64
-from .._jit.compiler import compiled, helper
-from .._jit.pointers import SIGNATURE, Array, call, view
+from ..._base.records import record
+from ..._jit.casts import f32, f64
+from ..._jit.compiler import compiled, helper, outlined_helper
+from ..._jit.pointers import SIGNATURE, Array, view
 
-SAMPLER, CONDITION_COUNT, ARGUMENT_COUNT, FIRST_RESULT = range(4)
-HEADER = 4
-# `used` words of `count` are gone. A draw whose bounds torch may refuse sets `is_refused`: an exception in a
-# callback would be printed.
-STATE = record(
-    "words",
-    "count",
-    "used",
-    "is_refused",
-    "rounds_once",
-    "wraps",
-    "exponentials",
-    "exponential_count",
-    "arguments",
+# The start of what `Generator.get_state` gives: that of a Mersenne Twister.
+_SIZE, _MIDDLE = 624, 397
+TWISTER = np.dtype(
+    [("seed", "i8"), ("left", "i4"), ("is_seeded", "i4"), ("next", "i8"), ("words", "i8", _SIZE)]
 )
-# Each word as a draw from (low, high) that went through torch's `exp`, which is not libm's.
-EXPONENTIALS = np.dtype([("low", np.float64), ("high", np.float64), ("values", np.int64)])
+# `used` counts the words that were drawn, of which `last` is the latest. A draw whose bounds torch may refuse
+# sets `is_refused`: an exception in a callback would be printed.
+#
+# torch's `exp` may differ from libm's in the last bit. `exponentials` holds the latest argument that libm's
+# was used for, and then `exponential_count` pairs of an argument and torch's result. Where that bit would
+# change a size, `is_unsure` is set.
+STATE = record(
+    "used", "last", "is_refused", "is_unsure", "twister", "rounds_once", "wraps", "exponentials",
+    "exponential_count",
+)  # fmt: skip
+EXP_ERROR = 2.5e-7  # relative; two units in the last place
+_WORDS_AT = TWISTER.itemsize - 8 * _SIZE
 _TWO_WORDS = 2**28  # torch takes two words for a bound from here on
 
 
@@ -102,18 +98,24 @@ def _store(typing: Any, address: Any, values: Any) -> Any:
     return types.void(types.int64, values), generate
 
 
-@helper
-def _take(state: Array) -> int:
-    """The index of the next word."""
-    if state.used >= state.count:
-        raise IndexError
-    state.used += 1
-    return state.used - 1
-
-
-@helper
+@outlined_helper
 def _word(state: Array) -> int:
-    return i64(view(state.words, state.count, np.uint32)[_take(state)])
+    twister = view(state.twister, 1, TWISTER)[0]
+    words = view(state.twister + _WORDS_AT, _SIZE, np.int64)
+    twister.left -= 1
+    if twister.left <= 0 or not 0 <= twister.next < _SIZE:
+        for index in range(_SIZE):
+            mixed = words[index] & 0x80000000 | words[(index + 1) % _SIZE] & 0x7FFFFFFF
+            words[index] = words[(index + _MIDDLE) % _SIZE] ^ mixed >> 1 ^ (mixed & 1) * 0x9908B0DF
+        twister.left, twister.next = _SIZE, 0
+    word = words[twister.next]
+    word ^= word >> 11
+    word ^= word << 7 & 0x9D2C5680
+    word ^= word << 15 & 0xEFC60000
+    twister.next += 1
+    state.used += 1
+    state.last = word ^ word >> 18
+    return state.last
 
 
 @helper
@@ -146,12 +148,23 @@ def uniform(words: Words, low: float, high: float) -> float:
 
 @_method
 def log_uniform(words: Words, low: float, high: float) -> float:
+    state, power = _state(words), words.uniform(low, high)
+    known = view(state.exponentials, 1 + 2 * state.exponential_count, np.float64)
+    for at in range(1, len(known), 2):
+        if known[at] == power:
+            known[0] = known[0] if state.is_unsure else math.nan
+            return known[at + 1]
+    known[0] = known[0] if state.is_unsure else power
+    return f64(f32(math.exp(power)))
+
+
+@_method
+def rounded(words: Words, length: float) -> int:
     state = _state(words)
-    tables = view(state.exponentials, state.exponential_count, EXPONENTIALS)
-    for index in range(len(tables)):
-        if tables[index].low == low and tables[index].high == high:
-            return f64(view(tables[index].values, state.count, np.float32)[_take(state)])
-    raise ValueError
+    is_guessed = not math.isnan(view(state.exponentials, 1, np.float64)[0])
+    if is_guessed and abs(length - math.floor(length) - 0.5) <= length * EXP_ERROR:
+        state.is_unsure = True
+    return round(length)
 
 
 @_method
@@ -169,6 +182,11 @@ def below(words: Words, bound: int) -> int:
 
 
 @_method
+def give_up(words: Words) -> None:
+    _state(words).is_refused = True
+
+
+@_method
 def order(words: Words, count: int) -> tuple[int, int, int, int]:
     indices = 0x3210  # four bits each, so that no array is needed
     for first in range(int(count) - 1):
@@ -182,38 +200,10 @@ def order(words: Words, count: int) -> tuple[int, int, int, int]:
 def sampler(function: Callable[..., tuple[float, ...]]) -> Callable[..., int]:
     body, arity = helper(function), function.__code__.co_argcount - 1
 
-    def entry(state_at: int, results_at: int, unused: int, also_unused: int) -> int:
-        state = view(state_at, 1, STATE)[0]
-        _store(
-            results_at,
-            body(_as_words(state_at), *to_fixed_tuple(view(state.arguments, arity, np.float64), arity)),
-        )
+    def entry(state_at: int, arguments_at: int, unused: int, also_unused: int) -> int:
+        """The results follow the arguments."""
+        arguments = to_fixed_tuple(view(arguments_at, arity, np.float64), arity)
+        _store(arguments_at + 8 * arity, body(_as_words(state_at), *arguments))
         return 1
 
     return entry
-
-
-@compiled(SIGNATURE)
-def draw_loop() -> Callable[..., int]:
-    def run(state_at: int, program_at: int, registers_at: int, sizes_at: int) -> int:
-        """Samples go in turn, since a rejected attempt shifts the words of all that follow."""
-        sizes, state = view(sizes_at, 3, np.int64), view(state_at, 1, STATE)[0]
-        program, samples, width = view(program_at, sizes[0], np.int64), sizes[1], sizes[2]
-        for sample in range(samples):
-            row_at, at = registers_at + 8 * width * sample, 0
-            row = view(row_at, width, np.float64)
-            while at < len(program):
-                header, is_due = program[at:], True
-                at += HEADER
-                for _ in range(header[CONDITION_COUNT]):
-                    is_due &= row[program[at]] == program[at + 1]
-                    at += 2
-                arguments = view(state.arguments, header[ARGUMENT_COUNT], np.float64)
-                for index in range(len(arguments)):
-                    arguments[index] = row[program[at + index]]
-                at += len(arguments)
-                if is_due and not call(header[SAMPLER], state_at, row_at + 8 * header[FIRST_RESULT], 0, 0):
-                    return 0
-        return not state.is_refused
-
-    return run
