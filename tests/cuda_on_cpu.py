@@ -16,7 +16,7 @@ from dalivision._backends.backend import Group
 from dalivision._backends.cuda import examples, source
 from dalivision._backends.cuda.teams import COUNTER, share_out
 from dalivision._backends.program.launch import lower, part_of
-from dalivision._io.encoded import Encoded
+from dalivision._io.encoded import File
 from dalivision._io.frames import CPU
 from dalivision._jit import store
 
@@ -68,7 +68,7 @@ def run(launch, team_size=1):
 
 def assert_same_as_the_cpu(groups):
     """Computes again what the CPU's kernels have just written. Every third time, blocks share a frame."""
-    groups = [group for group in groups if Encoded not in map(type, group.sources)]
+    groups = [group for group in groups if not any(isinstance(each, File) for each in group.sources)]
     twins = [Group(*group[:3], [each.clone() for each in group.outputs]) for group in groups]
     for twin in twins:
         for output in twin.outputs:

@@ -3,6 +3,7 @@
 import io
 import os
 import shutil
+import struct
 import threading
 from pathlib import Path
 
@@ -10,16 +11,17 @@ import numpy as np
 import PIL.Image
 import pytest
 import torch
+import xxhash
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import dalivision
 from dalivision import Decode
-from dalivision._io import images
+from dalivision._io import cache, images
 
 from . import scenarios
 from .inputs import as_pil, noise, photo
-from .oracle import assert_parity, assert_same
+from .oracle import EACH_KERNELS, LOWERINGS, assert_parity, assert_same, attempt
 from .test_decode import BROKEN, CPU_LOWERINGS, FILES, JPEG, PHOTO, by_pil, encode
 
 MASK = encode(PIL.Image.fromarray(noise(97, 131).numpy() % 21).convert("P"), "PNG")
@@ -243,7 +245,8 @@ def test_the_cache_notices_a_changed_file(tmp_path):
     [
         lambda _: b"",
         lambda x: x[:-1],
-        lambda x: x + b"\0",
+        lambda x: x[:64] + bytes(len(x) - 64),
+        lambda x: x[:64] + x[64:][::-1],
         lambda x: x[:999] + bytes(9) + x[1008:],
         bytes.swapcase,
     ],
@@ -289,3 +292,52 @@ def test_a_cache_that_cannot_be_written_is_reported_once(problem, tmp_path, monk
 def test_explain_says_why_pil_images_are_traced_in_turn():
     plan = dalivision.Compose([Decode(), v2.RandomCrop(8)]).explain(PHOTO)
     assert "it is given a PIL image" in " ".join(str(plan).split())
+
+
+@pytest.mark.parametrize("lowering", EACH_KERNELS)
+def test_only_the_rows_of_a_crop_are_read_from_the_cache(lowering, tmp_path, monkeypatch, decodings):
+    recipe = [v2.CenterCrop((20, 33)), v2.RandomResizedCrop(9)]
+    files = [encode(as_pil(photo(60, 81 + n, n)), "PNG") for n in range(5)]
+    expected = attempt(dalivision.Compose([Decode(), *recipe], **LOWERINGS[lowering]).batch, [files], 0).value
+    compose = dalivision.Compose([Decode(cache=tmp_path), *recipe], num_threads=2, **LOWERINGS[lowering])
+    compose.batch(files[:2])
+    assert_same(attempt(compose.batch, [files], 0).value, expected)
+    for entry in entries(tmp_path):
+        data = entry.read_bytes()
+        entry.write_bytes(data[:64] + bytes(2000) + data[2064:-2000])
+    with monkeypatch.context() as patch:
+        patch.setattr(cache, "fetch", None)
+        assert_same(attempt(compose.batch, [files], 0).value, expected)
+        assert_same(attempt(compose.batch, [iter(files)], 0).value, expected)
+    damaged = bytearray((entry := entries(tmp_path)[0]).read_bytes())
+    for at in range(64, len(damaged), 100):
+        damaged[at] ^= 128
+    entry.write_bytes(damaged)
+    decodings.clear()
+    assert_same(attempt(compose.batch, [files], 0).value, expected)
+    assert decodings
+
+
+def test_an_entry_of_format_1_is_replaced(tmp_path):
+    pixels, options = np.array(PHOTO.convert("RGB")), (1, PIL.__version__, False, ("RGB", None, False))
+    key = xxhash.xxh3_128_hexdigest(xxhash.xxh3_128_digest(JPEG) + repr(options).encode())
+    contents = struct.pack("<24s3q", b"|u1", *pixels.shape) + pixels.tobytes()
+    (tmp_path / key[:2]).mkdir()
+    (entry := tmp_path / key[:2] / key[2:]).write_bytes(
+        xxhash.xxh3_128_digest(key.encode() + contents) + contents
+    )
+    assert torch.equal(dalivision.Compose([Decode(cache=tmp_path)])(JPEG), by_pil(JPEG))
+    assert entries(tmp_path) == [entry]
+    assert entry.read_bytes()[:8] == struct.pack("<q", 2)
+
+
+def test_a_link_or_a_pipe_in_the_cache_is_not_followed(tmp_path):
+    compose = dalivision.Compose([Decode(cache=tmp_path / "cache")])
+    compose(JPEG)
+    (entry,) = entries(tmp_path / "cache")
+    (tmp_path / "other").write_text("mine")
+    for put in (os.mkfifo, lambda path: path.symlink_to(tmp_path / "other")):
+        entry.unlink(missing_ok=True)
+        put(entry)
+        assert torch.equal(compose(JPEG), by_pil(JPEG))
+    assert (tmp_path / "other").read_text() == "mine"

@@ -52,6 +52,7 @@ class Schedule(NamedTuple):
 
 class Backend(Protocol):
     name: str  # as `explain` shows it
+    reads_cache: bool  # so a source may be a file with a locator
     takes_masks: bool  # for which a nearest resize or warp has to pick the same pixel as torchvision
 
     def check(self, steps: Sequence[Step], form: Form) -> None:

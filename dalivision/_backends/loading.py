@@ -1,6 +1,7 @@
 """Takes samples through a backend a portion at a time, so that decoded pixels fit in a bounded memory."""
 
 import collections
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeGuard, cast
@@ -59,6 +60,14 @@ def write_loaded(backend: Backend, groups: Sequence[Group], settings: Settings) 
             return None
         sources = sources_of(groups)
     if Deferred in map(type, sources):
+        if backend.reads_cache and any(map(_has_locator, sources)):
+            if not all(map(_has_locator, sources)):
+                sources = map_on_threads(
+                    lambda x: x if _has_locator(x) else _loaded(x), sources, settings.threads
+                )
+                groups = _with_sources(groups, sources)
+            with contextlib.suppress(RuntimeError):  # an entry is missing or damaged, which loading mends
+                return backend.write(groups, settings)
         sources = map_on_threads(_loaded, sources, settings.threads)
         groups = _with_sources(groups, sources)
     try:
@@ -69,6 +78,10 @@ def write_loaded(backend: Backend, groups: Sequence[Group], settings: Settings) 
             raise
     sources = [_by_pil(each) if flag else each for each, flag in zip(sources, is_refused, strict=True)]
     return backend.write(_with_sources(groups, sources), settings)
+
+
+def _has_locator(source: object) -> bool:
+    return type(source) is Deferred and source.locator is not None
 
 
 def _is_long_clip(source: object) -> TypeGuard[Deferred]:

@@ -30,6 +30,7 @@ def every_kernel() -> list[tuple[Callable[..., int], tuple[Any, ...]]]:
         jpeg.jpeg_headers,
         reading.file_reader,
         reading.file_collector,
+        reading.row_reader,
         tapes.tape_runner,
         lowering.lowerer,
     ]

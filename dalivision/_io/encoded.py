@@ -46,6 +46,7 @@ class Deferred(NamedTuple):
     """Pixels of a known shape and dtype, which `library` will decode on any thread, once they are needed.
 
     A clip can also be read a frame at a time: `frames` yields those at some rising indices, as HWC arrays.
+    With a `locator`, the kernels can read the pixels from the cache, if they are there.
     """
 
     decode: Callable[[], Pixels | Encoded]
@@ -54,6 +55,7 @@ class Deferred(NamedTuple):
     library: str
     frames: Callable[[Sequence[int]], Iterator[np.ndarray]] | None = None
     dtype: torch.dtype = torch.uint8
+    locator: bytes | None = None
 
     def load(self) -> Pixels | Encoded:
         found = self.decode()

@@ -53,6 +53,11 @@ class Reading(NamedTuple):
     owner: object = None
 
     @property
+    def options(self) -> tuple[object, ...]:
+        """Those that the pixels depend on."""
+        return self.mode, self.min_size, bool(self.apply_exif_orientation)
+
+    @property
     def suits_dali(self) -> bool:
         return self.mode == "RGB" and self.min_size is None and self.cache is None
 
@@ -68,12 +73,12 @@ class JpegHeader(NamedTuple):
 
 def inspect(source: Source, name: Name, header: JpegHeader | None, reading: Reading) -> File | Pixels:
     """What is known of the file without decoding it. If that is too little, it is decoded now."""
-    later = functools.partial(decode, source, name, reading)
     if header and not reading.apply_exif_orientation and not is_too_large(header.height, header.width):
         if reading.suits_dali:
             return _encoded(source, name, header)
-        if reading.mode in CHANNELS and reading.min_size is None:
-            return Deferred(later, name, (CHANNELS[reading.mode], header.height, header.width), "PIL")
+        if reading.mode in CHANNELS:
+            shape = (CHANNELS[reading.mode], *_drafted(header.height, header.width, reading.min_size))
+            return _deferred(source, name, reading, shape, torch.uint8)
     with _opened(source, name, reading) as image:
         _warn_of_lost_depth(image, reading)
         turn = _orientation(image) if reading.apply_exif_orientation or image.format == "TIFF" else 1
@@ -87,10 +92,29 @@ def inspect(source: Source, name: Name, header: JpegHeader | None, reading: Read
         if is_foreseen and dtype:
             size = image.size if turn in _QUARTER_TURNS else image.size[::-1]
             shape = (CHANNELS.get(reading.mode, len(image.getbands())), *size)
-            return Deferred(
-                later, name, shape, "PIL", dtype=torch.uint16 if _is_deep(image, reading) else dtype
+            return _deferred(
+                source, name, reading, shape, torch.uint16 if _is_deep(image, reading) else dtype
             )
-    return later()
+    return decode(source, name, reading)
+
+
+def _drafted(height: int, width: int, min_size: int | None) -> tuple[int, int]:
+    """The size at which PIL decodes a JPEG."""
+    if min_size is None:
+        return height, width
+    scale = max(each for each in (1, 2, 4, 8) if each == 1 or each * min_size <= min(height, width))
+    return -(-height // scale), -(-width // scale)
+
+
+def _deferred(
+    source: Source, name: Name, reading: Reading, shape: tuple[int, ...], dtype: torch.dtype
+) -> Deferred:
+    locator = None
+    if reading.cache is not None and not isinstance(source, str):
+        locator = cache.locator(reading.cache, source, reading.options, shape, dtype)
+    return Deferred(
+        functools.partial(decode, source, name, reading), name, shape, "PIL", None, dtype, locator
+    )
 
 
 def decode(source: Source, name: Name, reading: Reading) -> Pixels:
@@ -98,8 +122,7 @@ def decode(source: Source, name: Name, reading: Reading) -> Pixels:
     if reading.cache is None:
         return _decode(source, name, reading)
     data = read(source) if isinstance(source, str) else source
-    options = (reading.mode, reading.min_size, bool(reading.apply_exif_orientation))
-    return cache.fetch(reading.cache, data, options, lambda: as_tensor(_decode(data, name, reading)))
+    return cache.fetch(reading.cache, data, reading.options, lambda: as_tensor(_decode(data, name, reading)))
 
 
 def converted(image: PIL.Image.Image, reading: Reading) -> torch.Tensor:

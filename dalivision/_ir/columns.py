@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 import numpy as np
 
 from .._base.errors import Declined, NotStaged
+from .._base.records import address_of
 from .tape import Op, Tape
 
 if TYPE_CHECKING:
@@ -133,10 +134,10 @@ class Column(_AnyNumber):
 class Table:
     """The values of the columns in one batch: a row of `registers` for each sample."""
 
-    __slots__ = ("count", "registers")
+    __slots__ = ("address", "count", "registers")
 
     def __init__(self, registers: np.ndarray) -> None:
-        self.registers, self.count = registers, len(registers)
+        self.registers, self.count, self.address = registers, len(registers), address_of(registers)
 
     def of_samples(self, indices: slice | Sequence[int]) -> "Table":
         return Table(self.registers[indices])
@@ -162,7 +163,7 @@ class Table:
         return Column not in map(type, values) or bool(((rows := self.matrix(values, int)) == rows[0]).all())
 
 
-ONE_SAMPLE = Table(np.empty((1, 0)))  # for a picture that was traced on its own, and so has no columns
+ONE_SAMPLE = Table(np.empty((1, 1)))  # for a picture that was traced on its own, and so has no columns
 
 
 def _two_cases(arguments: Sequence[Any]) -> tuple[bool, list[Any], list[Any]] | None:

@@ -1,6 +1,5 @@
 """What compiled code does with addresses: view, copy, call, allocate."""
 
-import ctypes
 from typing import Any
 
 from llvmlite import ir
@@ -14,16 +13,9 @@ Array = Any  # for annotations. Numba infers the real type.
 # Every compiled function takes four integers, most of them addresses, and returns one.
 SIGNATURE = types.int64(types.int64, types.int64, types.int64, types.int64)
 
-_NO_BYTES = ctypes.c_char * 0
-
 calloc = types.ExternalFunction("calloc", types.int64(types.int64, types.int64))
 malloc = types.ExternalFunction("malloc", types.int64(types.int64))
 free = types.ExternalFunction("free", types.void(types.int64))
-
-
-def address_of(values: Any) -> int:
-    """For Python: that of a writable, contiguous array. It takes a third of the time of `ctypes.data`."""
-    return ctypes.addressof(_NO_BYTES.from_buffer(values))
 
 
 @intrinsic

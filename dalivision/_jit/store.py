@@ -26,6 +26,7 @@ COMPILED_SOURCES = (
     "**/native/**/*.py",
     "_ir/steps/*.py",
     "_ir/tape.py",
+    "_io/cache.py",
     "_backends/program/programs.py",
     "_translate/samplers.py",
 )

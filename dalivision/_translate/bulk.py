@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import threading
 from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,7 +16,6 @@ from .._base.forks import no_fork
 from .._ir.columns import Column, Scope, Table
 from .._ir.tape import OPERATION, Op, Tape
 from .._jit.compiler import as_function
-from .._jit.pointers import address_of
 from . import samplers
 from .draws import Draws
 from .native import draws as native
@@ -85,28 +85,35 @@ def consume(generator: torch.Generator, drawn: Drawn) -> bool:
     """
     if not drawn.used:
         return True
-    taken = torch.empty(drawn.used, dtype=torch.int32).random_(generator=generator)
-    return taken.numpy().item(-1) == drawn.last & 0x7FFFFFFF
+    tensor, words = _room_for(drawn.used, threading.get_ident())
+    tensor.random_(generator=generator)
+    return words[-1] == drawn.last & 0x7FFFFFFF
+
+
+@functools.lru_cache(64)
+def _room_for(count: int, thread: int) -> tuple[torch.Tensor, memoryview]:
+    """Making a tensor, and reading it with `item`, take longer than the draws of one sample."""
+    words = np.empty(count, np.int32)
+    with torch.inference_mode(False):
+        return torch.from_numpy(words), words.data
 
 
 def _run_on_a_copy(
     tape: Tape, count: int, given: array, generator: torch.Generator, rounding: Rounding
 ) -> Drawn:
-    rows, exponentials = np.empty((count, len(tape.start))), array("d", [math.nan])
+    table, exponentials = Table(np.empty((count, len(tape.start)))), array("d", [math.nan])
     layout = (tape.code.buffer_info()[0], len(tape), *tape.start.buffer_info(), given.buffer_info()[0])
     while True:
         twister = generator.get_state()
-        if twister.nbytes < native.TWISTER.itemsize:
-            raise NotStaged(_UNKNOWN)
         known = (exponentials.buffer_info()[0], len(exponentials) // 2)
         state = array("q", (0, 0, False, False, twister.data_ptr(), *rounding, *known))
-        place = array("q", (0, 0, *layout, len(given) // count, address_of(rows), count))
+        place = array("q", (0, 0, *layout, len(given) // count, table.address, count))
         addresses = place.buffer_info()[0], state.buffer_info()[0]
         while (outcome := as_function(tapes.tape_runner)(*addresses, 0, 0)) == tapes.STOPPED:
-            _carry_out(tape, place[1] - 1, rows[place[0]])
+            _carry_out(tape, place[1] - 1, table.registers[place[0]])
         used, last, is_refused = state[:3]
         if outcome == tapes.FINISHED:
-            return Drawn(Table(rows), used, last)
+            return Drawn(table, used, last)
         if is_refused or outcome != tapes.HALTED:
             raise NotStaged("a draw has bounds that torch may refuse")
         exponentials.extend((exponentials[0], torch.tensor([exponentials[0]]).exp().item()))
@@ -152,6 +159,8 @@ def _rounding() -> Rounding | None:
     columns = [column for sampler, arguments in wanted for column in add_draw(scope, sampler, arguments)]
     expected = [[x for sampler, args in wanted for x in sampler.function(draws, *args)] for _ in range(count)]
     powers = torch.linspace(-3, 3, count)
+    if _seeded().get_state().nbytes < native.TWISTER.itemsize:
+        return None
     if not torch.allclose(powers.exp().double(), powers.double().exp(), rtol=native.EXP_ERROR / 2, atol=0):
         return None
     for candidate in map(Rounding._make, itertools.product((True, False), repeat=2)):

@@ -21,6 +21,7 @@ from .registry import RULES, identity_of, members, rule_of, translated_class
 
 _LARGEST_ATTRIBUTE = 1024
 _MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module())) - {"_parameters", "_buffers"} | {"transforms"}
+_CLASS_DATA = ("_transformed_types", "_AUGMENTATION_SPACE")
 _WATCHED_DICTS = ("_forward_hooks", "_forward_pre_hooks", "_modules")
 _ATOMS = (
     int,
@@ -44,7 +45,6 @@ class _Recipe:
         self._containers: list[Iterable[object]] = [each.values() for each in hooks]  # all are live views
         self._getters: list[Callable[[Any], object]] = []
         self._owners: list[object] = []
-        self._classes: set[type] = {object, torch.nn.Module, types.FunctionType}
         self.values = frozenset([self._values_of(tuple(transforms))])  # a frozenset keeps its hash
         self._items, self._found = self._contents()
 
@@ -99,8 +99,10 @@ class _Recipe:
         for getter, owner in patches.watched(cls):
             if getter not in self._getters:
                 self._watch(getter, owner)
-        self._containers += (vars(base).values() for base in cls.__mro__ if base not in self._classes)
-        self._classes.update(cls.__mro__)
+        if cls not in RULES and cls is not types.FunctionType:
+            self._containers += (vars(base).values() for base in _added_bases(cls))
+        if names := [name for name in _CLASS_DATA if hasattr(cls, name)]:
+            self._watch(operator.attrgetter(*names), cls)
 
     def _value_of(self, value: Any) -> object:
         """With its type, since an op may take 2 and decline 2.0."""
@@ -141,9 +143,12 @@ def _array_contents(array: Any) -> object:
     )
 
 
+def _added_bases(cls: type) -> list[type]:
+    return [base for base in reversed(cls.__mro__) if base not in translated_class(cls).__mro__]
+
+
 def _with_class_data(transform: Transform) -> dict[str, object]:
     """A subclass may have put on its class what torchvision sets on the object."""
-    cls = type(transform)
-    added = [base for base in reversed(cls.__mro__) if base not in translated_class(cls).__mro__]
+    added = _added_bases(type(transform))
     items = (item for base in added for item in vars(base).items() if not item[0].startswith("__"))
     return {name: value for name, value in items if not hasattr(value, "__get__")} | vars(transform)

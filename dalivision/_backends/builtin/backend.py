@@ -36,7 +36,7 @@ _MAX_BLUR_WINDOW = 509
 
 class Builtin(Backend):
     name = "DALI ops"
-    takes_masks = False
+    takes_masks = reads_cache = False
 
     def check(self, steps: Sequence[Step], form: Form) -> None:
         for step, before in with_forms(steps, form):

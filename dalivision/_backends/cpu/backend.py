@@ -19,7 +19,7 @@ _MAX_WARPED_PIXELS = 2**30  # the kernel indexes with 32 bits
 
 class Kernels(Backend):
     name = "kernels"
-    takes_masks = True
+    takes_masks = reads_cache = True
     prepare = staticmethod(prepare)
 
     def check(self, steps: Sequence[Step], form: Form) -> None:
@@ -56,7 +56,7 @@ def _parts(group: Group, threads: int) -> Iterator[Part]:
     picture, (channels, height, width, dtype) = group.picture, group.picture.form
     bands = (
         _band_count(picture, threads)
-        if threads and group.table is ONE_SAMPLE and not whole.memory.files
+        if threads and group.table is ONE_SAMPLE and not (whole.memory.files or whole.memory.locators)
         else 1
     )
     if bands == 1:

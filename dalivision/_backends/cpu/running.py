@@ -8,8 +8,8 @@ import numpy as np
 
 from ..._base.options import Settings
 from ..._io.frames import split_evenly
+from ..._io.native.reading import row_reader
 from ..._jit.compiler import as_function
-from ..._jit.pointers import address_of
 from ..dali import pool
 from ..dali.decoder import DECODER_CAPACITY, decoder_inputs
 from ..program.launch import Launch
@@ -50,15 +50,20 @@ class _Run:
     """A thread marks a job as taken before it starts on it, so each is done once whoever comes by."""
 
     def __init__(self, launch: Launch) -> None:
-        self._launch, self.count, self.finished = launch, len(launch.jobs), 0
+        self._launch, self.count, self.finished = launch, launch.job_count, 0
         self._taken = array("q", bytes(8 * self.count))
         constants = len(launch.constants) and launch.constants.ctypes.data
-        addresses = constants, address_of(launch.jobs), self._taken.buffer_info()[0]
-        self._shared = (interpreter(), kernels.table_with(launch.kernels), *addresses)  # of each CHUNK
+        addresses = constants, launch.address, self._taken.buffer_info()[0]
+        self._shared = (
+            interpreter(),
+            kernels.table_with(launch.kernels),
+            launch.reads_cache and row_reader(),
+            *addresses,
+        )  # of each CHUNK
 
     def work_here(self) -> None:
         chunk = _pack_chunk(*self._shared, self.count, 0, self.count)
-        self.finished += as_function(interpreter)(address_of(self._launch.programs), chunk, 0, 0)
+        self.finished += as_function(interpreter)(self._launch.programs_at, chunk, 0, 0)
 
     def share_out(self, threads: int) -> None:
         chunks = [(first, self.count) for first, _ in split_evenly(self.count, threads)]

@@ -21,7 +21,7 @@ _MAX_SIDE, _MAX_PIXELS = 2**28, 2**32 - 1  # the kernels have 32 bits for a coor
 
 class CudaKernels(Backend):
     name = "GPU kernels"
-    takes_masks = True
+    takes_masks = reads_cache = True
     prepare = staticmethod(prepare)
 
     def check(self, steps: Sequence[Step], form: Form) -> None:

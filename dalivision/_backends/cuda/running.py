@@ -72,7 +72,8 @@ def _point_at(jobs: np.ndarray, chosen: np.ndarray, copies: np.ndarray, address:
 def _gather(copies: np.ndarray, address: int, keep_alive: object, settings: Settings) -> None:
     copies["output"] += address
     launch = Launch()
-    launch.jobs = copies
+    launch.words, launch.address, launch.job_count = copies.view(np.float64), copies.ctypes.data, len(copies)
+    launch.reads_cache = bool(copies["locator"].any())
     launch.kernels.update(GATHER_BY_SIZE[size] for size in set(copies["itemsize"].tolist()))
     launch.size = int(copies["output_size"].sum())
     launch.keep_alive.append(keep_alive)

@@ -39,8 +39,8 @@ def aligned(size: Any) -> Any:
 
 def share_out(launch: Launch, blocks: int, team_size: int | None = None) -> Sharing:
     """`blocks` is how many the GPU runs at once. A `team_size` is for checking the kernels."""
-    needs = np.zeros(len(launch.jobs), NEEDS)
-    addresses = launch.programs.ctypes.data, launch.jobs.ctypes.data
+    needs = np.zeros(launch.job_count, NEEDS)
+    addresses = launch.programs_at, launch.address
     as_function(measure)(*addresses, len(needs), needs.ctypes.data)
     if needs["longest_stride"].max() >= 2**32:
         raise ValueError("on a GPU, rows and pixels must lie less than 4 GiB apart; call .contiguous() first")

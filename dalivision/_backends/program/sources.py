@@ -1,12 +1,14 @@
 """Where in memory the sources of a group lie."""
 
 import itertools
+from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from ..._io.encoded import Encoded
+from ..._io import cache
+from ..._io.encoded import Deferred, Encoded
 from ..._io.frames import as_tensor, exported_pixels
 from ..._ir.columns import Table
 from ..._ir.steps import Crop
@@ -23,6 +25,9 @@ class Memory(NamedTuple):
     frames: Sequence[int]  # with leading dims: the offsets of a sample's frames from its address
     files: Mapping[int, tuple[Encoded, Window]]  # what is yet to be decoded, keyed by sample index
     keep_alive: object
+    locators: Sequence[
+        int
+    ] = ()  # the address of each one's, or 0. With one, an address counts within its rows
 
 
 def addresses_of(tensors: Sequence[torch.Tensor] | torch.Tensor) -> Sequence[int]:
@@ -40,7 +45,7 @@ def locate(sources: Any, selection: Sequence[int] | None, window: Crop, table: T
     if set(map(type, sources)) == {torch.Tensor} and sources[0].ndim == 3:  # with no loop
         strides = tuple(itertools.chain.from_iterable(map(torch.Tensor.stride, sources)))
         return Memory(addresses_of(sources), strides, sources[0].itemsize, (), {}, sources)
-    addresses, in_bytes, frames, files, kept = [], [], [], {}, []
+    addresses, in_bytes, frames, files, kept, locators = [], [], [], {}, [], []
     windows = table.rows((window.top, window.left, window.height, window.width))
     for index, (source, area) in enumerate(zip(sources, windows, strict=True)):
         if type(source) is Encoded:
@@ -52,7 +57,8 @@ def locate(sources: Any, selection: Sequence[int] | None, window: Crop, table: T
         addresses.append(address)
         in_bytes += own
         kept.append(keep_alive)
-    return Memory(addresses, in_bytes, 1, frames, files, kept)
+        locators.append(keep_alive.buffer_info()[0] if type(keep_alive) is array else 0)
+    return Memory(addresses, in_bytes, 1, frames, files, kept, locators if any(locators) else ())
 
 
 def _of_source(source: Any, window: Window) -> tuple[int, int, int, int, object]:
@@ -60,6 +66,9 @@ def _of_source(source: Any, window: Window) -> tuple[int, int, int, int, object]
     if isinstance(source, torch.Tensor):
         size, (*_, channel_stride, row_stride, pixel_stride) = source.itemsize, source.stride()
         return source.data_ptr(), channel_stride * size, row_stride * size, pixel_stride * size, source
+    if type(source) is Deferred:
+        size, row_size = source.dtype.itemsize, cache.row_size(source.shape, source.dtype)
+        return 0, source.shape[2] * size, row_size, size, array("B", source.locator or b"")
     top, left, height, width = window
     if type(source) is Encoded:  # DALI decodes the window to HWC
         return -3 * (top * width + left), 1, 3 * width, 3, None

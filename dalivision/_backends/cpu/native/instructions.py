@@ -18,20 +18,22 @@ from .memory import WORK, Frame, Work
 
 # What a kernel can read: contiguous planes, contiguous rows, rows without wide gaps, or any strides.
 PLANES, LINES, ROWS, ANYTHING = range(4)
-ENTRY = record("address", "reads")  # of a kernel, in the interpreter's table
-# For each kernel: a function from a variant to the address of its machine code, and what it can read.
-IMPLEMENTATIONS: dict[Kernel, tuple[Callable[..., int], int]] = {}
+ENTRY = record("address", "reads", "is_pointwise")  # of a kernel, in the interpreter's table
+# For each kernel: a function from a variant to the address of its machine code, and the rest of its ENTRY.
+IMPLEMENTATIONS: dict[Kernel, tuple[Callable[..., int], int, bool]] = {}
 _SCALARS = {int: types.int64, float: types.float64, bool: types.boolean, Constant: types.int64}
 
 Body = Callable[[Frame, Frame, Any, Work], None]
 
 
-def kernel(declared: Kernel, reads: int = PLANES) -> Callable[[Callable[..., Body]], Callable[..., int]]:
+def kernel(
+    declared: Kernel, reads: int = PLANES, is_pointwise: bool = False
+) -> Callable[[Callable[..., Body]], Callable[..., int]]:
     """Registers `specialize(*variant)`, which returns the body of that variant of the kernel.
 
     The body reads the source frame and writes all of the target, which is planar and lies apart. It gets
     its arguments as the kernel's NamedTuple. Numba swallows an exception in a callback and returns 0, so
-    success is 1.
+    success is 1. A kernel that `is_pointwise` may be given a strip of the frame, and uses no scratch memory.
     """
 
     def decorate(specialize: Callable[..., Body]) -> Callable[..., int]:
@@ -49,7 +51,7 @@ def kernel(declared: Kernel, reads: int = PLANES) -> Callable[[Callable[..., Bod
 
             return entry
 
-        IMPLEMENTATIONS[declared] = address_of, reads
+        IMPLEMENTATIONS[declared] = address_of, reads, is_pointwise
         return address_of
 
     return decorate

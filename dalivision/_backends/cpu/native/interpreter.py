@@ -15,16 +15,19 @@ from ...._jit.pointers import SIGNATURE, Array, call, calloc, compare_and_swap, 
 from ...program.native.lowering import FRAME, JOB
 from ...program.programs import ARG_COUNT, CHANNELS, HEADER, HEIGHT, ITEMSIZE, KERNEL, WIDTH
 from .instructions import ANYTHING, ENTRY, LINES
-from .memory import PING, PONG, SLOTS, WORK, Frame, Work, reserve
+from .memory import CACHED_ROWS, PING, PONG, SLOTS, TEMP_C, WORK, Frame, Work, reserve
 
 # A thread's share of a launch: it starts at job `first`, goes round for `tries`, and takes what no other has.
 # `kernels` is a table of ENTRYs, and `taken` has a word for each of the `count` jobs.
-CHUNK = record("interpreter", "kernels", "constants", "jobs", "taken", "count", "first", "tries")
+CHUNK = record(
+    "interpreter", "kernels", "row_reader", "constants", "jobs", "taken", "count", "first", "tries"
+)
 _GATHERS, _SCATTERS = (
     tuple(each.get(size, 0) for size in range(9)) for each in (GATHER_BY_SIZE, SCATTER_BY_SIZE)
 )
 _FRAME_WORDS = FRAME.itemsize // 8
-_FRAME_BYTES, _STATE_BYTES = FRAME.itemsize, 2 * FRAME.itemsize + WORK.itemsize
+_FRAME_BYTES, _STATE_BYTES = FRAME.itemsize, 3 * FRAME.itemsize + WORK.itemsize
+_STRIP_BYTES = 2**14
 _JOB_BYTES, _ENTRY_BYTES = JOB.itemsize, ENTRY.itemsize
 
 
@@ -48,6 +51,29 @@ def _describe(frame: Frame, channels: int, height: int, width: int, itemsize: in
 @helper
 def _entry(kernels_at: int, number: int) -> Array:
     return view(kernels_at + number * _ENTRY_BYTES, 1, ENTRY)[0]
+
+
+@helper
+def _in_strips(
+    job: Array, number: int, args_at: int, arg_count: int, kernels_at: int, state: int, work: Work
+) -> bool:
+    """Runs a last kernel on a few rows at a time, which are interleaved while they are in the L1 cache."""
+    frames, work_at = view(state, 3, FRAME), state + 3 * _FRAME_BYTES
+    source, strip, output = frames[0], frames[1], frames[2]
+    height, row_size = source.height, strip.channels * strip.row_stride
+    rows, scatter = max(_STRIP_BYTES // row_size, 1), _entry(kernels_at, _SCATTERS[strip.itemsize]).address
+    strip.address, output.address = reserve(work, np.int64(TEMP_C), rows * row_size), job.output
+    if not strip.address or height * row_size != job.output_size:
+        return False
+    for top in range(0, height, rows):
+        source.height = strip.height = min(rows, height - top)
+        strip.channel_stride = strip.height * strip.row_stride
+        if not call(_entry(kernels_at, number).address, state, args_at, arg_count, work_at):
+            return False
+        call(scatter, state + _FRAME_BYTES, args_at, 0, work_at)
+        source.address += rows * source.row_stride
+        output.address += rows * row_size
+    return True
 
 
 @helper
@@ -78,6 +104,9 @@ def _run_frame(job: Array, program_at: int, kernels_at: int, state: int, work: W
             height, width = int(header[HEIGHT]), int(header[WIDTH])
             at += HEADER + arg_count
             is_last = at == len(program) and not job.is_interleaved
+            if at == len(program) and job.is_interleaved and _entry(kernels_at, number).is_pointwise:
+                _describe(target, channels, height, width, itemsize)
+                return _in_strips(job, number, args_at, arg_count, kernels_at, state, work)
         size = _describe(target, channels, height, width, itemsize)
         if is_last:
             target.address, target.channel_stride = job.output, job.output_channel_stride
@@ -86,7 +115,7 @@ def _run_frame(job: Array, program_at: int, kernels_at: int, state: int, work: W
         kernel = _entry(kernels_at, number).address
         if not (kernel and target.address) or (is_last and size != job.output_size):
             return False
-        is_done = call(kernel, state, args_at, arg_count, state + 2 * _FRAME_BYTES) != 0
+        is_done = call(kernel, state, args_at, arg_count, state + 3 * _FRAME_BYTES) != 0
         if is_last or not is_done:
             return is_done
         frames[0] = frames[1]
@@ -99,7 +128,7 @@ def interpreter() -> Callable[..., int]:
         state = calloc(1, _STATE_BYTES)
         if not state:
             return 0
-        source, work = view(state, _FRAME_WORDS, np.int64), view(state + 2 * _FRAME_BYTES, 1, WORK)[0]
+        source, work = view(state, _FRAME_WORDS, np.int64), view(state + 3 * _FRAME_BYTES, 1, WORK)[0]
         chunk, finished = view(chunk_at, 1, CHUNK)[0], 0
         for turn in range(chunk.tries):
             index = (chunk.first + turn) % chunk.count
@@ -109,6 +138,11 @@ def interpreter() -> Callable[..., int]:
             job = view(job_at, 1, JOB)[0]
             copy_values(view(job_at, _FRAME_WORDS, np.int64), source)
             source[0] += base
+            if job.locator:
+                rows_at = reserve(work, np.int64(CACHED_ROWS), job.height * job.row_stride)
+                first, source[0] = job.address // job.row_stride, rows_at + job.address % job.row_stride
+                if not (rows_at and call(chunk.row_reader, job.locator, rows_at, first, job.height)):
+                    break
             work.frame_index, work.constants = job.frame_index, chunk.constants + job.constants
             if not _run_frame(job, programs_at + 8 * job.program, chunk.kernels, state, work):
                 break

@@ -13,9 +13,9 @@ Work = Any
 Pixel = Any  # a NumPy scalar type
 
 # Scratch slots. Frames alternate between the first two; a kernel may use the rest as it likes,
-# but the last three keep their contents from one step or frame to the next.
-PING, PONG, TEMP_A, TEMP_B, TEMP_C, TABLES, MIX_ORIGINAL, MIX_SUM = range(8)
-SLOTS = 8
+# but the last four keep their contents from one step or frame to the next.
+PING, PONG, TEMP_A, TEMP_B, TEMP_C, TABLES, MIX_ORIGINAL, MIX_SUM, CACHED_ROWS = range(9)
+SLOTS = 9
 _ALIGNMENT = 64
 
 

@@ -13,7 +13,8 @@ from ..programs import ARG_COUNT, HEADER, OUTLINE
 FRAME = record(
     "address", "channels", "height", "width", "itemsize", "channel_stride", "row_stride", "pixel_stride"
 )
-# A job starts with its source's FRAME. `program` and `length` count words, and `constants` bytes.
+# A job starts with its source's FRAME. `program` and `length` count words, and `constants` bytes. With a
+# `locator`, the source is an entry of the cache.
 JOB = record(
     *FRAME.names or (),
     "program",
@@ -24,15 +25,26 @@ JOB = record(
     "output",
     "frame_index",
     "is_interleaved",
+    "locator",
 )
 # A part's `count` samples each have a row of `width` numbers at `rows`. Its template has `length` words: the
 # indices into a row that lie at `registers`, or else the row itself. A `height` is that of whole results, of
 # which the program writes a band.
 #
-# A PART is followed by its samples' addresses, their outputs, their three strides in units of `unit`, and the
-# offsets of their `frames`, if they have leading dims.
+# A PART is followed by its samples' addresses, their outputs, their three strides in units of `unit`, the
+# offsets of their `frames`, if they have leading dims, and their locators, if it `has_locators`.
 PART = record(
-    "count", "rows", "width", "registers", "length", "constants", "height", "is_interleaved", "unit", "frames"
+    "count",
+    "rows",
+    "width",
+    "registers",
+    "length",
+    "constants",
+    "height",
+    "is_interleaved",
+    "unit",
+    "frames",
+    "has_locators",
 )
 TOTALS = record("words", "size")
 _PART_WORDS, _OUTLINE_WORDS, _JOB_BYTES = PART.itemsize // 8, OUTLINE.itemsize // 8, JOB.itemsize
@@ -53,7 +65,7 @@ def lowerer() -> Callable[..., int]:
         for _ in range(part_count):
             part = view(at, 1, PART)[0]
             count, frames = part.count, part.frames
-            numbers = view(at + 8 * _PART_WORDS, count * (5 + frames), np.int64)
+            numbers = view(at + 8 * _PART_WORDS, count * (5 + frames + part.has_locators), np.int64)
             at += 8 * (_PART_WORDS + len(numbers))
             for sample in range(count):
                 row = view(part.rows + 8 * part.width * sample, part.width, np.float64)
@@ -94,6 +106,7 @@ def lowerer() -> Callable[..., int]:
                     job.output_size = outline.result_channels * outline.result_height * row_size
                     job.output = numbers[count + sample] + frame * outline.result_channels * plane_size
                     job.frame_index, job.is_interleaved = frame, part.is_interleaved
+                    job.locator = numbers[count * (5 + frames) + sample] if part.has_locators else 0
                     totals.size += outline.size
         totals.words = end
         return 1

@@ -19,7 +19,7 @@ def table_with(numbers: set[int]) -> int:
     """The address of the table in which the interpreter looks up a kernel's number, once it has these."""
     for number in numbers - _loaded:
         kernel, variant = VARIANTS[number]
-        address_of, reads = IMPLEMENTATIONS[kernel]
-        _table[number] = address_of(*variant), reads
+        address_of, *traits = IMPLEMENTATIONS[kernel]
+        _table[number] = address_of(*variant), *traits
         _loaded.add(number)
     return _TABLE_AT

@@ -7,7 +7,7 @@ from ..instructions import Body, kernel
 from ..memory import Frame, Pixel, Work, flat
 
 
-@kernel(steps.CALCULATE)
+@kernel(steps.CALCULATE, is_pointwise=True)
 def calculate(pixel: Pixel) -> Body:
     def run(source: Frame, target: Frame, args: Operands, work: Work) -> None:
         count = source.channels

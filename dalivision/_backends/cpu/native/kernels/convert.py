@@ -78,7 +78,7 @@ _DTYPES: dict[torch.dtype, tuple[Any, Any, Any, Any]] = {
 }
 
 
-@kernel(steps.CONVERT)
+@kernel(steps.CONVERT, is_pointwise=True)
 def convert(source_dtype: torch.dtype, target_dtype: torch.dtype, divides: bool, normalizes: bool) -> Body:
     """Rounds to the target's dtype after each operation, so that fusing changes no bit."""
     source_pixel, _, read, _ = _DTYPES[source_dtype]
