@@ -73,6 +73,7 @@ def _path(folder: str, key: str) -> str:
     return f"{folder}/{key[:2]}/{key[2:]}"
 
 
+@functools.lru_cache(1024)
 def _header(shape: tuple[int, ...], dtype: torch.dtype) -> bytes:
     return HEADER.pack(_FORMAT, str(dtype).encode(), *shape)
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from torch.utils.data._utils.pin_memory import pin_memory
 
@@ -67,10 +67,11 @@ class Epoch(Iterator[Iterator[Any]]):
         self._position = progress.position  # with a transform, the fetcher is one batch further
         self._ahead_states: randomness.States | None = None
         # An error is taken out before it is raised, or it would hold on to the workers.
-        self._ahead: list[tuple[PendingBatch, Task[Any]] | Exception] = []
+        self._ahead: list[PendingBatch | Exception] = []
+        self._pixels: Task[Any] | None = None  # of the batch that is ahead, once they have been started
         if progress.ahead is not None and self._transforms:
             randomness.set_global_states(progress.ahead)
-            self._prepare()
+            self._start_next()
         self._expected: Progress | None = progress  # it is None while `__next__` is at work
 
     def __next__(self) -> Iterator[Any]:
@@ -123,27 +124,36 @@ class Epoch(Iterator[Iterator[Any]]):
 
     def _next_transformed(self) -> Any:
         while True:
-            if not self._ahead:
-                self._prepare()
+            self._start_next()
             self._position, self._ahead_states = self._fetcher.position, None
             if isinstance(self._ahead[0], Exception):
                 raise self._ahead.pop()  # type: ignore[misc]
-            pending, pixels = self._ahead.pop()  # type: ignore[misc]
+            pending, pixels = cast(PendingBatch, self._ahead.pop()), cast(Task[Any], self._pixels)
+            self._pixels = None
+            if pending.is_self_contained:  # so the next batch can be read and drawn while its kernels run
+                self._draw_next()
             batch = self.loader._batch_transform(self._skips).finish(pending, pixels.result())
             if not pending.is_empty:
-                del pending, pixels  # so that their files are gone before the next are read
+                del pending, pixels  # so that no more than two batches' files are held
                 batch = pin_memory(batch) if self.loader.pin_memory and cuda.is_available() else batch
-                self._prepare()
+                self._start_next()
                 return batch
 
-    def _prepare(self) -> None:
-        """Fetches and draws here, and leaves the pixels to a helper. An error waits for its turn."""
+    def _start_next(self) -> None:
+        """Leaves the pixels to a helper."""
+        if not self._ahead:
+            self._draw_next()
+        if self._pixels is None and isinstance(self._ahead[0], PendingBatch):
+            self._pixels = Task(self._ahead[0].compute)
+
+    def _draw_next(self) -> None:
+        """Fetches and draws on this thread. An error waits for its turn."""
         self._ahead_states = randomness.global_states()
         try:
-            pending = self.loader._batch_transform(self._skips).draw(
-                unpack(next(self._fetcher)), self.loader, not self.loader.num_workers
+            transform = self.loader._batch_transform(self._skips)
+            self._ahead.append(
+                transform.draw(unpack(next(self._fetcher)), self.loader, not self.loader.num_workers)
             )
-            self._ahead.append((pending, Task(pending.compute)))
         except StopIteration:
             self._ahead.append(StopIteration())
         except Exception as error:

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
+import os
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -22,18 +23,8 @@ from ..compose import recipe_of
 from . import mistakes
 from .skipping import Indexed, Skips, Unfetched
 
-_HOST_LEAVES = (
-    int,
-    float,
-    str,
-    bytes,
-    type(None),
-    np.ndarray,
-    np.generic,
-    PIL.Image.Image,
-    Encoded,
-    Deferred,
-)
+_FIXED_LEAVES = (int, float, str, bytes, type(None), np.generic, os.PathLike, Encoded, Deferred)
+_HOST_LEAVES = (*_FIXED_LEAVES, np.ndarray, PIL.Image.Image)
 _DEVICE_LEAVES = (Picture, torch.Tensor)
 _is_collating = contextvars.ContextVar("is_collating", default=False)
 
@@ -49,6 +40,7 @@ class PendingBatch:
     rows: list[int]  # the row of each drawn sample, among those that were fetched
     count: int  # of the samples that were fetched
     indices: Any  # their indices in the data set, if bad ones are skipped and it is no stream
+    is_self_contained: bool  # it runs no code of the user's, and reads nothing that a fetch could change
 
     def compute(self) -> Any:
         """Any thread may call it. If no sample is left, the result is None."""
@@ -126,7 +118,11 @@ class BatchTransform:
         mistakes.warn_of_changed_labels(owner, values, drawn)
         if faults is not None:
             faults = unfetched | {rows[n]: fault for n, fault in faults.items()}
-        return PendingBatch(drawn, collates, _streams(drawn), faults, rows, count, indices)
+        leaves = drawn.leaves()
+        is_fixed = collates and all(
+            issubclass(kind, (Picture, *_FIXED_LEAVES)) for kind in set(map(type, leaves))
+        )
+        return PendingBatch(drawn, collates, _streams(leaves), faults, rows, count, indices, is_fixed)
 
     def finish(self, pending: PendingBatch, batch: Any) -> Any:
         """On the consumer's thread, since the user's `collate_fn` may draw."""
@@ -141,13 +137,12 @@ class BatchTransform:
         return context.run(self.collate_fn, batch if self.is_batched else batch[0])
 
 
-def _streams(drawn: DrawnBatch) -> list[cuda.Stream]:
+def _streams(leaves: list[Any]) -> list[cuda.Stream]:
     """The helper's stream on each GPU that the samples use.
 
     It is the caller's if they may hold the caller's work. Otherwise it is the side stream, so that
     the model waits for a batch only when it takes it.
     """
-    leaves = drawn.leaves()
     kinds = set(map(type, leaves))
     located = [leaf for leaf in leaves if isinstance(leaf, _DEVICE_LEAVES)]
     devices = {leaf.device for leaf in located}

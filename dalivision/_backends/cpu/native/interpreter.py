@@ -27,7 +27,7 @@ _GATHERS, _SCATTERS = (
 )
 _FRAME_WORDS = FRAME.itemsize // 8
 _FRAME_BYTES, _STATE_BYTES = FRAME.itemsize, 3 * FRAME.itemsize + WORK.itemsize
-_STRIP_BYTES = 2**14
+_STRIP_BYTES = 2**12
 _JOB_BYTES, _ENTRY_BYTES = JOB.itemsize, ENTRY.itemsize
 
 
