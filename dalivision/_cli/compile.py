@@ -25,7 +25,13 @@ from .progress import show
 
 def every_kernel() -> list[tuple[Callable[..., int], tuple[Any, ...]]]:
     """All that is ever compiled: a function that returns its address, and what that is specialized for."""
-    others = [interpreter.interpreter, callbacks.operator_setup, callbacks.operator_run, needs.measure]
+    others = [
+        interpreter.interpreter,
+        interpreter.strip_runner,
+        callbacks.operator_setup,
+        callbacks.operator_run,
+        needs.measure,
+    ]
     others += [
         jpeg.jpeg_headers,
         reading.file_reader,

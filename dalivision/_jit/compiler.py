@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import logging
 import pickle
 import re
@@ -122,7 +123,13 @@ def as_callback(function: Callable[..., Any], signature: Any) -> Any:
 def _compile(name: str, function: Callable[..., Any], signature: Any) -> int:
     announce(name)
     function.__qualname__ = re.sub(r"\W", "_", name)  # so that kernels from different processes link together
-    callback = as_callback(function, signature)
+    collects = gc.isenabled()
+    gc.disable()  # Numba makes so many objects that collecting them takes a tenth of its time
+    try:
+        callback = as_callback(function, signature)
+    finally:
+        if collects:
+            gc.enable()
     _libraries.append((name, callback))
     store.write(name, pickle.dumps((callback.native_name, callback._library.serialize_using_object_code())))
     return callback.address

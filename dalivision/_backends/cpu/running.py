@@ -15,7 +15,7 @@ from ..dali.decoder import DECODER_CAPACITY, decoder_inputs
 from ..program.launch import Launch
 from . import operator
 from .native import kernels
-from .native.interpreter import CHUNK, interpreter
+from .native.interpreter import CHUNK, interpreter, strip_runner
 
 # A pipeline run costs about 0.2 ms, in which the kernels would get through about this many values.
 MIN_PIPELINE_VALUES = 1_500_000
@@ -58,6 +58,7 @@ class _Run:
             interpreter(),
             kernels.table_with(launch.kernels),
             launch.reads_cache and row_reader(),
+            launch.interleaves and strip_runner(),
             *addresses,
         )  # of each CHUNK
 

@@ -53,7 +53,7 @@ class Launch:
     Attributes:
         words: the jobs, and then the programs. They lie at `address`.
         constants: an array of bytes.
-        reads_cache: whether any job has a locator.
+        reads_cache, interleaves: whether any job has a locator, and whether any is interleaved.
         kernels: the numbers of those that the programs may call.
         files: by the index of a job, the window of a file to decode for it. Its address counts from there.
         size: the sum of the programs' sizes over all frames.
@@ -62,7 +62,7 @@ class Launch:
 
     def __init__(self) -> None:
         self.words = self.constants = _NO_BYTES
-        self.address, self.job_count, self.reads_cache = 0, 0, False
+        self.address, self.job_count, self.reads_cache, self.interleaves = 0, 0, False, False
         self.kernels: set[int] = set()
         self.files: dict[int, tuple[Encoded, Window]] = {}
         self.size, self.is_as_fast_as_a_copy = 0, True
@@ -102,6 +102,7 @@ def lower(parts: Iterable[Part]) -> Launch:
             constants_size += len(piece)
         launch.kernels |= program.kernels
         if is_interleaved:
+            launch.interleaves = True
             launch.kernels.add(SCATTER_BY_SIZE[program.result.dtype.itemsize])
         launch.is_as_fast_as_a_copy &= program.is_as_fast_as_a_copy
         launch.keep_alive.append(keep_alive)

@@ -18,9 +18,19 @@ from .instructions import ANYTHING, ENTRY, LINES
 from .memory import CACHED_ROWS, PING, PONG, SLOTS, TEMP_C, WORK, Frame, Work, reserve
 
 # A thread's share of a launch: it starts at job `first`, goes round for `tries`, and takes what no other has.
-# `kernels` is a table of ENTRYs, and `taken` has a word for each of the `count` jobs.
+# `kernels` is a table of ENTRYs, and `taken` has a word for each of the `count` jobs. The reader and the runner
+# are 0, and so not compiled, unless a job needs them.
 CHUNK = record(
-    "interpreter", "kernels", "row_reader", "constants", "jobs", "taken", "count", "first", "tries"
+    "interpreter",
+    "kernels",
+    "row_reader",
+    "strip_runner",
+    "constants",
+    "jobs",
+    "taken",
+    "count",
+    "first",
+    "tries",
 )
 _GATHERS, _SCATTERS = (
     tuple(each.get(size, 0) for size in range(9)) for each in (GATHER_BY_SIZE, SCATTER_BY_SIZE)
@@ -53,40 +63,44 @@ def _entry(kernels_at: int, number: int) -> Array:
     return view(kernels_at + number * _ENTRY_BYTES, 1, ENTRY)[0]
 
 
-@helper
-def _in_strips(
-    job: Array, number: int, args_at: int, arg_count: int, kernels_at: int, state: int, work: Work
-) -> bool:
-    """Runs a last kernel on a few rows at a time, which are interleaved while they are in the L1 cache."""
-    frames, work_at = view(state, 3, FRAME), state + 3 * _FRAME_BYTES
-    source, strip, output = frames[0], frames[1], frames[2]
-    height, row_size = source.height, strip.channels * strip.row_stride
-    rows, scatter = max(_STRIP_BYTES // row_size, 1), _entry(kernels_at, _SCATTERS[strip.itemsize]).address
-    strip.address, output.address = reserve(work, np.int64(TEMP_C), rows * row_size), job.output
-    if not strip.address or height * row_size != job.output_size:
-        return False
-    for top in range(0, height, rows):
-        source.height = strip.height = min(rows, height - top)
-        strip.channel_stride = strip.height * strip.row_stride
-        if not call(_entry(kernels_at, number).address, state, args_at, arg_count, work_at):
-            return False
-        call(scatter, state + _FRAME_BYTES, args_at, 0, work_at)
-        source.address += rows * source.row_stride
-        output.address += rows * row_size
-    return True
+@compiled(SIGNATURE)
+def strip_runner() -> Callable[..., int]:
+    def run(state: int, args_at: int, kernel: int, scatter: int) -> int:
+        """Runs a last kernel on a few rows at a time, and interleaves them while they are in the L1 cache."""
+        frames, work_at = view(state, 3, FRAME), state + 3 * _FRAME_BYTES
+        source, strip, output = frames[0], frames[1], frames[2]
+        height, row_size = source.height, strip.channels * strip.row_stride
+        rows, arg_count = (
+            max(_STRIP_BYTES // row_size, 1),
+            int(view(args_at - 8 * HEADER, HEADER, np.float64)[ARG_COUNT]),
+        )
+        output.address = strip.address
+        strip.address = reserve(view(work_at, 1, WORK)[0], np.int64(TEMP_C), rows * row_size)
+        for top in range(0, height, rows):
+            source.height = strip.height = min(rows, height - top)
+            strip.channel_stride = strip.height * strip.row_stride
+            if not (strip.address and call(kernel, state, args_at, arg_count, work_at)):
+                return 0
+            call(scatter, state + _FRAME_BYTES, args_at, 0, work_at)
+            source.address += rows * source.row_stride
+            output.address += rows * row_size
+        return 1
+
+    return run
 
 
 @helper
-def _run_frame(job: Array, program_at: int, kernels_at: int, state: int, work: Work) -> bool:
+def _run_frame(job: Array, program_at: int, chunk: Array, state: int, work: Work) -> bool:
     """Each turn runs one kernel: the next instruction's, or a copy into the layout that is needed next."""
     frames = view(state, 2, FRAME)
     source, target = frames[0], frames[1]
     program = view(program_at, job.length, np.float64)
-    at, slot = 0, np.int64(PING)
+    at, slot, kernels_at = 0, np.int64(PING), chunk.kernels
     while True:
         header, args_at, arg_count, is_last = program[at:], program_at + 8 * (at + HEADER), 0, True
         channels, height, width, itemsize = source.channels, source.height, source.width, source.itemsize
         number = _SCATTERS[itemsize] if job.is_interleaved else _GATHERS[itemsize]
+        in_strips = 0
         if len(header):
             number, arg_count = int(header[KERNEL]), int(header[ARG_COUNT])
         if number == CROP:
@@ -103,10 +117,8 @@ def _run_frame(job: Array, program_at: int, kernels_at: int, state: int, work: W
             channels, itemsize = int(header[CHANNELS]), int(header[ITEMSIZE])
             height, width = int(header[HEIGHT]), int(header[WIDTH])
             at += HEADER + arg_count
-            is_last = at == len(program) and not job.is_interleaved
-            if at == len(program) and job.is_interleaved and _entry(kernels_at, number).is_pointwise:
-                _describe(target, channels, height, width, itemsize)
-                return _in_strips(job, number, args_at, arg_count, kernels_at, state, work)
+            in_strips = job.is_interleaved and _entry(kernels_at, number).is_pointwise
+            is_last = at == len(program) and (in_strips != 0 or not job.is_interleaved)
         size = _describe(target, channels, height, width, itemsize)
         if is_last:
             target.address, target.channel_stride = job.output, job.output_channel_stride
@@ -115,6 +127,17 @@ def _run_frame(job: Array, program_at: int, kernels_at: int, state: int, work: W
         kernel = _entry(kernels_at, number).address
         if not (kernel and target.address) or (is_last and size != job.output_size):
             return False
+        if is_last and in_strips:
+            return (
+                call(
+                    chunk.strip_runner,
+                    state,
+                    args_at,
+                    kernel,
+                    _entry(kernels_at, _SCATTERS[itemsize]).address,
+                )
+                != 0
+            )
         is_done = call(kernel, state, args_at, arg_count, state + 3 * _FRAME_BYTES) != 0
         if is_last or not is_done:
             return is_done
@@ -144,7 +167,7 @@ def interpreter() -> Callable[..., int]:
                 if not (rows_at and call(chunk.row_reader, job.locator, rows_at, first, job.height)):
                     break
             work.frame_index, work.constants = job.frame_index, chunk.constants + job.constants
-            if not _run_frame(job, programs_at + 8 * job.program, chunk.kernels, state, work):
+            if not _run_frame(job, programs_at + 8 * job.program, chunk, state, work):
                 break
             finished += 1
         for slot in range(SLOTS):
