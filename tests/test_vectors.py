@@ -9,7 +9,7 @@ import pytest
 import torch
 from torchvision.transforms import v2
 
-from dalivision._backends.cpu.native import vector
+from dalivision._backends.cpu.native import interpolation, vector
 from dalivision._backends.cpu.native.kernels import resize
 from dalivision._ir.steps import Arithmetic
 from dalivision._jit import compiler, processor
@@ -58,6 +58,14 @@ def test_load_pair_matches_its_scalar_version():
     assert_alike(
         vector.vector_load_pair, vector.scalar_load_pair, lambda g: (values(g, np.uint32), g.integers(99))
     )
+
+
+@pytest.mark.parametrize("taps", [2, 4])
+def test_interpolation_matches_its_scalar_version(taps):
+    def arguments(g):
+        return g.integers(2**32, size=500, dtype=np.uint32), g.integers(99), g.integers(99), *g.random(2)
+
+    assert_alike(interpolation.vector_interpolate(taps), interpolation.scalar_interpolate(taps), arguments)
 
 
 @pytest.mark.parametrize("parts", [1, 2])

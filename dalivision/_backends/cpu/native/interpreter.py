@@ -18,8 +18,8 @@ from .instructions import ANYTHING, ENTRY, LINES
 from .memory import CACHED_ROWS, PING, PONG, SLOTS, TEMP_C, WORK, Frame, Work, reserve
 
 # A thread's share of a launch: it starts at job `first`, goes round for `tries`, and takes what no other has.
-# `kernels` is a table of ENTRYs, and `taken` has a word for each of the `count` jobs. The reader and the runner
-# are 0, and so not compiled, unless a job needs them.
+# `kernels` is a table of ENTRYs, and `taken` has a word for each of the `count` jobs. The reader and the
+# runner are 0, and so not compiled, unless a job needs them.
 CHUNK = record(
     "interpreter",
     "kernels",

@@ -3,18 +3,17 @@
 The source is copied into a sheet of 32-bit words that repeats its edges, so that no fetch needs a test.
 """
 
-from typing import Any
 
 import numpy as np
 
 from ....._ir import steps
 from ....._ir.steps import CornerMapping
-from ....._jit.casts import f64, i32, u32, u64
+from ....._jit.casts import f64, i32, u32
 from ....._jit.compiler import helper
 from ....._jit.pointers import Array, view
 from ..instructions import Body, kernel
+from ..interpolation import interpolator
 from ..memory import TEMP_A, TEMP_B, Frame, Work, line, plane, scratch
-from ..vector import load_pair
 
 _BORDER = 2
 _FIXED_ONE, _FIXED_LIMIT = 65536.0, 32768.0
@@ -67,64 +66,24 @@ def _fill_sheet(source: Frame, sheet: Array) -> None:
 
 
 @helper
-def _level(word: int, shift: int) -> int:
-    return i32(i32(word) >> i32(shift)) & i32(255)
-
-
-@helper
-def _cubic(a: float, b: float, c: float, d: float, at: float) -> float:
-    return b + at * ((c - a) + at * ((2 * (a - b) + c - d) + at * (b - a - c + d)))
-
-
-@helper
-def _linear_row(words: Array, x: int, shift: int, at: float) -> float:
-    west, east = f64(i32(_level(words[2 * x], shift))), f64(i32(_level(words[2 * x + 1], shift)))
-    return west + (east - west) * at
-
-
-@helper
-def _cubic_row(words: Array, x: int, shift: int, at: float) -> float:
-    a, b = f64(i32(_level(words[4 * x], shift))), f64(i32(_level(words[4 * x + 1], shift)))
-    c, d = f64(i32(_level(words[4 * x + 2], shift))), f64(i32(_level(words[4 * x + 3], shift)))
-    return _cubic(a, b, c, d, at)
-
-
-@helper
-def _nearest(rows: Array, x: int, shift: int, across: float, down: float) -> int:
-    return _level(rows[0, x], shift)
-
-
-@helper
-def _bilinear(rows: Array, x: int, shift: int, across: float, down: float) -> int:
-    north, south = _linear_row(rows[0], x, shift, across), _linear_row(rows[1], x, shift, across)
-    return i32(north + (south - north) * down)
-
-
-@helper
-def _bicubic(rows: Array, x: int, shift: int, across: float, down: float) -> int:
-    a, b = _cubic_row(rows[0], x, shift, across), _cubic_row(rows[1], x, shift, across)
-    c, d = _cubic_row(rows[2], x, shift, across), _cubic_row(rows[3], x, shift, across)
-    return min(max(i32(_cubic(a, b, c, d, down)), i32(0)), i32(255))
+def _nearest(words: Array, at: int, pitch: int, across: float, down: float) -> int:
+    return words[at]
 
 
 @kernel(steps.PIL_WARP)
 def pil_warp(taps: int) -> Body:
-    interpolate: Any = {1: _nearest, 2: _bilinear, 4: _bicubic}[taps]
+    interpolate = _nearest if taps == 1 else interpolator(taps)
     centre, lead = (0.5, taps // 2 - 1) if taps > 1 else (0.0, 0)
 
     def run(source: Frame, target: Frame, args: CornerMapping, work: Work) -> None:
         pitch, width = source.width + 2 * _BORDER, target.width
         size, origin = (source.height + 2 * _BORDER) * pitch, i32((_BORDER - lead) * (pitch + 1))
-        sheet_at, lines_at = (
-            scratch(work, TEMP_A, 4 * size),
-            scratch(work, TEMP_B, (32 + 4 * taps**2) * width),
-        )
+        sheet_at, lines_at = scratch(work, TEMP_A, 4 * size), scratch(work, TEMP_B, 32 * width)
         _fill_sheet(source, view(sheet_at, (size // pitch, pitch), u32))
         words, reals = view(sheet_at, size, u32), view(lines_at, (3, width), f64)
-        marks, fetched_at = view(lines_at + 24 * width, (2, width), u32), lines_at + 32 * width
-        columns, xs, ys, offsets, is_inside = reals[0], reals[1], reals[2], marks[0], marks[1]
-        rows = view(fetched_at, (taps, taps * width), u32)
-        pairs = view(fetched_at, (taps, taps * width // 2), u64)
+        marks = view(lines_at + 24 * width, (2, width), u32)
+        columns, xs, ys, is_inside = reals[0], reals[1], reals[2], marks[1]
+        offsets = results = marks[0]
         for x in range(width):
             columns[x] = x + 0.5
         a, b, c, d, e, f = args[:6]
@@ -146,16 +105,11 @@ def pil_warp(taps: int) -> Body:
                 xs[x], ys[x], is_inside[x] = across - column, down - row, is_in
                 offsets[x] = i32(i32(i32(row) * i32(pitch)) + i32(column)) + origin
             for x in range(width):
-                if taps == 1:
-                    rows[0, x] = words[offsets[x]]
-                for tap in range(taps * taps // 2):
-                    tap_row, pair = tap * 2 // taps, tap * 2 % taps // 2
-                    at = offsets[x] + tap_row * pitch + 2 * pair
-                    pairs[tap_row, u64(taps // 2 * x + pair)] = load_pair(words, at)
+                results[x] = interpolate(words, offsets[x], pitch, xs[x], ys[x])
             for channel in range(source.channels):
-                out, fill = line(target, channel, y, np.uint8), i32(args.fills[channel])
+                out, fill = line(target, channel, y, np.uint8), u32(args.fills[channel])
+                shift = 8 * channel & 31  # the mask lets LLVM shift in 32 bits, which AVX2 is far quicker at
                 for x in range(width):
-                    level = i32(interpolate(rows, x, 8 * channel, xs[x], ys[x]))
-                    out[x] = level if is_inside[x] else fill
+                    out[x] = u32(results[x] >> u32(shift)) if is_inside[x] else fill
 
     return run
