@@ -14,6 +14,7 @@ from torchvision.transforms import v2
 
 import dalivision
 from tests.inputs import photo
+from tests.own_code import LISTS
 from tests.scenarios import measured_memory
 
 from .table import verify
@@ -44,19 +45,44 @@ def run_epoch(loader):
     return sum(len(labels) for _, labels in loader)
 
 
+def in_workers(root, transform, **options):
+    dataset = ImageFolder(root, transform=transform, **options)
+    return torch.utils.data.DataLoader(dataset, BATCH, shuffle=True, num_workers=2)
+
+
 def epoch(folder, rounds):
     root = write_folder(folder / "photos", FILES)
-
-    def in_workers(transform, **options):
-        dataset = ImageFolder(root, transform=transform, **options)
-        return torch.utils.data.DataLoader(dataset, BATCH, shuffle=True, num_workers=2)
-
     loaders = {
-        "torchvision's v1 Compose, two workers": in_workers(v1.Compose(CLASSIC)),
-        "dalivision.Compose in its place": in_workers(dalivision.Compose(CLASSIC)),
+        "torchvision's v1 Compose, two workers": in_workers(root, v1.Compose(CLASSIC)),
+        "dalivision.Compose in its place": in_workers(root, dalivision.Compose(CLASSIC)),
         "with Decode, in dalivision.DataLoader": our_loader(root),
         "the same with a cache, after the first epoch": our_loader(root, cache=folder / "cache"),
     }
+    print_epochs(loaders, rounds)
+
+
+def ladder(folder, rounds):
+    """The steps of the page on migration, for a list with a class of the user's own."""
+    root, recipe = write_folder(folder / "photos", FILES), [*LISTS["own-pil"][0], *CLASSIC[2:]]
+
+    def from_files(**options):
+        return dalivision.Compose([dalivision.Decode(**options), v2.ToPILImage(), *recipe], lazy=True)
+
+    def in_our_loader(transform):
+        return dalivision.DataLoader(ImageFolder(root, loader=Path), BATCH, shuffle=True, transform=transform)
+
+    loaders = {
+        "torchvision, two workers": in_workers(root, v1.Compose(recipe)),
+        "1. dalivision.Compose": in_workers(root, dalivision.Compose(recipe)),
+        "2. lazy=True": in_workers(root, dalivision.Compose(recipe, lazy=True)),
+        "3. Decode": in_workers(root, from_files(), loader=Path),
+        "4. dalivision.DataLoader": in_our_loader(from_files()),
+        "5. cache=": in_our_loader(from_files(cache=folder / "cache")),
+    }
+    print_epochs(loaders, rounds)
+
+
+def print_epochs(loaders, rounds):
     seconds = race({name: functools.partial(run_epoch, loader) for name, loader in loaders.items()}, rounds)
     print_row("Loader", "Seconds", "Speed-up", is_heading=True)
     for name, time in seconds.items():
@@ -120,7 +146,7 @@ def main():
     restart_keeping_memory()
     print(f"{machine()}.")
     with tempfile.TemporaryDirectory() as folder:
-        for table in (growth, epoch, on_one_thread):
+        for table in (growth, epoch, ladder, on_one_thread):
             print()
             table(Path(folder), rounds)
 

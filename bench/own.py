@@ -4,13 +4,13 @@ import argparse
 import functools
 
 import torch
-from torch.utils.data import default_collate
 from torchvision.transforms import v2
 
 import dalivision
 from tests.inputs import as_pil
 from tests.own_code import LISTS
 
+from .files import collated
 from .recipes import V1_NORM
 from .table import verify
 from .timing import machine, print_row, race, restart_keeping_memory
@@ -26,10 +26,6 @@ EAGER = [centred, CROP[0], centred, CROP[1], centred]
 ROWS = LISTS | {"needs-pixels": (EAGER, False, False), "needs-pixels, lazy": (EAGER, False, True)}
 
 
-def looped(compose, images):
-    return default_collate(list(map(compose, images)))
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(ROWS))
@@ -43,7 +39,7 @@ def main():
         recipe, takes_pil, lazy = ROWS[name]
         recipe = [*recipe, *(V1_NORM if takes_pil else NORM)]
         images = list(map(as_pil if takes_pil else torch.clone, usual()))
-        calls = functools.partial(looped, v2.Compose(recipe)), dalivision.Compose(recipe, lazy=lazy).batch
+        calls = functools.partial(collated, v2.Compose(recipe)), dalivision.Compose(recipe, lazy=lazy).batch
         verify(name, calls[1], calls[0], images)
         theirs, ours = race({call: functools.partial(call, images) for call in calls}, args.rounds).values()
         print_row(name, *(f"{x * 1e6 / len(images):,.0f}" for x in (theirs, ours)), f"{theirs / ours:.1f}x")

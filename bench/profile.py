@@ -5,20 +5,25 @@ import collections
 import contextlib
 import functools
 import statistics
+import tempfile
 import time
+from pathlib import Path
 from unittest import mock
 
 import torch
 
-from dalivision._api import compose
+import dalivision
+from dalivision._api import compose, pipeline
 from dalivision._backends.cpu import running
 from dalivision._backends.cpu.backend import Kernels
 from dalivision._translate.tracer import Tracer
 
+from .files import write_folder
 from .table import our_call
 from .timing import print_row, race, restart_keeping_memory
-from .workloads import WORKLOADS
+from .workloads import CROP, NORM, WORKLOADS, usual
 
+LARGE = 256
 PHASES = ("drawing", "planning", "running", "wrapping")
 
 
@@ -38,6 +43,7 @@ def split(call, value, is_batch, rounds):
     with contextlib.ExitStack() as stack:
         for phase, owner, name in (
             ("drawing", compose, "draw") if is_batch else ("drawing", Tracer, "trace"),
+            ("drawing", pipeline, "drawn_alone"),
             ("lowering", Kernels, "write"),
             ("running", running, "run"),
         ):
@@ -53,23 +59,42 @@ def split(call, value, is_batch, rounds):
     return [statistics.median(history[phase]) for phase in PHASES]
 
 
+def large_batches(folder):
+    """A call and its input, for batches of 256."""
+    paths = sorted(write_folder(Path(folder, "photos"), LARGE).glob("*/*"))
+    decoders = {"jpeg": dalivision.Decode(), "cached": dalivision.Decode(cache=Path(folder, "cache"))}
+    yield f"train, {LARGE}", our_call(WORKLOADS["train"]), usual(LARGE), True
+    for name, decode in decoders.items():
+        yield f"{name}, {LARGE} paths", dalivision.Compose([decode, *CROP, *NORM]).batch, paths, True
+
+
+def print_phases(name, call, value, is_batch):
+    for _ in range(1 if is_batch else 100):  # until its list has a plan
+        output = call(value)
+    images = len(output) if output.ndim > 3 else 1
+    floor = race({"fill": functools.partial(output.fill_, 1)}, 31)["fill"]
+    phases = split(call, value, is_batch, 41)
+    serial = sum(phases) - phases[PHASES.index("running")]
+    times = (f"{seconds * 1e6 / images:,.1f}" for seconds in (*phases, floor, serial))
+    print_row(name, *times, f"{sum(phases) / serial:.0f}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
+    parser.add_argument("workloads", nargs="*", default=[*WORKLOADS, "large"])
     names = parser.parse_args().workloads
     restart_keeping_memory()
     torch.set_num_threads(1)
     print("Microseconds per image at one thread. The floor is the time to fill the output.\n")
     print_row("Workload", *map(str.capitalize, PHASES), "Floor", "Serial", "Cores fed", is_heading=True)
     for name in names:
-        call, value = our_call(WORKLOADS[name]), WORKLOADS[name].make_input()
-        output = call(value)
-        images = len(output) if output.ndim > 3 else 1
-        floor = race({"fill": functools.partial(output.fill_, 1)}, 31)["fill"]
-        phases = split(call, value, WORKLOADS[name].call == "each", 41)
-        serial = sum(phases) - phases[PHASES.index("running")]
-        times = (f"{seconds * 1e6 / images:,.1f}" for seconds in (*phases, floor, serial))
-        print_row(name, *times, f"{sum(phases) / serial:.0f}")
+        if name == "large":
+            with tempfile.TemporaryDirectory() as folder:
+                for row in large_batches(folder):
+                    print_phases(*row)
+        else:
+            workload = WORKLOADS[name]
+            print_phases(name, our_call(workload), workload.make_input(), workload.call == "each")
 
 
 if __name__ == "__main__":

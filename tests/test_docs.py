@@ -42,7 +42,7 @@ def test_each_recipe_runs_with_its_library(tmp_path):
     """In a process of their own, since those libraries warn, and set much that is global."""
     folders.write_all(tmp_path)
     offline = {"HF_HUB_OFFLINE": 1, "HF_HOME": tmp_path / "hub"}
-    assert "11 recipes ran" in scenarios.run(follow_each_recipe, tmp_path, **offline)
+    assert "18 recipes ran" in scenarios.run(follow_each_recipe, tmp_path, **offline)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -100,7 +100,7 @@ def test_notebook_is_kept_small_with_its_pictures(path):
 def test_the_notebooks_run_and_a_jupyter_kernel_computes_what_a_script_and_numpy_do(capsys):
     first = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(NORMALIZING)])
     (outputs,), *others = execute(first, *(nbformat.read(path, 4) for path in NOTEBOOKS))
-    assert ["image/jpeg" in str(each) for each in others] == [True] * 4
+    assert ["image/jpeg" in str(each) for each in others] == [True] * 5
     in_kernel = json.loads(next(output.text for output in outputs if output.get("name") == "stdout"))
     exec(NORMALIZING, {})
     assert in_kernel == json.loads(capsys.readouterr().out)

@@ -3,7 +3,6 @@
 The source is copied into a sheet of 32-bit words that repeats its edges, so that no fetch needs a test.
 """
 
-
 import numpy as np
 
 from ....._ir import steps
