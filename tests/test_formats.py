@@ -194,3 +194,23 @@ def test_a_tiff_whose_low_bytes_are_lost_says_so(tmp_path):
     PIL.Image.fromarray(np.full((9, 9), 300, np.uint16)).save(tmp_path / "mask.png")
     mask = Compose([dalivision.Decode(mode="mask"), v2.CenterCrop(4)])(tmp_path / "mask.png")
     assert (type(mask), mask.tolist()) == (tv_tensors.Mask, [[300] * 4] * 4)
+
+
+@pytest.mark.parametrize("options", [{}, {"byteorder": ">"}, {"byteorder": ">", "compression": "zlib"}])
+def test_signed_tiffs_and_opened_ones(options, tmp_path):
+    tifffile, path = pytest.importorskip("tifffile"), tmp_path / "a.tif"
+    values = np.random.default_rng(0).integers(-(2**15), 2**15, (9, 11, 3), np.int16)
+    compose = Compose([dalivision.Decode(mode="unchanged"), v2.RandomVerticalFlip(1)], strict=True)
+    tifffile.imwrite(path, values[..., 0], **options)
+    assert_same(compose(path).data, torch.from_numpy(values[None, ::-1, :, 0].copy()))
+    tifffile.imwrite(path, values.view(np.uint16), photometric="rgb", **options)
+    with PIL.Image.open(path) as image:
+        assert_same(compose(image), compose(path))
+    tifffile.imwrite(path, np.ones((3, 9, 9), np.uint16), photometric="rgb")
+    with pytest.raises(OSError, match=r"a\.tif.*stored apart"):
+        compose(path)
+
+
+def test_plain_tensors_get_channels_last_however_the_batch_is_traced():
+    for count in (2, 5):
+        assert all(map(is_last, Compose([v2.Resize(9)], **LAST).batch([(photo(), photo())] * count)))

@@ -9,6 +9,7 @@ import threading
 import time
 from pathlib import Path
 
+import PIL.Image
 import pytest
 import torch
 from torch.utils import data
@@ -256,3 +257,18 @@ def test_none_reaches_the_collate_function(api):
     dataset = [None, (photo(), 1), None, (photo(), 3)]
     (batch,) = dalivision.DataLoader(dataset, 4, collate_fn=list, transform=api.RandomResizedCrop(8))
     assert [sample and (sample[0].shape[-1], sample[1]) for sample in batch] == [None, (8, 1), None, (8, 3)]
+
+
+def test_a_large_file_is_read_before_the_next_fetch_may_replace_it(tmp_path):
+    class Downloads:
+        def __len__(self):
+            return 24
+
+        def __getitem__(self, index):
+            side = 600 if index % 4 else 9
+            PIL.Image.new("RGB", (side, side), (index, 0, 0)).save(path := tmp_path / f"{index % 4}.bmp")
+            return path
+
+    compose = dalivision.Compose([dalivision.Decode(), v2.Resize(8)], num_threads=1)
+    batches = dalivision.DataLoader(Downloads(), 4, transform=compose)
+    assert torch.cat(list(batches))[:, 0, 0, 0].tolist() == list(range(24))

@@ -250,6 +250,7 @@ def test_a_collated_geometry_takes_a_batch_or_a_list():
         (torch.ones(4, 4), ValueError, "batch of 4"),
         (boxes, ValueError, "a list"),
         ([boxes] * 4, ValueError, "canvas"),
+        (torch.ones(4, 1, 3, 4), ValueError, "no map"),
         (torch.ones(4, 3, 17, 2), ValueError, "no map"),
         ({"boxes": boxes}, TypeError, "dict"),
     ):
@@ -261,3 +262,38 @@ def test_explain_and_preview_take_a_track():
     compose = Compose([Track(CROP)])
     assert "traces such samples once" in str(compose.explain(photo()))
     assert compose.preview(photo(), n=2).mode == "RGB"
+
+
+@pytest.mark.parametrize("label", [torch.eye(3), torch.ones(2, 17, 3)])
+def test_a_tensor_beside_the_image_is_not_taken_for_it(label, tmp_path):
+    def flip(image, target):
+        return v1.functional.hflip(image), {"points": target["points"].roll(1)}
+
+    as_pil(photo()).save(tmp_path / "a.png")
+    _, geometry = Track([Track([dalivision.Decode()])])(tmp_path / "a.png", label)
+    assert geometry.input_size.tolist() == geometry.output_size.tolist() == [97, 131]
+    _, geometry = Compose([Track([flip])], lazy=True)(as_pil(photo()), {"points": label})
+    assert geometry.matrix[0].tolist() == [-1, 0, 131]
+
+
+def test_an_untouched_image_does_not_vouch_for_another(tmp_path):
+    def by_numpy(image, other):
+        return torch.from_numpy(np.array(image)[:, ::-1].copy()), other
+
+    as_pil(photo()).save(tmp_path / "a.png")
+    for recipe, inputs in (
+        ([by_numpy], [as_pil(photo()), as_pil(photo())]),
+        ([lambda depth, image: (depth, image.roll(5, -1))], [photo()[:1], photo()]),
+        ([lambda depth, image: (depth, image.flip(-1))], [photo()[:1], photo()]),
+        (
+            [v2.RandomHorizontalFlip(1), dalivision.Decode(key=1)],
+            [tv_tensors.Image(photo()), tmp_path / "a.png"],
+        ),
+    ):
+        with pytest.raises(UnsupportedTransform):
+            Compose([Track(recipe)], lazy=True)(*inputs)
+
+
+def test_a_degenerate_warp_is_refused():
+    errors = {type(attempt(Track([v2.RandomPerspective(1, 1)]), [photo(3, 3)], n).error) for n in range(40)}
+    assert errors - {torch.linalg.LinAlgError} == {type(None), UnsupportedTransform}

@@ -425,6 +425,7 @@ def test_a_span_is_sampled_as_if_it_were_the_whole_video(options):
         ((50, 60), ValueError, "holds no frame"),
         ((-2, 0), ValueError, "holds no frame"),
         ((0.001, 0.002), ValueError, "holds no frame"),
+        ((np.zeros(2), 3), TypeError, "span_key"),
         (3, TypeError, "span_key"),
         (("0", "1"), TypeError, "span_key"),
     ],

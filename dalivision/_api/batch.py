@@ -123,8 +123,8 @@ def draw(
 
 def _as_arguments(sample: object) -> tuple[object, ...]:
     if not isinstance(sample, Sequence) or is_file(sample) or not sample:
-        kind = f"{'n empty' if isinstance(sample, tuple | list) else ''} {type(sample).__name__}"
-        raise TypeError(f"unpack=True needs samples such as (image, target), but one is a{kind}")
+        kind = type(sample).__name__
+        raise TypeError(f"unpack=True needs samples with items, such as (image, target), but one is a {kind}")
     return tuple(sample)
 
 

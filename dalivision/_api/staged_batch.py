@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import default_collate
 
 from .._backends.backend import Group, Tensors
@@ -71,7 +72,12 @@ class StagedBatch:
         for *lead, height, width in (picture.shape for picture in pictures):
             if not self._table.is_uniform(height, width):
                 check_sizes((*lead, *size) for size in self._table.rows((height, width)))
-        return self._batch_of(self._plan.result, self._compute(stacked=True), tuple)
+        batch = self._batch_of(self._plan.result, self._compute(stacked=True), tuple)
+        if not self._settings.channels_last:
+            return batch
+        parts = tree_leaves(self._plan.result)
+        first = [self._fields.columns[x][0] if type(x) is int else getattr(x, "picture", None) for x in parts]
+        return in_memory_format(batch, self._settings, first)
 
     def _batch_of(self, part: Any, results: dict[Output, Any], column_type: type) -> Any:
         """torch gives a column of strings back as it makes it: a list in a dict, and otherwise a tuple."""
@@ -91,7 +97,8 @@ class StagedBatch:
 
     def leaves(self) -> list[object]:
         others = [column for index, column in enumerate(self._fields.columns) if index != self._index]
-        return [self._outputs[0].picture, self._sources[0], *itertools.chain(*others)]
+        sources = self._sources if self._plan.tracer.decodes else self._sources[:1]
+        return [self._outputs[0].picture, *sources, *itertools.chain(*others)]
 
     def unshare_results(self) -> None:
         columns = [

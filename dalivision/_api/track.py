@@ -40,10 +40,8 @@ class Track(torch.nn.Module):
 
     @torch.compiler.disable
     def forward(self, *inputs: Any) -> Any:
-        (value, is_varargs), settings = (
-            as_one_value(inputs),
-            resolve(Options())._replace(lazy=lazy.is_in_use()),
-        )
+        value, is_varargs = as_one_value(inputs)
+        settings = resolve(Options())._replace(lazy=lazy.is_in_use())  # the defaults, and the caller's `lazy`
         tracer = Eager(Sample(value, None, is_varargs), Batch(settings, Draws()))
         tracer.transform = self
         tracer.trace_tracked(self.transforms)

@@ -56,6 +56,7 @@ class Deferred(NamedTuple):
     frames: Callable[[Sequence[int]], Iterator[np.ndarray]] | None = None
     dtype: torch.dtype = torch.uint8
     locator: bytes | None = None
+    is_read: bool = False  # it holds the file's contents, and not just a path
 
     def load(self) -> Pixels | Encoded:
         found = self.decode()

@@ -89,12 +89,12 @@ def inspect(source: Source, name: Name, header: JpegHeader | None, reading: Read
                 return Encoded(source, name, image.height, image.width, False)
         is_foreseen = image.format in _TRUE_HEADERS and (turn == 1 or image.format != "TIFF")
         dtype = torch.uint8 if reading.mode in CHANNELS else _DTYPES.get(image.mode)
+        if reading.mode == "unchanged":
+            dtype = torch.uint16 if depth.has_low_bytes(image) else depth.widened_from(image) or dtype
         if is_foreseen and dtype:
             size = image.size if turn in _QUARTER_TURNS else image.size[::-1]
             shape = (CHANNELS.get(reading.mode, len(image.getbands())), *size)
-            return _deferred(
-                source, name, reading, shape, torch.uint16 if _is_deep(image, reading) else dtype
-            )
+            return _deferred(source, name, reading, shape, dtype)
     return decode(source, name, reading)
 
 
@@ -113,7 +113,14 @@ def _deferred(
     if reading.cache is not None and not isinstance(source, str):
         locator = cache.locator(reading.cache, source, reading.options, shape, dtype)
     return Deferred(
-        functools.partial(decode, source, name, reading), name, shape, "PIL", None, dtype, locator
+        functools.partial(decode, source, name, reading),
+        name,
+        shape,
+        "PIL",
+        None,
+        dtype,
+        locator,
+        not isinstance(source, str),
     )
 
 
@@ -137,7 +144,8 @@ def unread_contents(image: PIL.Image.Image) -> bytes | None:
         getattr(image, "tile", None) and image.tell() == 0 and not getattr(image, "decoderconfig", ())
     )
     file = getattr(image, "fp", None)
-    return read(file) if is_untouched and file and image.format in ("JPEG", "MPO", "PNG") else None
+    is_usual = is_untouched and (image.format in ("JPEG", "MPO", "PNG") or depth.has_low_bytes(image))
+    return read(file) if is_usual and file else None
 
 
 def open_frames(
@@ -185,22 +193,27 @@ def _warn_of_lost_depth(image: PIL.Image.Image, reading: Reading) -> None:
             "an image has more than 8 bits, and Decode cuts its values off at 255, as PIL does. "
             'Decode(mode="unchanged") keeps them.',
         )
-    elif reading.mode == "unchanged" and depth.is_cut_to_bytes(image) and not depth.has_low_bytes(image):
+    elif (
+        reading.mode == "unchanged"
+        and depth.is_cut_to_bytes(image)
+        and not (depth.has_low_bytes(image) or depth.is_garbled(image))
+    ):
         warn_once(
             reading.owner,
             "PIL reads only 8 of the 16 bits in a TIFF that is loaded, planar or premultiplied.",
         )
 
 
-def _is_deep(image: PIL.Image.Image, reading: Reading) -> bool:
-    return reading.mode == "unchanged" and depth.has_low_bytes(image)
-
-
 def _decode(source: Source, name: Name, reading: Reading) -> Pixels:
     with _opened(source, name, reading) as image:
-        is_deep, pixels = _is_deep(image, reading), _pixels(image, reading)
+        if reading.mode != "unchanged":
+            return _pixels(image, reading)
+        if depth.is_garbled(image):
+            raise ValueError("PIL cannot read 16-bit planes that are stored apart; save them interleaved")
+        is_deep, stored = depth.has_low_bytes(image), depth.widened_from(image)
+        pixels = _pixels(image, reading)
     if not is_deep:
-        return pixels
+        return pixels if stored is None else as_tensor(pixels).to(stored)
     with _opened(source, name, reading) as image:
         channels = depth.choose_low_bytes(image)
         low = as_tensor(_pixels(image, reading)).numpy()[channels]

@@ -28,5 +28,7 @@ class Trail:
             return Trail(self.input_size, self.size, self.matrix, self.problem or str(refusal))
         return Trail(self.input_size, step.form_after(form)[1:3], matrix, self.problem)
 
-    def followed_by(self, later: "Trail") -> "Trail":
-        return Trail(self.input_size, later.size, product(self.matrix, later.matrix), self.problem)
+    def continuing(self, earlier: "Trail | None") -> "Trail":
+        if earlier is None or earlier.matrix is IDENTITY:
+            return self
+        return Trail(earlier.input_size, self.size, product(earlier.matrix, self.matrix))

@@ -110,7 +110,8 @@ def _run_on_a_copy(
         place = array("q", (0, 0, *layout, len(given) // count, table.address, count))
         addresses = place.buffer_info()[0], state.buffer_info()[0]
         while (outcome := as_function(tapes.tape_runner)(*addresses, 0, 0)) == tapes.STOPPED:
-            _carry_out(tape, place[1] - 1, table.registers[place[0]])
+            sample, next_operation = place[:2]
+            _carry_out(tape, next_operation - 1, table.registers[sample])
         used, last, is_refused = state[:3]
         if outcome == tapes.FINISHED:
             return Drawn(table, used, last)

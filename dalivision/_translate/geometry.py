@@ -9,10 +9,12 @@ from torch.nn.functional import grid_sample
 from torchvision import tv_tensors
 from torchvision.transforms.v2.functional import convert_bounding_box_format
 
+from .._base.errors import UnsupportedTransform
 from .._base.versions import KeyPoints, is_rotated_format
 from .._ir.columns import Table
 from .._ir.trail import Trail
 
+_WIDEST_ROW = 6  # of a detection. So narrow a tensor is a map only if its shape fits closely
 _MIRRORED_CORNERS = [1, 0, 3, 2]  # which go clockwise again
 
 
@@ -73,7 +75,9 @@ Geometry.__module__ = "dalivision"  # pickles then hold no private name
 
 def geometry_of(trail: Trail, table: Table) -> Geometry:
     """The collated one of the table's samples."""
-    matrices = np.linalg.inv(table.matrix(trail.matrix, np.float64).reshape(-1, 3, 3))
+    backwards = table.matrix(trail.matrix, np.float64).reshape(-1, 3, 3)
+    if not np.linalg.det(backwards).all() or not (matrices := np.linalg.inv(backwards))[:, 2, 2].all():
+        raise UnsupportedTransform("Track has no matrix for a warp that was drawn: it is degenerate.")
     sizes = (table.matrix(size, np.int64) for size in (trail.input_size, trail.size))
     return Geometry(*map(torch.from_numpy, (matrices / matrices[:, 2:, 2:] + 0.0, *sizes)))  # no -0.0
 
@@ -117,8 +121,9 @@ def _inverted(geometry: Geometry, prediction: Any) -> torch.Tensor:
 
 def _has_shape_of(small: tuple[int, ...], size: tuple[int, ...]) -> bool:
     """Whether one stride explains both sides, however a model rounds them."""
+    error = 1 if small[-1] > _WIDEST_ROW else 0.499
     lowest, highest = (
-        [(own + slack) / side for own, side in zip(small, size, strict=True)] for slack in (-1, 1)
+        [(own + slack) / side for own, side in zip(small, size, strict=True)] for slack in (-error, error)
     )
     return min(small) > 0 and max(lowest) <= min(highest)
 

@@ -72,8 +72,10 @@ class _Recipe:
         recipe: list[object] = []
         for transform in transforms:
             if not rule_of(transform):
-                reason = untranslated(transform).reason.split("; ")[0]
-                raise NotStaged(f"of {describe(transform)}: it runs in torchvision ({reason})")
+                fallback = untranslated(transform)
+                reason = fallback.reason.split("; ")[0]
+                why = reason if fallback.is_foreign else f"it runs in torchvision ({reason})"
+                raise NotStaged(f"of {describe(transform)}: {why}")
             cls, own = type(transform), vars(transform)
             self._containers += (
                 own.values(),

@@ -150,12 +150,6 @@ class Sample:
     def pictures(self) -> list[Picture]:
         return [leaf for leaf in self.leaves if type(leaf) is Picture]
 
-    def images(self) -> list[Picture]:
-        """The pictures but for masks, and for a plain tensor that is too flat to be an image."""
-        return [
-            each for each in self.pictures() if not each.is_mask and getattr(each.original, "ndim", 2) > 1
-        ]
-
     def meta_targets(self) -> list[Any]:
         """The targets, for torchvision's own drawing functions to measure."""
         return [as_meta(self.leaves[index]) for index in self.targets]

@@ -48,7 +48,7 @@ class Fields(NamedTuple):
 
     def traits(self) -> Hashable:
         """All of the first sample that a trace may depend on."""
-        return *self[1:], *[_traits_of(column[0]) for column in self.columns]
+        return *self[1:], *map(type, self.keys), *[_traits_of(column[0]) for column in self.columns]
 
     def of_samples(self, indices: Sequence[int]) -> "Fields":
         return self._replace(columns=[tuple(column[index] for index in indices) for column in self.columns])

@@ -137,8 +137,8 @@ class Tracer(abc.ABC):
         self.is_tracking, trail = was_tracking, tracking.trail_of(self.sample)
         if trail is None:
             self.refuse_tracking(track, "the sample holds no image")
-        for image in self.sample.images():
-            image.trail = outer.followed_by(trail) if outer else trail if was_tracking else None
+        for image in tracking.images_of(self.sample):
+            image.trail = trail.continuing(outer) if was_tracking else None
         self.sample.open_as((self.sample.value(), self.geometry_of(trail)))
 
     @abc.abstractmethod
@@ -212,9 +212,11 @@ class Tracer(abc.ABC):
 
     def _follow(self, transform: Transform) -> None:
         before, self.last_fallback = tracking.trail_of(self.sample), None
-        count = len(self.sample.images())
+        count = len(tracking.images_of(self.sample))
         self._take(transform)
         try:
+            if self._rule_of(transform) is None and untranslated(transform).is_foreign:
+                tracking.check_unambiguous(self.sample)
             tracking.carry_on(self.sample, transform, before, count, self.last_fallback)
         except Declined as refusal:
             self.refuse_tracking(transform, str(refusal))

@@ -23,8 +23,8 @@ from ..compose import recipe_of
 from . import mistakes
 from .skipping import Indexed, Skips, Unfetched
 
-_FIXED_LEAVES = (int, float, str, bytes, type(None), np.generic, os.PathLike, Encoded, Deferred)
-_HOST_LEAVES = (*_FIXED_LEAVES, np.ndarray, PIL.Image.Image)
+_FIXED_LEAVES = (int, float, str, bytes, type(None), np.generic, Encoded, os.PathLike)
+_HOST_LEAVES = (*_FIXED_LEAVES, Deferred, np.ndarray, PIL.Image.Image)
 _DEVICE_LEAVES = (Picture, torch.Tensor)
 _is_collating = contextvars.ContextVar("is_collating", default=False)
 
@@ -119,9 +119,7 @@ class BatchTransform:
         if faults is not None:
             faults = unfetched | {rows[n]: fault for n, fault in faults.items()}
         leaves = drawn.leaves()
-        is_fixed = collates and all(
-            issubclass(kind, (Picture, *_FIXED_LEAVES)) for kind in set(map(type, leaves))
-        )
+        is_fixed = collates and all(map(_is_fixed, leaves))
         return PendingBatch(drawn, collates, _streams(leaves), faults, rows, count, indices, is_fixed)
 
     def finish(self, pending: PendingBatch, batch: Any) -> Any:
@@ -135,6 +133,12 @@ class BatchTransform:
         context = contextvars.copy_context()  # so that no interrupt can leave the flag set
         context.run(_is_collating.set, True)
         return context.run(self.collate_fn, batch if self.is_batched else batch[0])
+
+
+def _is_fixed(leaf: object) -> bool:
+    return (
+        leaf.is_read if type(leaf) is Deferred else type(leaf) is Picture or isinstance(leaf, _FIXED_LEAVES)
+    )
 
 
 def _streams(leaves: list[Any]) -> list[cuda.Stream]:

@@ -25,9 +25,8 @@ class Memory(NamedTuple):
     frames: Sequence[int]  # with leading dims: the offsets of a sample's frames from its address
     files: Mapping[int, tuple[Encoded, Window]]  # what is yet to be decoded, keyed by sample index
     keep_alive: object
-    locators: Sequence[
-        int
-    ] = ()  # the address of each one's, or 0. With one, an address counts within its rows
+    # The address of each sample's locator, or 0. With one, its address counts from the first cached row.
+    locators: Sequence[int] = ()
 
 
 def addresses_of(tensors: Sequence[torch.Tensor] | torch.Tensor) -> Sequence[int]:
@@ -54,10 +53,11 @@ def locate(sources: Any, selection: Sequence[int] | None, window: Crop, table: T
         elif isinstance(source, torch.Tensor):
             frames += _frames_of(source, 0, selection)
         address, *own, keep_alive = _of_source(source, area)
+        locator: Any = keep_alive if type(source) is Deferred else None
         addresses.append(address)
         in_bytes += own
         kept.append(keep_alive)
-        locators.append(keep_alive.buffer_info()[0] if type(keep_alive) is array else 0)
+        locators.append(locator.buffer_info()[0] if locator else 0)
     return Memory(addresses, in_bytes, 1, frames, files, kept, locators if any(locators) else ())
 
 

@@ -164,7 +164,7 @@ def _frames_within(span: Any, times: np.ndarray, name: Name) -> list[int]:
     """The index of the span's first frame, and of the one after its last."""
     bounds = span.tolist() if isinstance(span, torch.Tensor | np.ndarray) else span
     is_pair = isinstance(bounds, list | tuple) and len(bounds) == 2
-    if not (is_pair and all(hasattr(each, "__float__") for each in bounds)):
+    if not (is_pair and all(hasattr(each, "__float__") and not np.ndim(each) for each in bounds)):
         raise failure(
             name, f"span_key must name a (start, end) in seconds, not {reprlib.repr(span)}", TypeError
         )

@@ -1,6 +1,5 @@
 """RandomIoUCrop, whose draws depend on the sample's boxes."""
 
-import contextlib
 import math
 from typing import Any
 
@@ -11,8 +10,9 @@ from torchvision.transforms import v2
 from torchvision.transforms.v2.functional import convert_bounding_box_format
 
 from ..._base import availability
-from ..._base.errors import NotStaged
+from ..._base.errors import Declined, NotStaged
 from ..._base.versions import is_rotated_format
+from ..._ir.columns import require
 from ..draws import has_usual_defaults
 from ..registry import translates
 from ..sample import as_meta
@@ -22,16 +22,18 @@ from .crops import crop
 if availability.UNAVAILABLE_REASON is None:
     from ..native.iou import iou_window
 
+_UNUSUAL = "its boxes or its attributes are unusual"
 _LARGEST_WHOLE = 2800  # up to here, float32 holds the sum of two areas exactly
 
 
 @translates(v2.RandomIoUCrop)
 def _iou_crop(t: v2.RandomIoUCrop, s: Tracer) -> None:
     s.draw_with(lambda: t.check_inputs([as_meta(leaf) for leaf in s.leaves]))
-    window = None
-    with contextlib.suppress(NotStaged):
+    try:
         window = _compiled_params(t, s)
-    if window := s.make_params() if window is None else window:
+    except (Declined, NotStaged):
+        window = s.make_params()
+    if window:
         is_kept = window.pop("is_within_crop_area")
         s.apply(crop, **window)
         for leaf in s.leaves:
@@ -39,25 +41,19 @@ def _iou_crop(t: v2.RandomIoUCrop, s: Tracer) -> None:
                 leaf.as_subclass(torch.Tensor)[~is_kept] = 0
 
 
-def _compiled_params(t: v2.RandomIoUCrop, s: Tracer) -> dict[str, Any] | None:
-    """What `make_params` gives, or None for unusual boxes and attributes."""
-    (height, width), (boxes, *others) = (
-        s.size,
-        [x for x in s.targets if isinstance(x, tv_tensors.BoundingBoxes)],
-    )
+def _compiled_params(t: v2.RandomIoUCrop, s: Tracer) -> dict[str, Any]:
+    """What `make_params` gives. It declines unusual boxes and attributes before it draws."""
+    height, width = s.size
+    boxes, *others = [leaf for leaf in s.targets if isinstance(leaf, tv_tensors.BoundingBoxes)]
     bounds = (t.min_scale, t.max_scale, t.min_aspect_ratio, t.max_aspect_ratio)
-    is_plain = {int, float}.issuperset(map(type, (*bounds, *t.options))) and type(t.trials) is int
-    if others or is_rotated_format(boxes.format) or not (is_plain and has_usual_defaults()):
-        return None
-    if not (0 <= t.min_scale <= t.max_scale <= 1 and t.trials >= 0 and max(height, width) < 2**24):
-        return None
-    if boxes.dtype not in (torch.float32, torch.int32, torch.int64):
-        return None
+    require({int, float}.issuperset(map(type, (*bounds, *t.options))) and type(t.trials) is int, _UNUSUAL)
+    require(0 <= t.min_scale <= t.max_scale <= 1 and t.trials >= 0 and max(height, width) < 2**24, _UNUSUAL)
+    require(not (others or is_rotated_format(boxes.format)) and has_usual_defaults(), _UNUSUAL)
+    require(boxes.dtype in (torch.float32, torch.int32, torch.int64), _UNUSUAL)
     plain, upright = boxes.as_subclass(torch.Tensor), tv_tensors.BoundingBoxFormat.XYXY
     corners = convert_bounding_box_format(plain, boxes.format, upright).numpy(force=True)
     is_small = corners.min(initial=0) >= 0 and max(corners.max(initial=0), height, width) <= _LARGEST_WHOLE
-    if not (corners.dtype == np.float32 or is_small):
-        return None
+    require(corners.dtype == np.float32 or is_small, _UNUSUAL)
     corners = np.ascontiguousarray(corners, np.float32)
     options = np.array([math.inf if each >= 1 else each for each in t.options], np.float32)
     arrays = (options.ctypes.data, len(options), corners.ctypes.data, len(corners))
