@@ -53,9 +53,9 @@ def entries(cache):
 
 
 def test_workers_compile_each_kernel_once_and_damage_is_mended(tmp_path):
-    assert run_forked(first_use, tmp_path, 2).count("compiling the kernel") == len(entries(tmp_path)) == 3
+    assert run_forked(first_use, tmp_path, 2).count("compiling the kernel") == len(entries(tmp_path)) == 4
     assert run_forked(first_use, tmp_path) == "."
-    first, second, third = entries(tmp_path)
+    first, second, third, _ = entries(tmp_path)
     first.write_bytes(first.read_bytes()[:1000])
     second.write_bytes(third.read_bytes())  # sound, but another kernel's
     third.write_bytes(third.read_bytes()[:-2000] + bytes(2000))
@@ -137,7 +137,7 @@ def interrupt_each_compilation(cache):
 
 
 def test_ctrl_c_while_compiling_loses_nothing(tmp_path):
-    assert run_forked(interrupt_each_compilation, tmp_path) == (3, True)
+    assert run_forked(interrupt_each_compilation, tmp_path) == (4, True)
 
 
 def alarms_while_loading(delay):
@@ -166,7 +166,7 @@ def test_any_signal_handler_may_raise_while_kernels_are_loaded(delay):
 
 
 def compile_what_inverting_needs():
-    names = ("solarize-uint8", "gather-uint8", "interpreter")
+    names = ("solarize-uint8", "gather-uint8", "interpreter", "lowerer")
     few = [
         (kernel, variant)
         for kernel, variant in compile.every_kernel()
@@ -184,8 +184,8 @@ def test_what_is_compiled_for_a_level_serves_this_processor(tmp_path):
         NUMBA_CPU_NAME=level,
         NUMBA_CPU_FEATURES="",
     )
-    assert "[3/3]" in said
-    assert f"3 kernels for {level} are in" in said
+    assert "[4/4]" in said
+    assert f"4 kernels for {level} are in" in said
     assert run_forked(first_use, tmp_path) == "."
 
 
