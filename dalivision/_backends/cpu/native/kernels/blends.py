@@ -6,7 +6,7 @@ import numpy as np
 
 from ....._ir import steps
 from ....._ir.steps import Amount, Arithmetic, NoArguments
-from ....._jit.casts import f32, i32
+from ....._jit.casts import f32, i32, u16
 from ....._jit.compiler import helper
 from ....._jit.pointers import Array
 from ..instructions import Body, kernel
@@ -127,6 +127,7 @@ def contrast(pixel: Pixel, arithmetic: Arithmetic) -> Body:
 def sharpness(pixel: Pixel, arithmetic: Arithmetic) -> Body:
     blend, finish = _blender(pixel, arithmetic), clamper(pixel)
     is_byte, is_v1, is_v2 = pixel is np.uint8, arithmetic is Arithmetic.V1, arithmetic is Arithmetic.V2
+    summand = u16 if is_byte else f32  # a sum of nine levels is exact either way
 
     @helper
     def keep(value: float, factor: float) -> float:
@@ -135,7 +136,7 @@ def sharpness(pixel: Pixel, arithmetic: Arithmetic) -> Body:
 
     @helper
     def three(row: Array, x: int) -> float:
-        return f32(row[x]) + f32(row[x + 1]) + f32(row[x + 2])
+        return summand(summand(row[x]) + summand(row[x + 1]) + summand(row[x + 2]))
 
     def run(source: Frame, target: Frame, args: Amount, work: Work) -> None:
         factor, height, width = args.value, source.height, source.width
@@ -151,7 +152,8 @@ def sharpness(pixel: Pixel, arithmetic: Arithmetic) -> Body:
                 above, below = rows[y - 1], rows[y + 1]
                 for x in range(width - 2):
                     value = f32(row[x + 1])
-                    dull = (three(above, x) + three(row, x) + three(below, x) + f32(4) * value) * f32(1 / 13)
+                    total = summand(three(above, x) + three(row, x) + three(below, x))
+                    dull = (f32(total) + f32(4) * value) * f32(1 / 13)
                     if is_byte:
                         dull = np.rint(dull)
                     if is_v2:
