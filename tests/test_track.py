@@ -252,6 +252,7 @@ def test_a_collated_geometry_takes_a_batch_or_a_list():
         ([boxes] * 4, ValueError, "canvas"),
         (torch.ones(4, 1, 3, 4), ValueError, "no map"),
         (torch.ones(4, 3, 17, 2), ValueError, "no map"),
+        (torch.ones(4, 5, 5), ValueError, "no map"),  # five boxes with their scores
         ({"boxes": boxes}, TypeError, "dict"),
     ):
         with pytest.raises(error, match=message):

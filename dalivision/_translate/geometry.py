@@ -109,7 +109,12 @@ def _inverted(geometry: Geometry, prediction: Any) -> torch.Tensor:
             else _points
         )
         return _like(move(plain.double(), matrix.inverse()), plain)
-    if plain.ndim < 2 or not _has_shape_of(plain.shape[-2:], size):
+    may_be_detections = type(prediction) is torch.Tensor and plain.ndim == 2 and plain.shape[1] <= _WIDEST_ROW
+    if (
+        plain.ndim < 2
+        or (may_be_detections and plain.shape != size)
+        or not _has_shape_of(plain.shape[-2:], size)
+    ):
         raise ValueError(
             f"invert's prediction has the shape {tuple(plain.shape)}, which is no map of a result of {size}. "
             "Boxes and key points of other shapes than (K, 4) and (K, 2) need their tv_tensors types."
