@@ -47,6 +47,16 @@ def test_steady_calls_are_not_traced(traced):
         assert_close(ours.value, theirs.value, ONE_LEVEL._replace(floats=1.01 / 255))
 
 
+def test_what_follows_a_leading_callable_has_a_plan(traced):
+    recipe = [lambda image: image.convert("RGB"), v1.RandomResizedCrop(8), v1.ToTensor()]
+    compose, image = Compose(recipe), as_pil(photo()).convert("RGBA")
+    for seed in range(4):
+        ours, theirs = (attempt(each, [image], seed) for each in (compose, v1.Compose(recipe)))
+        assert ours.state == theirs.state
+        assert_close(ours.value, theirs.value, ONE_LEVEL)
+    assert len(traced) == 1
+
+
 def test_what_a_plan_cannot_serve_is_still_right(traced):
     crop, convert = Compose([v2.CenterCrop(9)]), Compose([v2.RandomCrop(50), FLOAT])
     for _ in range(3):

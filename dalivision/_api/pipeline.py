@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import PIL.Image
 import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
@@ -19,13 +18,11 @@ from .._translate.draws import Draws
 from .._translate.eager import Eager
 from .._translate.registry import RULES, is_transparent, rule_of
 from .._translate.sample import Sample
-from .._translate.worth import gains_nothing
+from .._translate.worth import run_unprofitable_start
 from .layout import in_memory_format
 
 if availability.UNAVAILABLE_REASON is None:
     from .alone import drawn_alone
-
-_IMAGES = (PIL.Image.Image, torch.Tensor)
 
 
 def list_of(given: Any) -> Sequence[Transform]:
@@ -58,21 +55,17 @@ def run_sample(
         refuses_own_code = settings.strict and not settings.lazy
         if not refuses_own_code or is_transparent(options.transforms):
             return _run_on_lazy_images(options.transforms, settings, value, is_varargs, Draws(generator))
-    if (
-        generator is None
-        and settings.may_skip_runs
-        and isinstance(value, _IMAGES)
-        and gains_nothing(options.transforms)
-    ):
-        for transform in options.transforms:
-            value = transform(value)
-        return in_memory_format(value, settings)
+    transforms = list(options.transforms)
+    if generator is None and settings.may_skip_runs:
+        transforms, value = run_unprofitable_start(transforms, value)
+        if not transforms:
+            return in_memory_format(value, settings)
     draws = Draws(generator)
     if not availability.UNAVAILABLE_REASON and (
-        drawn := drawn_alone(options.transforms, value, is_varargs, settings, draws)
+        drawn := drawn_alone(transforms, value, is_varargs, settings, draws)
     ):
         return drawn.each()[0]
-    return run_eagerly(options.transforms, settings, value, is_varargs, draws)
+    return run_eagerly(transforms, settings, value, is_varargs, draws)
 
 
 def run_eagerly(

@@ -5,7 +5,7 @@ import functools
 import inspect
 import numbers
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import get_worker_info
@@ -94,7 +94,7 @@ def set_options(
         lazy,
         memory_format is torch.channels_last,
     )
-    vars(holder).update(zip(_attribute_names(cast(type, type(holder))), values, strict=True))
+    vars(holder).update(zip(_attribute_names(type(holder)), values, strict=True))
 
 
 def changed_options(holder: Options) -> dict[str, object]:
@@ -120,11 +120,10 @@ def _default_threads() -> int:
 
 def _values(holder: Options) -> Iterator[Any]:
     """A subclass that never calls our `__init__` has the defaults."""
-    return map(vars(holder).get, _attribute_names(cast(type, type(holder))), DEFAULTS.values())
+    return map(vars(holder).get, _attribute_names(type(holder)), DEFAULTS.values())
 
 
-@functools.cache
-def _attribute_names(cls: type) -> list[str]:
+def _find_attribute_names(cls: type) -> list[str]:
     """Where the options are kept. A subclass that was written for torchvision may have its own `device`."""
     bases = [base for base in cls.__mro__ if base.__module__.split(".")[0] not in ("dalivision", "torch")]
     members = [pair for base in bases for pair in vars(base).items()]
@@ -134,6 +133,9 @@ def _attribute_names(cls: type) -> list[str]:
     ]
     taken = {name for name, _ in members} | {each.argval for each in code if each.opname == "STORE_ATTR"}
     return [f"_option_{name}" if name in taken else name for name in DEFAULTS]
+
+
+_attribute_names: Callable[[type], list[str]] = functools.cache(_find_attribute_names)
 
 
 def check_flag(name: str, flag: object) -> None:

@@ -28,6 +28,7 @@ class Fallback(NamedTuple):
 
 OWN_CODE = "its own code"
 UNPROFITABLE = Fallback("beside a fallback, a native run would cost more than it saves", by_design=True)
+_OPAQUE = Fallback("it is code that dalivision cannot see into", is_foreign=True)
 _NOISE = "its time goes into drawing noise, which has to come from torch's generator"
 _NO_PIXELS = "it touches no pixels"
 _ONE_OPERATION = "it is one or two tensor operations already"
@@ -67,11 +68,10 @@ def untranslated(transform: Transform) -> Fallback:
         if rule is None:
             return Fallback(LEFT_TO_TORCHVISION[kind], by_design=True)
         return Fallback(f"its attribute {odd_attribute(transform, rule)} has an unusual value")
-    if is_of_unchecked_release(transform):
-        library = identity_of(transform).__module__.split(".")[0]
-        reason = f"dalivision has not checked the code of this {library}; use a release that its manual lists"
-    else:
-        reason = "it is code that dalivision cannot see into"
+    if not is_of_unchecked_release(transform):
+        return _OPAQUE
+    library = identity_of(transform).__module__.split(".")[0]
+    reason = f"dalivision has not checked the code of this {library}; use a release that its manual lists"
     return Fallback(reason, is_foreign=True)
 
 

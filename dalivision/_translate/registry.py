@@ -118,12 +118,15 @@ translated_class: Callable[[type], type] = functools.lru_cache(maxsize=256)(_tra
 
 def registered_rule(transform: Transform) -> Rule | None:
     """The translator of its class or of a base, whatever has been done to any of them since."""
-    if rule := RULES.get(translated_class(type(transform))):
-        return rule
-    known = identity_of(transform)
-    module, name = known.__module__, known.__qualname__
-    rule = _NAMED_RULES.get((module, name))
-    is_that = rule and releases.is_checked(module) and getattr(sys.modules[module], name, None) is known
+    known: Any = transform
+    if type(transform) is not types.FunctionType:
+        known = type(transform)
+        if rule := RULES.get(translated_class(known)):
+            return rule
+    module, name = key = known.__module__, known.__qualname__
+    if (rule := _NAMED_RULES.get(key)) is None:
+        return None
+    is_that = releases.is_checked(module) and getattr(sys.modules[module], name, None) is known
     return rule if is_that else None
 
 
@@ -140,8 +143,10 @@ def identity_of(transform: Transform) -> Any:
 
 
 def is_of_unchecked_release(transform: Transform) -> bool:
-    module, name = identity_of(transform).__module__, identity_of(transform).__qualname__
-    return (module, name) in _NAMED_RULES and not releases.is_checked(module)
+    known = identity_of(transform)
+    return (known.__module__, known.__qualname__) in _NAMED_RULES and not releases.is_checked(
+        known.__module__
+    )
 
 
 def members(transform: Transform) -> Iterable[Transform]:

@@ -91,7 +91,9 @@ def fields_of(samples: Sequence[Any] | torch.Tensor) -> Fields:
 
 def _kind_of(column: Sequence[object]) -> type:
     kinds = set(map(type, column))
-    if all(issubclass(kind, PIL_IMAGE) and kind.__module__.startswith("PIL.") for kind in kinds):
+    if kinds.isdisjoint(_ARRAYS) and all(
+        issubclass(kind, PIL_IMAGE) and kind.__module__.startswith("PIL.") for kind in kinds
+    ):
         # An error in decoding has to come at its own sample, and PIL raises some only once.
         if any(getattr(image, "tile", None) for image in column):
             raise NotStaged("PIL has yet to decode the images")

@@ -27,7 +27,7 @@ from .fallback import UNPROFITABLE, Fallback, untranslated
 from .registry import Api, KnownRules, Rule, rule_of
 from .sample import Sample, as_meta, exact_type
 from .samplers import Sampler
-from .worth import has_fallback, unprofitable_end
+from .worth import gains_of, unprofitable_end
 
 # It takes a picture, the API, and the arguments of the torchvision functional of its name.
 Op = Callable[..., Sequence[Step]]
@@ -172,12 +172,13 @@ class Tracer(abc.ABC):
     def trace(self, transforms: Iterable[Transform]) -> None:
         """Makes each transform's draws in turn, and gathers its steps in the sample's pictures."""
         listed, left_until = list(transforms), 0
-        may_skip = has_fallback(listed) and self.settings.may_skip_runs and not self.is_tracking
+        gains = gains_of(listed)
+        may_skip = gains and self.settings.may_skip_runs and not self.is_tracking
         is_before_noise, noise_at = self._is_before_noise, noise.last_noise(listed)
         for index, transform in enumerate(listed):
             self._is_before_noise = is_before_noise or index < noise_at
             if may_skip and index >= left_until and self.sample.is_computed and self._rule_of(transform):
-                left_until = unprofitable_end(listed, index, as_meta(self.sample.value()))
+                left_until = unprofitable_end(listed, gains, index, as_meta(self.sample.value()))
             if self.is_tracking:
                 self._follow(transform)
             else:

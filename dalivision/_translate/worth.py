@@ -6,6 +6,7 @@ torchvision are steps for which both give the same.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import PIL.Image
 import torch
@@ -13,9 +14,11 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from .._base.options import Transform
-from .registry import RULES, Api, members, registered_rule, rule_of, walk
+from .registry import RULES, Api, members, registered_rule, walk
 
+Gains = list[int | None]
 _NOTHING, _LITTLE, _ENOUGH = range(3)  # what a transform gains
+_IMAGES = (PIL.Image.Image, torch.Tensor)
 _FEWEST_VALUES = 75_000  # in an image on which one transform that gains little pays for its run
 
 
@@ -32,40 +35,48 @@ _GAINS = dict.fromkeys(_classes(_COPIES), _NOTHING) | dict.fromkeys(_classes(_SI
 _CONTAINERS = frozenset({torch.nn.Sequential, *_classes("Compose RandomApply RandomChoice RandomOrder")})
 
 
-def has_fallback(transforms: Sequence[Transform]) -> bool:
+def gains_of(transforms: Sequence[Transform]) -> Gains:
+    """What each transform gains, with None for a fallback. It is empty if there is no fallback."""
     if all(map(RULES.__contains__, map(type, transforms))):
-        return False
-    return not all(rule_of(each) for each in transforms if type(each) not in RULES)
+        return []
+    gains = list(map(_gain, transforms))
+    return gains if None in gains else []
 
 
-def gains_nothing(transforms: Sequence[Transform]) -> bool:
-    """Whether the list has a fallback, and no run that is worth making. Even tracing it is then a loss."""
-    has_foreign = False
-    for transform in transforms:
-        if _GAINS.get(type(transform)) != _NOTHING:
-            if registered_rule(transform):
-                return False
-            has_foreign = True
-    return has_foreign
+def run_unprofitable_start(transforms: list[Transform], value: Any) -> tuple[list[Transform], Any]:
+    """Calls the fallbacks and unprofitable runs that a list starts with, since even tracing them is a loss.
+
+    It returns the other transforms, and their input.
+    """
+    start, gains = 0, gains_of(transforms)
+    while start < len(gains) and isinstance(value, _IMAGES):
+        end = start + 1 if gains[start] is None else unprofitable_end(transforms, gains, start, value)
+        if not end:
+            break
+        while start < end:
+            value, start = transforms[start](value), start + 1
+    return transforms[start:], value
 
 
-def unprofitable_end(transforms: Sequence[Transform], start: int, value: object) -> int:
+def unprofitable_end(transforms: Sequence[Transform], gains: Gains, start: int, value: object) -> int:
     """The end of the native transforms from `start` on, if they are better left to torchvision; or else 0."""
     total, end = _NOTHING, start
-    while end < len(transforms) and (gain := _gain(transforms[end])) is not None:
+    while end < len(gains) and (gain := gains[end]) is not None:
         total, end = total + gain, end + 1
-        if total >= _ENOUGH:
-            return 0
-    is_beside_fallback = end < len(transforms) or (start > 0 and _gain(transforms[start - 1]) is None)
-    return end if is_beside_fallback and (total == _NOTHING or _is_small(value, transforms[start:end])) else 0
+    is_beside_fallback = end < len(gains) or (start > 0 and gains[start - 1] is None)
+    if total >= _ENOUGH or not is_beside_fallback:
+        return 0
+    return end if total == _NOTHING or _is_small(value, transforms[start:end]) else 0
 
 
 def _gain(transform: Transform) -> int | None:
-    """None if it is not native at all."""
+    """None if its class has no translator."""
     kind = type(transform)
+    if kind in _GAINS:
+        return _GAINS[kind]
     if kind in _CONTAINERS:
         return sum(_gain(member) or _NOTHING for member in members(transform))
-    return _GAINS[kind] if kind in _GAINS else _ENOUGH if rule_of(transform) else None
+    return _ENOUGH if kind in RULES or registered_rule(transform) else None
 
 
 def _is_small(value: object, run: Sequence[Transform]) -> bool:

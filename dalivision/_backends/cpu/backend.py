@@ -42,7 +42,8 @@ class Kernels(Backend):
         return Schedule(f"fused kernels {where}{chunks}", program.steps)
 
     def write(self, groups: Sequence[Group], settings: Settings) -> None:
-        idle_threads = settings.threads_per_run if len(groups) < settings.threads_per_run else 0
+        threads = settings.threads_per_run
+        idle_threads = threads if len(groups) < threads else 0
         launch = lower([part for group in groups for part in _parts(group, idle_threads)])
         launch.keep_alive.append(groups)
         running.run(launch, settings)

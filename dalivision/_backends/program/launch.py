@@ -82,7 +82,8 @@ class Launch:
 
 
 def lower(parts: Iterable[Part]) -> Launch:
-    launch, numbers, constants = Launch(), list(_ROOM), list[np.ndarray]()
+    launch, numbers = Launch(), list(_ROOM)
+    constants: list[np.ndarray] = []
     words = jobs = constants_size = 0
     for program, table, memory, outputs, is_interleaved, height in (parts := list(parts)):
         addresses, strides, unit, frames, files, keep_alive, locators = memory

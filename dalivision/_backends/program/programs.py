@@ -51,7 +51,8 @@ class Program:
         self.start = cropped = self.window.form_after(start)
         self.result = form_after(cropped, rest)
         self.size = cropped.values + self.result.values * self.result.dtype.itemsize // 2
-        self.kernels, self.constants = {GATHER_BY_SIZE[start.dtype.itemsize]}, list[np.ndarray]()
+        self.kernels = {GATHER_BY_SIZE[start.dtype.itemsize]}
+        self.constants: list[np.ndarray] = []
         self.is_as_fast_as_a_copy = all(map(_IS_COPY, rest))
         window, result = self.window, self.result
         words: list[Any] = [window.top, window.left, *cropped[:3], cropped.dtype.itemsize]

@@ -75,7 +75,8 @@ def _may_be_made_lazy(leaf: Any, device: torch.device | None) -> bool:
 
 def _handed_over(sample: Sample, call: Call) -> Any:
     """The sample's value, with a lazy image for each that can take steps."""
-    device, made = call.settings.device, dict[int, Any]()
+    device = call.settings.device
+    made: dict[int, Any] = {}
 
     def lazy(leaf: Any) -> Any:
         if type(leaf) is Picture:
@@ -100,7 +101,8 @@ def call_with_lazy_images(code: Transform, sample: Sample, call: Call) -> bool:
     value = _handed_over(sample, call)
     if not call.images:
         return False
-    inputs, returned = [image() for image in call.images], list[State]()
+    inputs = [image() for image in call.images]
+    returned: list[State] = []
 
     def taken_back(leaf: Any) -> Any:
         if not isinstance(leaf, _LAZY):
