@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import io
+import locale
 import os
 import pickle
 import re
@@ -76,8 +77,10 @@ def test_nvrtc_compiles_it_without_a_warning(architecture, nvrtc, pytestconfig):
     is_full = (
         architecture == "sm_90" or pytestconfig.getoption("--long") or "sm_121" not in nvrtc
     )  # from 12.9
+    encoding = locale.nl_langinfo(locale.CODESET)
     code, log = compiling.build(architecture, *[] if is_full else ["--Ofast-compile=max"])
     assert (code[:4], log) == (b"\x7fELF", "")
+    assert locale.nl_langinfo(locale.CODESET) == encoding
 
 
 def test_the_command_builds_for_a_gpu_that_is_not_here(nvrtc, tmp_path, monkeypatch):

@@ -79,6 +79,14 @@ def shielded(function: Callable[[], Result]) -> Result:
     Handlers run on the main thread alone, so from there the call moves to another. No fork happens
     meanwhile, so `function` must not ask for `no_fork`.
     """
+    with no_fork():
+        return (
+            on_a_new_thread(function) if threading.current_thread() is threading.main_thread() else function()
+        )
+
+
+def on_a_new_thread(function: Callable[[], Result]) -> Result:
+    """It waits for the call even if it is interrupted. If no thread can start, it makes the call itself."""
     outcome: Future[Result] = Future()
 
     def work() -> None:
@@ -87,13 +95,12 @@ def shielded(function: Callable[[], Result]) -> Result:
         except BaseException as error:
             outcome.set_exception(error)
 
-    with no_fork():
-        if threading.current_thread() is not threading.main_thread() or not _started(work):
-            return function()
-        try:
-            return outcome.result()
-        finally:
-            outcome.exception()  # this waits too
+    if not _started(work):
+        return function()
+    try:
+        return outcome.result()
+    finally:
+        outcome.exception()  # this waits too
 
 
 def _started(work: Callable[[], None]) -> threading.Thread | None:

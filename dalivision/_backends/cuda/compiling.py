@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..._base.threads import on_a_new_thread
 from ..._jit import compiler, store
 from . import source
 
@@ -55,7 +56,8 @@ def build(architecture: str, *more_options: str) -> tuple[bytes, str]:
     options = [each.encode() for each in (f"--gpu-architecture={architecture}", *_OPTIONS, *more_options)]
     program = _call(nvrtc.nvrtcCreateProgram, source.text().encode(), b"interpreter.cu", 0, [], [])
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        # NVRTC 12.4 leaves its thread in the C locale, in which `open` would take text for ASCII.
+        (status,) = on_a_new_thread(lambda: nvrtc.nvrtcCompileProgram(program, len(options), options))
         said = _fetched(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program)
         log = said.decode().strip("\0\n ")
         if status:
