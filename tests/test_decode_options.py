@@ -49,7 +49,8 @@ def test_modes_are_pils(name):
         assert type(result) is tv_tensors.Image
         if (name, mode) == ("16-bit PNG", "unchanged"):  # it is in colour, of which PIL keeps the high bytes
             result = (result.int() >> 8).byte()
-        assert result.numpy().dtype == expected.dtype
+        is_deep = (name, mode) == ("16-bit grey PNG", "unchanged")  # which Pillow 10 gives as int32
+        assert result.numpy().dtype == (np.uint16 if is_deep else expected.dtype)
         assert np.array_equal(result.int().numpy(), expected)
 
 

@@ -211,7 +211,7 @@ def test_looking_leaves_the_input_and_the_generators_alone(method):
     ("recipe", "value"),
     [
         ([v2.ToDtype(torch.float32)], photo().to(torch.int32)),
-        ([v2.Resize(9)], PIL.Image.new("I;16", (20, 20), 999)),
+        ([v2.Resize(9)], PIL.Image.new("I", (20, 20), 999)),
         ([v2.Resize(30), lambda x: v2.functional.pad(x, 9), v2.RandomCrop(20)], photo()),
         *(([transform], value) for transform, value in FALLBACKS.values()),
     ],

@@ -97,6 +97,8 @@ def test_draws_and_the_state_afterwards_are_torchvisions(name):
     assert np.array_equal([sampler.function(draws, *own) for own in each * rounds], expected)
     assert torch.equal(draws.generator.get_state(), torch.get_rng_state())
 
+    if name == "race" and not bulk._multinomial_is_a_race():
+        pytest.skip("this torch leaves that draw to MKL, so it is never compiled")
     scope, generator = Scope(), torch.Generator().manual_seed(5)
     results = bulk.add_draw(scope, sampler, arguments(scope.given(), scope.given()))
     table = bulk.run(scope.tape, DRAWS, array("q", SIZES.flat) * rounds, generator)

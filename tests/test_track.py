@@ -17,6 +17,7 @@ from torchvision.transforms.v2 import functional
 import dalivision
 from dalivision import Compose, Geometry, Track, UnsupportedTransform
 from dalivision._base.versions import KeyPoints
+from dalivision._translate import bulk
 
 from .inputs import HAS_POINTS, as_pil, detection_sample, photo, photos
 from .oracle import EACH_LOWERING, LOWERINGS, assert_same, attempt
@@ -122,7 +123,8 @@ def test_a_batch_is_traced_once_and_equals_the_loop(name, form, monkeypatch):
     compose = Compose([Track([*RECIPES[name], v2.Resize((20, 24))]), v2.ToDtype(torch.float32)])
     samples = [form(photo(90 + n, 131 - n), n) for n in range(6)]
     loop = attempt(lambda: list(map(compose, samples)), [], 1)
-    monkeypatch.setattr("dalivision._api.batch.EagerBatch", None)
+    if name != "choice" or bulk._multinomial_is_a_race():
+        monkeypatch.setattr("dalivision._api.batch.EagerBatch", None)
     for collate, expected in ((False, loop.value), (True, default_collate(loop.value))):
         batch = attempt(lambda x=collate: compose.batch(samples, collate=x), [], 1)
         assert (batch.error, batch.state) == (None, loop.state)
