@@ -54,6 +54,7 @@ def traced_next(batches, event, stop=None):
         return trace
 
     before = sys.gettrace()
+    sys._getframe().f_trace_opcodes = True  # Python 3.12 has such events only if a frame asked before this
     sys.settrace(trace)
     try:
         next(batches, None)

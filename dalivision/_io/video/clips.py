@@ -63,12 +63,16 @@ def read_frames(
     if done == len(wanted):
         return
     with opened(source, name, probes=True) as stream:
-        for number, frame in enumerate(decoded(stream, packets_of(stream))):
-            if number == wanted[done]:
-                yield number, upright_pixels(frame, size, index.orientation, converter)
-                if (done := done + 1) == len(wanted):
-                    return
-    raise failure(name, "it is damaged, and has fewer frames than its index lists")
+        for number, frame in _from_the_start(stream, wanted[done:]):
+            yield number, upright_pixels(frame, size, index.orientation, converter)
+            done += 1
+    if done < len(wanted):
+        raise failure(name, "it is damaged, and has fewer frames than its index lists")
+
+
+def _from_the_start(stream: VideoStream, wanted: list[int]) -> NumberedFrames:
+    frames, numbers = itertools.islice(decoded(stream, packets_of(stream)), wanted[-1] + 1), set(wanted)
+    return (pair for pair in enumerate(frames) if pair[0] in numbers)
 
 
 def _by_seeking(stream: VideoStream, index: Index, wanted: list[int]) -> NumberedFrames:

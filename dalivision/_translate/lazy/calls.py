@@ -117,15 +117,10 @@ def call_with_lazy_images(code: Transform, sample: Sample, call: Call) -> bool:
     try:
         value = code(*value) if sample.is_varargs else code(value)
         value = _mapped(value, taken_back)
-        for image in inputs:  # what was set on one reaches the caller's own
-            if isinstance(image, _LAZY) and not image._is_as_made():
-                _real(image)
-        del inputs, image
+        _settle_the_changed(inputs)
+        del inputs
         _settle_the_kept(call)
-        roots = [id(state.root) for state in returned]
-        for state in returned:
-            if roots.count(id(state.root)) > 1:  # they share their memory
-                state.settle()
+        _settle_the_shared(returned)
         value = _mapped(value, _as_leaf) if returned else value
         if call.needed_at:
             call.note_need(call.needed_at)  # again, in case the code has caught the error of `strict`
@@ -147,6 +142,21 @@ def _real(image: Any) -> Any:
     if real is not image:
         vars(real).update({name: value for name, value in own.items() if name != STATE})
     return real
+
+
+def _settle_the_changed(inputs: list[Any]) -> None:
+    """What was set on one reaches the caller's own."""
+    for image in inputs:
+        if isinstance(image, _LAZY) and not image._is_as_made():
+            _real(image)
+
+
+def _settle_the_shared(returned: list[State]) -> None:
+    """Results that share their memory have to be real to do so."""
+    roots = [id(state.root) for state in returned]
+    for state in returned:
+        if roots.count(id(state.root)) > 1:
+            state.settle()
 
 
 def _settle_the_kept(call: Call) -> None:

@@ -199,7 +199,9 @@ class LazyPil:
                     return self  # another thread has just done it
                 first = own.pop(_FIRST)
                 if real is state.described.original:  # whatever is done to either is done to both
-                    vars(real).update({name: x for name, x in own.items() if first.get(name, first) is not x})
+                    vars(real).update(
+                        item for item in own.items() if first.get(item[0], first) is not item[1]
+                    )
                     self.__dict__ = vars(real)
                 else:
                     own.setdefault(_PIXELS, vars(real)[_PIXELS])
