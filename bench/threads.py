@@ -12,7 +12,8 @@ from .workloads import WORKLOADS
 
 def main():
     rounds = rounds_option(__doc__, 31)
-    restart_keeping_memory()
+    # glibc unmaps another thread's empty heap whatever it is told, and the control allocates there.
+    restart_keeping_memory(MALLOC_ARENA_MAX="1")
     torch.set_num_threads(1)
     # Two unrelated calls at once, with next to no Python in them, show the most that two cores give.
     alone, batches = our_call(WORKLOADS["eval"]), [WORKLOADS["eval"].make_input() for _ in range(2)]

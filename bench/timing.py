@@ -15,9 +15,10 @@ import torch
 KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "1073741824", "MALLOC_TRIM_THRESHOLD_": "4294967296"}
 
 
-def restart_keeping_memory():
-    if any(os.environ.get(name) != value for name, value in KEEP_MEMORY.items()):
-        os.execve(sys.executable, sys.orig_argv, os.environ | KEEP_MEMORY)
+def restart_keeping_memory(**settings):
+    settings |= KEEP_MEMORY
+    if any(os.environ.get(name) != value for name, value in settings.items()):
+        os.execve(sys.executable, sys.orig_argv, os.environ | settings)
 
 
 def rounds_option(description, default):
