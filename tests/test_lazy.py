@@ -514,6 +514,7 @@ def test_explain_looks_inside():
         return " ".join(repr(Compose(recipe, **options).explain(photo())).split())
 
     assert "With lazy=True it would make steps: flip." in explained(reads)
+    assert "With lazy=True it would need no pixels" in explained(v2.ToPILImage(), lambda x: x.convert("RGB"))
     assert "lazy=True" not in explained(torch.sort)
     assert "lazy=True" not in explained(lambda x: x if type(x) is torch.Tensor else 1 / 0)
     assert re.search(

@@ -120,12 +120,15 @@ class _Notes:
         if "torchvision" not in row.masks:
             row.masks = f"Masks run in torchvision: {refusal}." if refusal else "Masks run in the kernels."
 
-    def looked_inside(self, steps: Sequence[Step], is_only_tried: bool) -> None:
+    def looked_inside(self, steps: Sequence[Step], needs_pixels: bool, is_only_tried: bool) -> None:
         names = " > ".join(_describe_step(step) for step in steps if type(step) is not Copy)
-        if is_only_tried:
-            self.rows[-1].inside = names and f"With lazy=True it would make steps: {names}."
-        else:
-            self.rows[-1].inside = f"It makes steps: {names}." if names else "It makes no steps."
+        row = self.rows[-1]
+        if not is_only_tried:
+            row.inside = f"It makes steps: {names}." if names else "It makes no steps in this draw."
+        elif names:
+            row.inside = f"With lazy=True it would make steps: {names}."
+        elif not needs_pixels:
+            row.inside = "With lazy=True it would need no pixels in this draw."
 
     def computed(self, pictures: Sequence[Picture]) -> None:
         self.last_computed = len(self.rows)

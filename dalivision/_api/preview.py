@@ -64,7 +64,7 @@ class _Seen(list[Transform]):
     def placed_masks(self, refusal: str | None) -> None:
         pass
 
-    def looked_inside(self, steps: Sequence[object], is_only_tried: bool) -> None:
+    def looked_inside(self, steps: Sequence[object], needs_pixels: bool, is_only_tried: bool) -> None:
         pass
 
     def computed(self, pictures: Sequence[Picture]) -> None:

@@ -209,7 +209,7 @@ class Eager(Tracer):
         with self._batch.draws.as_global():
             was_called = lazy.call_with_lazy_images(code, self.sample, call)
         if was_called and self.observer is not None:
-            self.observer.looked_inside(call.steps, is_tried)
+            self.observer.looked_inside(call.steps, call.needed_at is not None, is_tried)
         return was_called
 
 

@@ -47,7 +47,7 @@ class Observer(Protocol):
     def placed_masks(self, refusal: str | None) -> None:
         """They run in the kernels, unless there is a reason why not."""
 
-    def looked_inside(self, steps: Sequence[Step], is_only_tried: bool) -> None:
+    def looked_inside(self, steps: Sequence[Step], needs_pixels: bool, is_only_tried: bool) -> None:
         """A user's code made these steps of lazy images. Without the option `lazy`, that was only tried."""
 
 
