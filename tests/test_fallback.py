@@ -1,9 +1,11 @@
 """What runs in torchvision, and how `strict` and `explain` tell of it."""
 
+import functools
 import random
 
 import numpy as np
 import PIL.Image
+import PIL.ImageOps
 import pytest
 import torch
 from torchvision import transforms as v1
@@ -41,9 +43,9 @@ def patched():
 
 UPSIDE_DOWN = photo().permute(1, 2, 0).numpy()[::-1]
 FALLBACKS = {
-    "cannot see into": (lambda x: x + torch.randint(2, ()).byte(), photo()),
-    "see into": (v1.Lambda(lambda x: x // 2), photo()),
-    "into": (v2.Lambda(lambda x: x // 2), photo()),
+    "no transform that dalivision knows": (lambda x: x + torch.randint(2, ()).byte(), photo()),
+    "no transform": (v1.Lambda(lambda x: x // 2), photo()),
+    "dalivision knows": (v2.Lambda(lambda x: x // 2), photo()),
     "subclass of RandomHorizontalFlip": (Brighter(1), photo()),
     "hook": (hooked(), photo()),
     "replaced method": (patched(), photo()),
@@ -80,14 +82,15 @@ def test_steps_around_a_fallback_stay_native(lowering, always_pipeline, runs):
 @pytest.mark.parametrize(
     ("recipe", "size", "places"),
     [
-        ([torch.clone, v2.RandomHorizontalFlip(1), v2.RandomApply([v2.Pad(1)], 1), torch.clone], 400, "tttt"),
-        ([v2.Pad(1), torch.clone, v2.Pad(1), v2.Resize(9)], 400, "ttkk"),
-        ([v2.Pad(1), torch.clone, v2.Pad(1), v2.Resize(9)], 32, "tttt"),
-        ([torch.clone, v2.Resize(9), v2.ToDtype(torch.float32)], 32, "tkk"),
+        ([torch.clone, v2.RandomHorizontalFlip(1), v2.RandomApply([v2.Pad(1)], 1), torch.clone], 400, "itti"),
+        ([v2.Pad(1), torch.clone, v2.Pad(1), v2.Resize(9)], 400, "tikk"),
+        ([v2.Pad(1), torch.clone, v2.Pad(1), v2.Resize(9)], 32, "titt"),
+        ([torch.clone, v2.Resize(9), v2.ToDtype(torch.float32)], 32, "ikk"),
         ([v2.Pad(1), v2.Resize(9)], 32, "kk"),
     ],
 )
 def test_a_run_beside_a_fallback_is_made_only_if_it_pays(recipe, size, places, always_pipeline, runs):
+    """The letters are those of "its own code", "torchvision" and "kernels"."""
     assert_parity(recipe, photo(size, size))
     assert len(runs) == ("k" in places)
     assert (
@@ -130,6 +133,47 @@ def test_noise_is_drawn_in_the_order_of_torchvisions_memory(recipe, value):
         assert_parity([*recipe, v2.ToDtype(torch.float32, scale=True), noisy], value, strict=True)
 
 
+def add_noise(image, scale=0.1):
+    return image + scale * torch.randn_like(image)
+
+
+class Speckle(torch.nn.Module):
+    def forward(self, image):
+        return image * self.field(v2.functional.horizontal_flip(image))
+
+    @staticmethod
+    def field(image):
+        return torch.empty_like(image).normal_()
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize(
+    "noisy",
+    [add_noise, v2.Lambda(add_noise), functools.partial(add_noise, scale=1), Speckle(), Speckle().field],
+)
+def test_so_is_the_noise_of_a_users_own_code(noisy, lazy):
+    recipe = [v2.RandomResizedCrop(32), v2.ToImage(), lambda x: x / 255, noisy]
+    assert_parity(recipe, as_pil(photo()), lazy=lazy)
+
+
+def test_code_on_pil_images_stays_lazy_before_noise():
+    recipe = [PIL.ImageOps.mirror, v1.ToTensor(), add_noise]
+    assert "It makes steps: flip." in str(dalivision.Compose(recipe, lazy=True).explain(as_pil(photo())))
+    assert_parity(recipe, as_pil(photo()), lazy=True)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize("for_pil", [lambda image: image.convert("L"), v1.ToTensor()])
+def test_a_list_for_pil_images_after_decode_is_told_what_it_lacks(for_pil, lazy):
+    with pytest.raises((AttributeError, TypeError), match=r"v2.ToPILImage\(\) after Decode"):
+        dalivision.Compose([dalivision.Decode(), for_pil], lazy=lazy)(as_pil(photo()))
+
+
+def test_a_v1_transform_after_track_is_told_where_it_belongs():
+    with pytest.raises(TypeError, match="Move this into the Track"):
+        dalivision.Compose([dalivision.Track([v1.Resize(8)]), v1.ToTensor()])(as_pil(photo()))
+
+
 def test_a_stacked_batch_leaves_to_torchvision_what_the_loop_does():
     compose = dalivision.Compose([v2.Resize((23, 31), Mode.BICUBIC), torch.clone])
     assert_batch_ends_as_the_loop(compose, noise(4, 3, 40, 50, dtype=torch.float32), 0)
@@ -147,7 +191,7 @@ def test_explain_pins_the_plan():
     plan = dalivision.Compose(recipe, num_threads=3).explain(photos(7))
     assert [row.runs_in for row in plan.rows] == [
         *["kernels"] * 3,
-        "torchvision",
+        "its own code",
         "(container)",
         *["kernels"] * 2,
     ]
@@ -190,7 +234,7 @@ def test_a_fault_of_ours_is_no_fallback(error, call, monkeypatch):
 def test_explain_shows_every_choice_and_does_not_mind_strict():
     choice = v2.RandomChoice([v2.Pad(1), torch.clone, v2.RandomInvert()])
     plan = dalivision.Compose([choice], strict=True).explain(photo())
-    assert sorted(row.runs_in for row in plan.rows) == ["(container)", "kernels", "kernels", "torchvision"]
+    assert sorted(row.runs_in for row in plan.rows) == ["(container)", "its own code", "kernels", "kernels"]
     (row,) = dalivision.Compose([v2.RandAugment(1)], operators="builtin").explain(as_pil(photo())).rows
     assert "no operator for the step PilWarp" in row.note
 

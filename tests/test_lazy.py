@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import io
 import pickle
+import random
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -515,6 +516,8 @@ def test_explain_looks_inside():
 
     assert "With lazy=True it would make steps: flip." in explained(reads)
     assert "With lazy=True it would need no pixels" in explained(v2.ToPILImage(), lambda x: x.convert("RGB"))
+    assert "would make steps: flip." in explained(lambda x: x.flip(-1) if random.random() < 0.3 else x)
+    assert "It needs pixels" in explained(lambda x: reads(x) if random.random() < 0.3 else x, lazy=True)
     assert "lazy=True" not in explained(torch.sort)
     assert "lazy=True" not in explained(lambda x: x if type(x) is torch.Tensor else 1 / 0)
     assert re.search(

@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch.utils import data
 from torchvision import transforms as v1
+from torchvision.datasets import FakeData
 from torchvision.transforms import v2
 
 import dalivision
@@ -46,6 +47,18 @@ def test_key_gives_a_lambda_the_image_alone():
         list(dalivision.DataLoader(PHOTOS, 5, transform=two_views, key=0)),
         list(data.DataLoader([(two_views(image), label) for image, label in PHOTOS], 5)),
     )
+
+
+@pytest.mark.parametrize("code", [lambda x: x.clamp(0, 9), lambda x: x / 2, v2.Lambda(lambda x: x.float())])
+def test_a_callable_that_fails_on_the_pair_is_told_of_key(code):
+    with pytest.raises((AttributeError, TypeError), match="key=0"):
+        list(dalivision.DataLoader(PHOTOS, 5, transform=dalivision.Compose([v2.CenterCrop(8), code])))
+
+
+def test_a_transform_that_the_data_set_has_too_is_warned_of():
+    transform = dalivision.Compose([v2.ToImage()])
+    with pytest.warns(UserWarning, match="applied twice"):
+        dalivision.DataLoader(data.Subset(FakeData(4, transform=transform), [0]), transform=transform)
 
 
 @pytest.mark.parametrize("batch_size", [2, 5])

@@ -204,7 +204,7 @@ def test_a_composes_own_code_runs_everywhere(make):
     loader = dalivision.DataLoader(IMAGES, 4, transform=compose, generator=torch.Generator())
     assert_same(attempt(list, [loader], 0).value, [expected])
     (row,) = compose.explain(IMAGES[0]).rows
-    assert row.runs_in == "torchvision"
+    assert row.runs_in == "its own code"
     as_function = dalivision.Compose([lambda image: compose(image)])
     assert compose.preview(IMAGES[0], n=2) == as_function.preview(IMAGES[0], n=2)
 

@@ -28,7 +28,7 @@ class Compose(torch.nn.Module, Options):
     Args:
         transforms: torchvision transforms, containers, `weights.transforms()` presets or any
             callables. The list is kept as `.transforms` and read afresh at each call. An existing
-            Compose, such as timm's, stands for its list.
+            Compose, such as timm's, stands for its list, without its options.
         device: where to run, and where the results live. None follows the input.
         num_threads: CPU threads. None follows `torch.get_num_threads()`.
         batch_size: the most samples in one DALI run. It never limits the input.
@@ -182,4 +182,5 @@ def _nested(t: Compose, s: Tracer) -> None:
     elif s.is_tracking and s.can_take_on(resolve(t)):  # calling it would lose the trail
         s.trace_with(t.transforms, resolve(t))
     else:
-        s.fall_back_transform(Fallback("it is a Compose with options of its own", by_design=True))
+        reason = "it is a Compose with options of its own; as a part of the outer list, it would be fused"
+        s.fall_back_transform(Fallback(reason, by_design=True))

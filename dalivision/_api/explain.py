@@ -1,5 +1,6 @@
 """The explanation of a call: what runs where, what is fused, and what falls back and why."""
 
+import contextlib
 import dataclasses
 import html
 import random
@@ -25,13 +26,15 @@ from .._ir.steps import NO_FLIP, Convert, Copy, Resize, Step
 from .._translate.batch import Batch
 from .._translate.draws import Draws
 from .._translate.eager import EveryBranch
-from .._translate.fallback import Fallback, describe
+from .._translate.fallback import OWN_CODE, Fallback, describe
 from .._translate.registry import members
 from .._translate.sample import Sample
 from .batch import MIN_STAGED_SAMPLES
 
 if availability.UNAVAILABLE_REASON is None:
     from .._translate.plans import Call, plan_for
+
+_DRAWS_OF_OWN_CODE = 8
 
 
 @dataclasses.dataclass
@@ -55,7 +58,7 @@ class Explanation:
     rows: list[_Row]
     runs: list[str]
     batching: str
-    problems: list[str]
+    remarks: list[str]
 
     def __repr__(self) -> str:
         width = max(shutil.get_terminal_size((100, 24)).columns, 60)
@@ -83,7 +86,7 @@ class Explanation:
 
     def _summary(self) -> list[str]:
         runs = [f"Run {number}, {run}" for number, run in enumerate(self.runs, 1)]
-        return [*self.problems, *runs, self.batching]
+        return [*self.remarks, *runs, self.batching]
 
 
 class _Notes:
@@ -94,6 +97,7 @@ class _Notes:
         self.runs: list[str] = []
         self.problems: set[str] = set()
         self.last_computed = 0  # the row before which pixels were last needed
+        self.looks: list[tuple[bool, int]] = []  # at users' code: whether it needed pixels, and its steps
         sample = Sample(copied(value), settings.device, is_varargs)
         self.tracer = EveryBranch(sample, Batch(settings, Draws()), observer=self)
 
@@ -112,7 +116,7 @@ class _Notes:
 
     def fell_back(self, fallback: Fallback) -> None:
         reason, row = fallback.reason, self.rows[-1]
-        row.runs_in = fallback.runs_in
+        row.runs_in = OWN_CODE if fallback.is_foreign else fallback.runs_in
         row.note = f"{reason[:1].upper()}{reason[1:]}." + " That is by design." * fallback.by_design
 
     def placed_masks(self, refusal: str | None) -> None:
@@ -123,12 +127,11 @@ class _Notes:
     def looked_inside(self, steps: Sequence[Step], needs_pixels: bool, is_only_tried: bool) -> None:
         names = " > ".join(_describe_step(step) for step in steps if type(step) is not Copy)
         row = self.rows[-1]
-        if not is_only_tried:
-            row.inside = f"It makes steps: {names}." if names else "It makes no steps in this draw."
-        elif names:
-            row.inside = f"With lazy=True it would make steps: {names}."
+        self.looks.append((needs_pixels, len(steps)))
+        if names:
+            row.inside = f"{'With lazy=True it would make' if is_only_tried else 'It makes'} steps: {names}."
         elif not needs_pixels:
-            row.inside = "With lazy=True it would need no pixels in this draw."
+            row.inside = "With lazy=True it would need no pixels." if is_only_tried else "It needs no pixels."
 
     def computed(self, pictures: Sequence[Picture]) -> None:
         self.last_computed = len(self.rows)
@@ -143,15 +146,26 @@ class _Notes:
 def explain(
     transforms: Sequence[Transform], settings: Settings, value: object, is_varargs: bool
 ) -> Explanation:
-    notes = _Notes(value, is_varargs, settings)
-    with states_kept(Draws().generator):
-        torch.default_generator.manual_seed(0)
-        random.seed(0)
-        np.random.seed(0)
-        notes.tracer.trace(transforms)
-    notes.note_runs(notes.tracer.sample.pictures())
+    def traced(seed: int) -> _Notes:
+        notes = _Notes(value, is_varargs, settings)
+        with states_kept(Draws().generator):
+            torch.default_generator.manual_seed(seed)
+            random.seed(seed)
+            np.random.seed(seed)
+            notes.tracer.trace(transforms)
+        notes.note_runs(notes.tracer.sample.pictures())
+        return notes
+
+    draws = [traced(0)]
+    remarks = sorted(draws[0].problems)
+    if draws[0].looks:
+        remarks.append(f"Your own code took its own branches, in the busiest of {_DRAWS_OF_OWN_CODE} draws.")
+        for seed in range(1, _DRAWS_OF_OWN_CODE):
+            with contextlib.suppress(Exception):  # its error is for the call that draws it
+                draws.append(traced(seed))
+    notes = max(draws, key=lambda each: [sum(column) for column in zip(*each.looks, strict=True)])
     batching = _describe_batching(transforms, copied(value), settings, notes.last_computed)
-    return Explanation(_describe_value(value), notes.rows, notes.runs, batching, sorted(notes.problems))
+    return Explanation(_describe_value(value), notes.rows, notes.runs, batching, remarks)
 
 
 def _describe_batching(

@@ -19,9 +19,9 @@ from .._io.video.decode import DecodeVideo, with_clip
 from .._ir.columns import ONE_SAMPLE
 from .._ir.picture import PIL_IMAGE, Picture
 from .._ir.trail import Trail
-from . import lazy, samplers
+from . import lazy, noise, samplers
 from .batch import Batch
-from .fallback import OWN_CODE, Fallback, add_hint, describe
+from .fallback import OWN_CODE, Fallback, add_hint, add_hint_for_pil_code, describe
 from .geometry import Geometry, geometry_of
 from .registry import is_transparent
 from .sample import Sample
@@ -169,6 +169,13 @@ class Eager(Tracer):
             )
 
     def fall_back_transform(self, fallback: Fallback) -> None:
+        try:
+            self._call_transform(fallback)
+        except AttributeError as error:
+            add_hint_for_pil_code(error)
+            raise
+
+    def _call_transform(self, fallback: Fallback) -> None:
         transform = self.transform
         if fallback.is_foreign:
             if self.settings.lazy and self._call_lazily(self._note_need):
@@ -204,7 +211,7 @@ class Eager(Tracer):
 
     def _run(self, call: lazy.Call, code: Transform, is_tried: bool = False) -> bool:
         """Returns whether the sample had an image to make lazy. If not, nothing has been called."""
-        if self._is_before_noise:  # which would draw in another order
+        if (self._is_before_noise or noise.draws_noise(code)) and noise.holds_tensor(self.sample):
             return False
         with self._batch.draws.as_global():
             was_called = lazy.call_with_lazy_images(code, self.sample, call)

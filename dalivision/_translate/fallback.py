@@ -9,10 +9,12 @@ import PIL.Image
 import torch
 from torch.utils._pytree import tree_leaves
 from torchvision import transforms as v1
+from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from .._base.options import Transform
 from .._base.versions import OpticalFlow, add_note, optional_class
+from .geometry import Geometry
 from .patches import patch_of
 from .registry import identity_of, is_of_unchecked_release, odd_attribute, registered_rule, translated_class
 
@@ -28,7 +30,8 @@ class Fallback(NamedTuple):
 
 OWN_CODE = "its own code"
 UNPROFITABLE = Fallback("beside a fallback, a native run would cost more than it saves", by_design=True)
-_OPAQUE = Fallback("it is code that dalivision cannot see into", is_foreign=True)
+_OPAQUE = Fallback("it is no transform that dalivision knows", is_foreign=True)
+_FOR_PIL = "For a list that takes PIL images, put v2.ToPILImage() after Decode."
 _NOISE = "its time goes into drawing noise, which has to come from torch's generator"
 _NO_PIXELS = "it touches no pixels"
 _ONE_OPERATION = "it is one or two tensor operations already"
@@ -104,7 +107,16 @@ def add_hint(error: TypeError | ValueError, transform: Transform, value: object)
         )
     elif isinstance(first, str | bytes | os.PathLike):
         add_note(error, "If the sample holds a file, put dalivision.Decode() first in the list.")
+    elif is_v1 and isinstance(value, tuple) and any(isinstance(item, Geometry) for item in value):
+        add_note(error, "v1 transforms take a lone image, and Track gives a pair. Move this into the Track.")
     elif is_v1 and isinstance(value, tuple | list):
         add_note(error, "v1 transforms take a lone image. For a sample such as (image, label), use v2's.")
     elif name == "ToTensor" and isinstance(value, torch.Tensor):
-        add_note(error, "It is a tensor already. Use v2.ToDtype(torch.float32, scale=True) instead.")
+        instead = "It is a tensor already. Use v2.ToDtype(torch.float32, scale=True) instead."
+        add_note(error, f"{instead} {_FOR_PIL}" if isinstance(value, tv_tensors.Image) else instead)
+
+
+def add_hint_for_pil_code(error: AttributeError) -> None:
+    """torchvision's class is called Image too, so its error reads as if PIL were broken."""
+    if isinstance(error.obj, tv_tensors.Image) and hasattr(PIL.Image.Image, error.name or ""):
+        add_note(error, f"This Image is torchvision's tensor. {_FOR_PIL}")

@@ -84,7 +84,9 @@ def geometry_of(trail: Trail, table: Table) -> Geometry:
 
 def _inverted(geometry: Geometry, prediction: Any) -> torch.Tensor:
     if not isinstance(prediction, torch.Tensor):
-        raise TypeError(f"invert takes boxes, key points, a mask or a map, not a {type(prediction).__name__}")
+        kind = type(prediction).__name__
+        advice = '. Of a detector\'s output, pass the "boxes"' if isinstance(prediction, dict) else ""
+        raise TypeError(f"invert takes boxes, key points, a mask or a map, not a {kind}{advice}")
     canvas, size = (tuple(each.tolist()) for each in geometry[1:])
     plain, matrix = prediction.as_subclass(torch.Tensor), geometry.matrix.to(prediction.device, torch.float64)
     if isinstance(prediction, tv_tensors.BoundingBoxes | KeyPoints):
@@ -117,7 +119,8 @@ def _inverted(geometry: Geometry, prediction: Any) -> torch.Tensor:
     ):
         raise ValueError(
             f"invert's prediction has the shape {tuple(plain.shape)}, which is no map of a result of {size}. "
-            "Boxes and key points of other shapes than (K, 4) and (K, 2) need their tv_tensors types."
+            "Boxes and key points of other shapes than (K, 4) and (K, 2) need their tv_tensors types. "
+            "Of detections with scores, pass the first four columns."
         )
     is_image = isinstance(prediction, tv_tensors.Image | tv_tensors.Video)
     is_mask = isinstance(prediction, tv_tensors.Mask) or not (is_image or plain.is_floating_point())

@@ -117,7 +117,7 @@ class _Examination:
         if _home(function) in ("torch", "dalivision") or function.__module__ == "torchvision.utils":
             return
         names, own = set[str](), sys.modules.get(function.__module__)
-        for name, is_global in _names_in(function.__code__):
+        for name, is_global in names_in(function.__code__):
             names.add(name)
             if is_global and self._is_library_module(own):
                 self._visit_function(own, name)
@@ -144,7 +144,7 @@ class _Examination:
 
 def _looks_at_types(function: Any) -> bool:
     """Own draws are given lazy images even without the option, so their code must not be able to tell."""
-    names = _names_in(function.__code__) if hasattr(function, "__code__") else [("type", True)]
+    names = names_in(function.__code__) if hasattr(function, "__code__") else [("type", True)]
     return not {("type", True), ("__class__", False)}.isdisjoint(names)
 
 
@@ -165,11 +165,11 @@ def _package(module: str) -> str:
     return module.partition(".")[0]
 
 
-def _names_in(code: types.CodeType) -> Iterator[tuple[str, bool]]:
+def names_in(code: types.CodeType) -> Iterator[tuple[str, bool]]:
     """Each name of an attribute or a global that the code uses, and whether it is the latter."""
     for instruction in dis.get_instructions(code):
         if instruction.opcode in dis.hasname:
             yield instruction.argval, instruction.opname == "LOAD_GLOBAL"
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
+            yield from names_in(constant)

@@ -11,7 +11,7 @@ from torch.utils import data
 from ..._base.options import Transform, check_flag
 from ..._io.items import check_key
 from ..._translate.registry import walk
-from . import frameworks, resuming, samplers
+from . import frameworks, mistakes, resuming, samplers
 from .epochs import Epoch, EpochIterator, Handover
 from .fetching import Fetcher, Position, start_after
 from .resuming import Progress
@@ -71,6 +71,8 @@ class DataLoader(data.DataLoader):
             raise ValueError(f"on_error must be 'raise' or 'skip', not {on_error!r}")
         if transform is None and (key is not None or on_error != "raise" or unpack):
             raise ValueError("key, on_error and unpack are options of the transform, so they need transform=")
+        if transform is not None:
+            mistakes.warn_if_applied_twice(dataset, transform)
         self.transform, self.key, self.on_error, self.unpack = transform, key, on_error, unpack
         self.skipped: list[str] = []
         self._forget_epochs()

@@ -1,15 +1,34 @@
 """Notices samples and transforms that would run, but not as their author meant."""
 
+import warnings
 from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
 import PIL.Image
 import torch
+from torch.utils.data import Subset
 from torchvision import tv_tensors
 
 from ..._base.errors import warn_once
+from ..._base.options import Transform
+from ..._base.versions import add_note
 from ..._io.encoded import is_file
+from ..._translate.registry import rule_of
 from ..batch import DrawnBatch, EagerBatch
+
+_GETS_THE_LABEL = (
+    "dalivision.DataLoader gives a callable the whole (image, label). For the image alone, give it key=0."
+)
+
+
+def warn_if_applied_twice(dataset: object, transform: Transform) -> None:
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    if getattr(dataset, "__dict__", {}).get("transform") is transform:
+        warnings.warn(
+            "the data set has the loader's transform too, so it is applied twice. Take it off the data set.",
+            stacklevel=3,
+        )
 
 
 def check_not_collated(fetched: Any) -> None:
@@ -59,19 +78,23 @@ def _holds_images(item: object) -> bool:
     )
 
 
+def add_hint_for_pairs(error: Exception, values: Sequence[Any], members: Sequence[Transform]) -> None:
+    if values and _is_pair(values[0]) and not all(map(rule_of, members)):
+        add_note(error, _GETS_THE_LABEL)
+
+
 def warn_of_changed_labels(owner: object, values: Sequence[Any], drawn: DrawnBatch) -> None:
     """A lambda that was written for the image alone now gets the label too."""
     if not (isinstance(drawn, EagerBatch) and drawn.batch.has_run_foreign_code):
         return
     for index, sample in zip(drawn.indices, drawn.batch.samples, strict=True):
         value = values[index]
-        is_pair = type(value) is tuple and len(value) == 2 and type(value[1]) is int
-        if is_pair and _has_changed(value[1], sample.value()):
-            warn_once(
-                owner,
-                "the transform changed a sample's label, or repeated it: in dalivision.DataLoader a "
-                "callable gets the whole (image, label). For the image alone, give the loader key=0.",
-            )
+        if _is_pair(value) and _has_changed(value[1], sample.value()):
+            warn_once(owner, f"the transform changed a sample's label, or repeated it. {_GETS_THE_LABEL}")
+
+
+def _is_pair(value: object) -> bool:
+    return type(value) is tuple and len(value) == 2 and type(value[1]) is int
 
 
 def _has_changed(label: int, result: Any) -> bool:

@@ -109,9 +109,13 @@ class BatchTransform:
             values = [values[row] for row in rows]
         takes_first = self.key is None and not self.unpack and any(is_v1(type(each)) for each in members)
         key = FIRST_OF_MANY if takes_first else self.key
-        drawn = draw(
-            transforms, values, settings, Draws(), for_loader=True, key=key, faults=faults, unpack=self.unpack
-        )
+        options: dict[str, Any] = {"for_loader": True, "key": key, "faults": faults, "unpack": self.unpack}
+        try:
+            drawn = draw(transforms, values, settings, Draws(), **options)
+        except (AttributeError, TypeError) as error:
+            if key is None and not self.unpack:
+                mistakes.add_hint_for_pairs(error, values, members)
+            raise
         collates = self.is_batched and self.collate_fn is data.default_collate
         if outlives_fetch and not collates:
             drawn.unshare_results()  # a view might be of a buffer that the next fetch refills
