@@ -12,7 +12,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import dalivision
-from tests import videos
+from tests.support import videos
 
 from .table import verify
 from .timing import machine, print_row, race, restart_keeping_memory, rounds_option

@@ -13,9 +13,9 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 import dalivision
-from tests.inputs import photo
-from tests.own_code import LISTS
-from tests.scenarios import measured_memory
+from tests.support.inputs import photo
+from tests.support.own_code import LISTS
+from tests.support.scenarios import measured_memory
 
 from .table import verify
 from .timing import machine, print_row, race, restart_keeping_memory, rounds_option

@@ -12,7 +12,7 @@ import torch
 from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
 
-from tests.inputs import photos
+from tests.support.inputs import photos
 
 from . import peers
 from .files import our_loader, write_folder

@@ -15,7 +15,7 @@ from torchvision.io import decode_jpeg, read_file
 from torchvision.transforms import v2
 
 import dalivision
-from tests.inputs import photos
+from tests.support.inputs import photos
 
 from .table import verify
 from .timing import machine, print_row, race, restart_keeping_memory
@@ -67,8 +67,8 @@ def on_the_cpu(folder, rounds):
 
 def on_the_standin(rounds):
     """The process's CPU time on all its threads, without the driver's cost. No kernel is executed."""
-    from tests.standin import torch_cuda
-    from tests.standin.cuda_standin import Copy, Launch, Upload
+    from tests.support.standin import torch_cuda
+    from tests.support.standin.cuda_standin import Copy, Launch, Upload
 
     samples = pairs(photos(SAMPLES, 12, 16))
     torch_cuda.install(only_where_cuda_is_current=True)

@@ -6,7 +6,7 @@ import torch
 from torchvision import tv_tensors
 from torchvision.transforms import _presets, v2
 
-from tests.inputs import photos
+from tests.support.inputs import photos
 
 from .timing import machine, print_row, race, restart_keeping_memory, rounds_option
 

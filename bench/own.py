@@ -7,8 +7,8 @@ import torch
 from torchvision.transforms import v2
 
 import dalivision
-from tests.inputs import as_pil
-from tests.own_code import LISTS
+from tests.support.inputs import as_pil
+from tests.support.own_code import LISTS
 
 from .files import collated
 from .recipes import V1_NORM

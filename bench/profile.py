@@ -16,7 +16,7 @@ import dalivision
 from dalivision._api import compose, pipeline
 from dalivision._backends.cpu import running
 from dalivision._backends.cpu.backend import Kernels
-from dalivision._translate.tracer import Tracer
+from dalivision._trace.tracer import Tracer
 
 from .files import write_folder
 from .table import our_call

@@ -15,7 +15,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import dalivision
-from tests.inputs import as_pil, photos
+from tests.support.inputs import as_pil, photos
 
 from .table import verify
 from .timing import machine, print_row, race, restart_keeping_memory

@@ -9,7 +9,7 @@ from torchvision.transforms import InterpolationMode as Mode
 from torchvision.transforms import _presets, v2
 
 import dalivision
-from tests.inputs import photos
+from tests.support.inputs import photos
 
 from .timing import machine, print_row, race, restart_keeping_memory
 from .workloads import MEAN, STD

@@ -1,15 +1,15 @@
 """torchvision's Compose on NVIDIA DALI: the same pictures for the same seed, several times sooner."""
 
-from . import transforms
+from . import _rules, transforms  # noqa: F401  (importing `_rules` registers the translators)
 from ._api.compose import Compose
-from ._api.loading.loader import DataLoader
 from ._api.pipeline import PipelineCHW
 from ._api.track import Track
 from ._api.views import Views
 from ._base.errors import UnsupportedTransform
 from ._io.decode import Decode
 from ._io.video.decode import DecodeVideo
-from ._translate.geometry import Geometry
+from ._loader.loader import DataLoader
+from ._trace.geometry import Geometry
 
 __all__ = [
     "Compose",

@@ -1,5 +1,5 @@
 """A format 1 pickle of a DataLoader that has been iterated names `pack` here."""
 
-from ._api.loading.transport import pack
+from ._loader.transport import pack
 
 __all__ = ["pack"]

@@ -12,10 +12,10 @@ import nvidia.dali
 import torch
 
 import dalivision
-from dalivision._translate.fallback import ANNOTATION_UTILITIES, LEFT_TO_TORCHVISION
-from tests import contract, other_libraries
-from tests.catalogue import CASES
-from tests.inputs import INPUTS
+from dalivision._trace.fallback import ANNOTATION_UTILITIES, LEFT_TO_TORCHVISION
+from tests.support import contract, other_libraries
+from tests.support.catalogue import CASES
+from tests.support.inputs import INPUTS
 
 COLUMNS = ("uint8", "float32", "PIL", "DALI's operators")
 INTRODUCTION = """\

@@ -22,7 +22,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     if config.getoption("--standin"):
-        from .standin import torch_cuda
+        from tests.support.standin import torch_cuda
 
         torch_cuda.install()
         os.environ["DALIVISION_TESTS_STANDIN"] = "1"  # for the processes that tests start
@@ -60,8 +60,7 @@ def cuda_kernels_too(monkeypatch):
     """Whatever the CPU's kernels compute, the g++ build of the CUDA kernels has to give the same bits."""
     from dalivision._backends.cpu.backend import Kernels
     from dalivision._jit import processor
-
-    from . import cuda_on_cpu
+    from tests.support import cuda_on_cpu
 
     def write(backend, groups, settings, write=Kernels.write):
         write(backend, groups, settings)

@@ -27,8 +27,7 @@ import dalivision
 from dalivision._backends.dali import pool
 from dalivision._base import versions
 from dalivision._io import frames
-
-from .inputs import as_pil, photo
+from tests.support.inputs import as_pil, photo
 
 BILINEAR, QUARTER_TURN = v1.InterpolationMode.BILINEAR, [0.0, 1.0, 0.0, -1.0, 0.0, 0.0]
 
@@ -262,7 +261,7 @@ def test_one_module_makes_every_call_to_torchs_cuda():
 
 
 def test_translators_reach_the_sample_only_through_their_tracer():
-    rules = Path(dalivision.__file__).parent / "_translate" / "rules"
+    rules = Path(dalivision.__file__).parent / "_rules"
     sources = {path.name: path.read_text() for path in rules.glob("*.py")}
     assert len(sources) > 10
     assert not [name for name, text in sources.items() if re.search(r"\bs\.sample\b", text)]

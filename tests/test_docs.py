@@ -16,9 +16,8 @@ import pytest
 import skimage.data
 
 from bench.timing import KEEP_MEMORY
-
-from . import folders, scenarios
-from .catalogue import CASES, MEAN, STD
+from tests.support import folders, scenarios
+from tests.support.catalogue import CASES, MEAN, STD
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -1,1 +1,1 @@
-"""The public objects, and the drivers behind them."""
+"""The public classes."""

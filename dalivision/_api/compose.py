@@ -8,18 +8,18 @@ from typing import Any
 import PIL.Image
 import torch
 
+from .. import _lazy as lazy
 from .._base.options import Options, Settings, Transform, changed_options, check_flag, resolve, set_options
-from .._translate import lazy
-from .._translate.draws import Draws
-from .._translate.fallback import Fallback
-from .._translate.patches import ENTRY_POINTS, patch_of
-from .._translate.registry import translates
-from .._translate.sample import as_one_value
-from .._translate.tracer import Tracer
-from .batch import draw
-from .explain import Explanation, explain
+from .._driver.batch import draw
+from .._explain.explain import Explanation, explain
+from .._explain.preview import preview
+from .._random.rng import Rng
+from .._registry.patches import ENTRY_POINTS, patch_of
+from .._registry.registry import translates
+from .._trace.fallback import Fallback
+from .._trace.sample import as_one_value
+from .._trace.tracer import Tracer
 from .pipeline import for_own_code, list_of, run_own_code, run_sample
-from .preview import preview
 
 
 class Compose(torch.nn.Module, Options):
@@ -114,7 +114,7 @@ class Compose(torch.nn.Module, Options):
         """
         check_flag("unpack", unpack)
         transforms, settings = recipe_of(self)
-        drawn = draw(transforms, samples, settings, Draws(generator), unpack=unpack)
+        drawn = draw(transforms, samples, settings, Rng(generator), unpack=unpack)
         return drawn.collated() if collate else drawn.each()
 
     def explain(self, *inputs: object) -> Explanation:

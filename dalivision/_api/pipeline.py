@@ -9,20 +9,20 @@ import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
+from .. import _lazy as lazy
 from .._base import availability
 from .._base.options import Options, Settings, Transform, resolve, set_options
+from .._driver.layout import in_memory_format
+from .._eager.batch import Batch
+from .._eager.tracer import EagerTracer
 from .._io.decode import Decode
-from .._translate import lazy
-from .._translate.batch import Batch
-from .._translate.draws import Draws
-from .._translate.eager import Eager
-from .._translate.registry import RULES, is_transparent, rule_of
-from .._translate.sample import Sample
-from .._translate.worth import run_unprofitable_start
-from .layout import in_memory_format
+from .._random.rng import Rng
+from .._registry.registry import RULES, is_transparent, rule_of
+from .._trace.sample import Sample
+from .._trace.worth import run_unprofitable_start
 
 if availability.UNAVAILABLE_REASON is None:
-    from .alone import drawn_alone
+    from .._driver.alone import drawn_alone
 
 
 def list_of(given: Any) -> Sequence[Transform]:
@@ -54,13 +54,13 @@ def run_sample(
     if lazy.is_in_use() and lazy.is_held_by(value):
         refuses_own_code = settings.strict and not settings.lazy
         if not refuses_own_code or is_transparent(options.transforms):
-            return _run_on_lazy_images(options.transforms, settings, value, is_varargs, Draws(generator))
+            return _run_on_lazy_images(options.transforms, settings, value, is_varargs, Rng(generator))
     transforms = list(options.transforms)
     if generator is None and settings.may_skip_runs:
         transforms, value = run_unprofitable_start(transforms, value)
         if not transforms:
             return in_memory_format(value, settings)
-    draws = Draws(generator)
+    draws = Rng(generator)
     if not availability.UNAVAILABLE_REASON and (
         drawn := drawn_alone(transforms, value, is_varargs, settings, draws)
     ):
@@ -69,9 +69,9 @@ def run_sample(
 
 
 def run_eagerly(
-    transforms: Sequence[Transform], settings: Settings, value: object, is_varargs: bool, draws: Draws
+    transforms: Sequence[Transform], settings: Settings, value: object, is_varargs: bool, draws: Rng
 ) -> Any:
-    tracer = Eager(Sample(value, settings.device, is_varargs), Batch(settings, draws))
+    tracer = EagerTracer(Sample(value, settings.device, is_varargs), Batch(settings, draws))
     tracer.trace(transforms)  # draw, and translate into steps
     return in_memory_format(tracer.finish(is_final=True), settings)  # fuse, lower and run
 
@@ -83,16 +83,16 @@ def for_own_code(settings: Settings) -> Settings:
 
 @torch.compiler.disable
 def run_own_code(options: Options, call: Transform, value: object, is_varargs: bool) -> Any:
-    return run_eagerly([call], for_own_code(resolve(options)), value, is_varargs, Draws())
+    return run_eagerly([call], for_own_code(resolve(options)), value, is_varargs, Rng())
 
 
 def _run_on_lazy_images(
-    transforms: Sequence[Transform], settings: Settings, value: Any, is_varargs: bool, draws: Draws
+    transforms: Sequence[Transform], settings: Settings, value: Any, is_varargs: bool, draws: Rng
 ) -> Any:
     """A user's code has called this Compose. What is not native goes on being given lazy images."""
 
     def trace(sample: Sample, run: Sequence[Transform]) -> None:
-        Eager(sample, Batch(settings, draws)).trace(run)
+        EagerTracer(sample, Batch(settings, draws)).trace(run)
 
     for is_native, run in itertools.groupby(transforms, lambda each: is_transparent([each])):
         if is_native:

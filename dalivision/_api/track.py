@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
+from .. import _lazy as lazy
 from .._base.options import Options, Transform, changed_options, resolve
-from .._translate import lazy
-from .._translate.batch import Batch
-from .._translate.draws import Draws
-from .._translate.eager import Eager
-from .._translate.registry import translates
-from .._translate.sample import Sample, as_one_value
-from .._translate.tracer import Tracer
+from .._eager.batch import Batch
+from .._eager.tracer import EagerTracer
+from .._random.rng import Rng
+from .._registry.registry import translates
+from .._trace.sample import Sample, as_one_value
+from .._trace.tracer import Tracer
 from .pipeline import list_of
 
 
@@ -42,7 +42,7 @@ class Track(torch.nn.Module):
     def forward(self, *inputs: Any) -> Any:
         value, is_varargs = as_one_value(inputs)
         settings = resolve(Options())._replace(lazy=lazy.is_in_use())  # the defaults, and the caller's `lazy`
-        tracer = Eager(Sample(value, None, is_varargs), Batch(settings, Draws()))
+        tracer = EagerTracer(Sample(value, None, is_varargs), Batch(settings, Rng()))
         tracer.transform = self
         tracer.trace_tracked(self.transforms)
         return tracer.finish()

@@ -11,8 +11,8 @@ from torchvision import tv_tensors
 
 from .._base.options import Transform
 from .._ir.picture import Picture
-from .._translate.registry import translates
-from .._translate.tracer import Tracer
+from .._registry.registry import translates
+from .._trace.tracer import Tracer
 from .pipeline import check_transforms
 
 _IMAGES = (PIL.Image.Image, tv_tensors.Image, tv_tensors.Video)

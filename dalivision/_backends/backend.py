@@ -59,7 +59,7 @@ class Backend(Protocol):
         """Declines steps, on frames of `form`, that it cannot compute within the parity contract."""
 
     def prepare(self, picture: Picture) -> None:
-        """Makes a picture whose steps hold columns ready for many batches. It may raise `NotStaged`."""
+        """Makes a picture whose steps hold columns ready for many batches. It may raise `NotPlannable`."""
 
     def schedule(self, picture: Picture, settings: Settings) -> Schedule:
         """What `write` would do for this picture alone."""

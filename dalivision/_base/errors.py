@@ -35,5 +35,5 @@ class Declined(Exception):
     """
 
 
-class NotStaged(Exception):
+class NotPlannable(Exception):
     """This batch cannot be traced once for all its samples, so each is traced in turn. Users read why."""

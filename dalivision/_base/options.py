@@ -40,6 +40,7 @@ class Settings(NamedTuple):
     strict: bool
     lazy: bool = False
     channels_last: bool = False
+    decoder: str = "exact"
 
     @property
     def may_skip_runs(self) -> bool:

@@ -9,17 +9,17 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from typing import Any
 
-from .._backends.cpu.native import callbacks, interpreter
-from .._backends.cpu.native.instructions import IMPLEMENTATIONS
+from .._backends.cpu.compiled import callbacks, interpreter
+from .._backends.cpu.compiled.instructions import IMPLEMENTATIONS
 from .._backends.cuda import compiling
-from .._backends.cuda.native import needs
-from .._backends.program.native import lowering
+from .._backends.cuda.compiled import needs
+from .._backends.program.compiled import lowering
 from .._base import cuda, machine
-from .._io.native import jpeg, reading
+from .._io.compiled import jpeg, reading
 from .._ir.steps import VARIANTS
 from .._jit import compiler, processor, store
-from .._translate import samplers
-from .._translate.native import draws, iou, tapes
+from .._random import samplers
+from .._random.compiled import draws, iou, tapes
 from .progress import show
 
 

@@ -118,7 +118,8 @@ def _read(path: str, key: str) -> torch.Tensor | None:
 def _write(path: str, key: str, frame: torch.Tensor) -> None:
     os.makedirs(os.path.dirname(path), exist_ok=True)
     disk = shutil.disk_usage(os.path.dirname(path))
-    if disk.free - frame.nbytes < min(disk.total * _RESERVE_SHARE, _LARGEST_RESERVE):
+    # ramfs and some network file systems report a size of zero.
+    if disk.total and disk.free - frame.nbytes < min(disk.total * _RESERVE_SHARE, _LARGEST_RESERVE):
         with contextlib.suppress(OSError):
             os.unlink(path)  # what is there is damaged, or of format 1
         raise OSError("its disk is nearly full")

@@ -8,11 +8,11 @@ import numpy as np
 
 from .._base.threads import map_on_threads
 from .._jit.compiler import as_function
+from .compiled.jpeg import HEADER, jpeg_headers
+from .compiled.reading import FILE, file_collector, file_reader
 from .encoded import Deferred, File, FileItem, Name, name_of, read
 from .frames import Pixels
 from .images import JpegHeader, Reading, inspect
-from .native.jpeg import HEADER, jpeg_headers
-from .native.reading import FILE, file_collector, file_reader
 
 _FILES_PER_READER = 16  # fewer are read from the page cache sooner than a thread starts
 # Of a larger file only the header is read at first, so that a batch does not hold all of them at once.

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import numpy as np
 
-from .._base.errors import Declined, NotStaged
+from .._base.errors import Declined, NotPlannable
 from .._base.records import address_of
-from .tape import Op, Tape
+from .tape import Opcode, Tape
 
 if TYPE_CHECKING:
     _AnyNumber = Any  # so that a column passes wherever an int, a float or a bool does
@@ -47,28 +47,28 @@ class Scope:
         return value.register if type(value) is Column else self.tape.constant(value)
 
     def call(
-        self, op: Op, arguments: Sequence[float], kinds: Sequence[type], detail: int
+        self, op: Opcode, arguments: Sequence[float], kinds: Sequence[type], detail: int
     ) -> tuple["Column", ...]:
         """A draw or a call for the samples in this branch. For the others, its results are 0."""
         tape, active = self.tape, self.register_of(self.active)
         first = len(tape.start)
         for argument in arguments:
             if type(argument) is Column:
-                tape.add(Op.COPY, tape.register(), argument.register)
+                tape.add(Opcode.COPY, tape.register(), argument.register)
             else:
                 tape.register(argument)
         tape.add(op, len(tape.start), active, first, detail)
         return tuple(Column(self, tape.register(), kind) for kind in kinds)
 
 
-def _lifted(plain: Callable[..., Any], op: Op, kind: type | None = None) -> Callable[..., Any]:
+def _lifted(plain: Callable[..., Any], op: Opcode, kind: type | None = None) -> Callable[..., Any]:
     """Without a `kind`, the result is a float if any argument is."""
 
     def function(*arguments: Any) -> Any:
         if Column not in map(type, arguments):
             return plain(*arguments)
         if not all(isinstance(each, Column | int | float | np.integer | np.bool_) for each in arguments):
-            raise NotStaged("one of its arguments is not a plain number")  # and would round in its own way
+            raise NotPlannable("one of its arguments is not a plain number")  # and would round in its own way
         if cases := _two_cases(arguments):
             return where(cases[0], plain(*cases[1]), plain(*cases[2]))
         return _computed(op, arguments, kind or _widest(arguments))
@@ -76,7 +76,7 @@ def _lifted(plain: Callable[..., Any], op: Op, kind: type | None = None) -> Call
     return function
 
 
-def _computed(op: Op, arguments: Sequence[Any], kind: type) -> "Column":
+def _computed(op: Opcode, arguments: Sequence[Any], kind: type) -> "Column":
     scope = next(each.scope for each in arguments if type(each) is Column)
     return Column(scope, scope.tape.computed(op, *map(scope.register_of, arguments)), kind)
 
@@ -89,7 +89,7 @@ def _widest(values: Sequence[object]) -> type:
     return float if float in map(_kind_of, values) else int
 
 
-def _both_ways(plain: Callable[..., Any], op: Op, kind: type | None = None) -> tuple[Any, Any]:
+def _both_ways(plain: Callable[..., Any], op: Opcode, kind: type | None = None) -> tuple[Any, Any]:
     function = _lifted(plain, op, kind)
     return function, lambda self, other: function(other, self)
 
@@ -109,23 +109,26 @@ class Column(_AnyNumber):
         self.cases: tuple[Any, Any, Any] | None = None
 
     def _needs_a_value(self, *others: object) -> NoReturn:
-        raise NotStaged("what it does depends on a drawn value, or on the image's size")
+        raise NotPlannable("what it does depends on a drawn value, or on the image's size")
 
     __bool__ = __int__ = __float__ = __index__ = __round__ = __trunc__ = __floor__ = __ceil__ = _needs_a_value
     __abs__ = __invert__ = __pow__ = __rpow__ = __rfloordiv__ = __rmod__ = __xor__ = __rxor__ = _needs_a_value
     __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _needs_a_value
 
     __hash__ = object.__hash__
-    __add__, __radd__ = _both_ways(operator.add, Op.ADD)
-    __sub__, __rsub__ = _both_ways(operator.sub, Op.SUBTRACT)
-    __mul__, __rmul__ = _both_ways(operator.mul, Op.MULTIPLY)
-    __truediv__, __rtruediv__ = _both_ways(operator.truediv, Op.DIVIDE, float)
-    __floordiv__, __mod__ = _lifted(operator.floordiv, Op.FLOOR_DIVIDE), _lifted(operator.mod, Op.MODULO)
-    __and__, __rand__ = _both_ways(operator.and_, Op.AND, bool)
-    __or__, __ror__ = _both_ways(operator.or_, Op.OR, bool)
-    __eq__, __ne__ = _lifted(operator.eq, Op.EQUAL, bool), _lifted(operator.ne, Op.UNEQUAL, bool)
-    __lt__, __gt__ = _both_ways(operator.lt, Op.LESS, bool)
-    __le__, __ge__ = _both_ways(operator.le, Op.AT_MOST, bool)
+    __add__, __radd__ = _both_ways(operator.add, Opcode.ADD)
+    __sub__, __rsub__ = _both_ways(operator.sub, Opcode.SUBTRACT)
+    __mul__, __rmul__ = _both_ways(operator.mul, Opcode.MULTIPLY)
+    __truediv__, __rtruediv__ = _both_ways(operator.truediv, Opcode.DIVIDE, float)
+    __floordiv__, __mod__ = (
+        _lifted(operator.floordiv, Opcode.FLOOR_DIVIDE),
+        _lifted(operator.mod, Opcode.MODULO),
+    )
+    __and__, __rand__ = _both_ways(operator.and_, Opcode.AND, bool)
+    __or__, __ror__ = _both_ways(operator.or_, Opcode.OR, bool)
+    __eq__, __ne__ = _lifted(operator.eq, Opcode.EQUAL, bool), _lifted(operator.ne, Opcode.UNEQUAL, bool)
+    __lt__, __gt__ = _both_ways(operator.lt, Opcode.LESS, bool)
+    __le__, __ge__ = _both_ways(operator.le, Opcode.AT_MOST, bool)
 
     def __neg__(self) -> "Column":
         return self * -1
@@ -180,11 +183,11 @@ def _two_cases(arguments: Sequence[Any]) -> tuple[bool, list[Any], list[Any]] | 
     return choices[0][0], if_true, if_false
 
 
-maximum: Callable[[Number, Number], Number] = _lifted(max, Op.MAXIMUM)
-minimum: Callable[[Number, Number], Number] = _lifted(min, Op.MINIMUM)
-rounded: Callable[[float], int] = _lifted(round, Op.ROUND, int)
-truncated: Callable[[float], int] = _lifted(int, Op.TRUNCATE, int)
-as_float32: Callable[[float], float] = _lifted(lambda value: float(np.float32(value)), Op.FLOAT32, float)
+maximum: Callable[[Number, Number], Number] = _lifted(max, Opcode.MAXIMUM)
+minimum: Callable[[Number, Number], Number] = _lifted(min, Opcode.MINIMUM)
+rounded: Callable[[float], int] = _lifted(round, Opcode.ROUND, int)
+truncated: Callable[[float], int] = _lifted(int, Opcode.TRUNCATE, int)
+as_float32: Callable[[float], float] = _lifted(lambda value: float(np.float32(value)), Opcode.FLOAT32, float)
 _NUMBERS = (int, float, Column, np.integer, np.floating)
 
 
@@ -218,7 +221,7 @@ def where(flag: bool, chosen: Number, otherwise: Number) -> Number:
     are_known = is_known(chosen) and is_known(otherwise)
     if chosen is otherwise or (are_known and chosen == otherwise):
         return chosen
-    column = _computed(Op.WHERE, (flag, chosen, otherwise), _widest((chosen, otherwise)))
+    column = _computed(Opcode.WHERE, (flag, chosen, otherwise), _widest((chosen, otherwise)))
     column.cases = (flag, chosen, otherwise) if are_known else None
     return column
 
@@ -231,7 +234,7 @@ def require(condition: object, reason: str) -> None:
         scope = condition.scope
         fails = scope.register_of(both(scope.active, negated(condition)))
         scope.tape.reasons[len(scope.tape)] = reason
-        scope.tape.add(Op.FAIL, 0, fails)
+        scope.tape.add(Opcode.FAIL, 0, fails)
     elif not condition:
         raise Declined(reason)
 
@@ -253,6 +256,6 @@ def mapped(function: Callable[..., Sequence[Any]], kinds: Sequence[type], *argum
         return function(*[each.kind(next(rest)) if type(each) is Column else each for each in arguments])
 
     scope = columns[0].scope
-    results = scope.call(Op.CALL, columns, kinds, len(kinds))
+    results = scope.call(Opcode.CALL, columns, kinds, len(kinds))
     scope.tape.calls[len(scope.tape) - 1] = evaluate
     return results

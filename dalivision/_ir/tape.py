@@ -14,7 +14,7 @@ from .._base.records import record
 OPERATION = record("op", "target", "a", "b", "c")
 
 
-class Op(IntEnum):
+class Opcode(IntEnum):
     ADD = 0
     SUBTRACT = 1
     MULTIPLY = 2
@@ -71,7 +71,7 @@ class Tape:
             self._known[key] = self.register(value)
         return self._known[key]
 
-    def computed(self, op: Op, *operands: int) -> int:
+    def computed(self, op: Opcode, *operands: int) -> int:
         """The register of the result. What has been asked for before is not computed again."""
         key = (op, *operands, 0, 0, 0)[:4]
         if key not in self._known:
@@ -79,5 +79,5 @@ class Tape:
             self.add(op, self._known[key], *key[1:])
         return self._known[key]
 
-    def add(self, op: Op, target: int, a: int, b: int = 0, c: int = 0) -> None:
+    def add(self, op: Opcode, target: int, a: int, b: int = 0, c: int = 0) -> None:
         self.code.extend((op, target, a, b, c))

@@ -23,12 +23,12 @@ from . import processor
 # Every file that compiled code takes a function or a number from.
 COMPILED_SOURCES = (
     "_jit/*.py",
-    "**/native/**/*.py",
+    "**/compiled/**/*.py",
     "_ir/steps/*.py",
     "_ir/tape.py",
     "_io/cache.py",
     "_backends/program/programs.py",
-    "_translate/samplers.py",
+    "_random/samplers.py",
 )
 _DIGEST_SIZE = hashlib.sha256().digest_size
 _PLAINLY = os.O_NOFOLLOW | os.O_NONBLOCK  # neither through a link, nor waiting on a pipe

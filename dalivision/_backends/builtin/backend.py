@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..._base.errors import Declined, NotStaged
+from ..._base.errors import Declined, NotPlannable
 from ..._base.options import Settings
 from ..._ir.columns import maximum, require
 from ..._ir.passes import fuse
@@ -43,7 +43,7 @@ class Builtin(Backend):
             _check_step(step, before)
 
     def prepare(self, picture: Picture) -> None:
-        raise NotStaged("DALI's operators take each sample's own steps")
+        raise NotPlannable("DALI's operators take each sample's own steps")
 
     def schedule(self, picture: Picture, settings: Settings) -> Schedule:
         chunks = describe_chunks(

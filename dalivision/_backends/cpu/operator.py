@@ -14,7 +14,7 @@ from nvidia.dali.types import DALIDataType
 
 from ..dali.decoder import DECODER_CAPACITY, decoded_window
 from ..dali.pool import Graph, Output, share_random_value
-from .native.callbacks import operator_run, operator_setup
+from .compiled.callbacks import operator_run, operator_setup
 
 
 class _Operator(NumbaFunction):

@@ -7,15 +7,15 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ..._base.options import Settings
+from ..._io.compiled.reading import row_reader
 from ..._io.frames import split_evenly
-from ..._io.native.reading import row_reader
 from ..._jit.compiler import as_function
 from ..dali import pool
 from ..dali.decoder import DECODER_CAPACITY, decoder_inputs
 from ..program.launch import Launch
 from . import operator
-from .native import kernels
-from .native.interpreter import CHUNK, interpreter, strip_runner
+from .compiled import kernels
+from .compiled.interpreter import CHUNK, interpreter, strip_runner
 
 # A pipeline run costs about 0.2 ms, in which the kernels would get through about this many values.
 MIN_PIPELINE_VALUES = 1_500_000

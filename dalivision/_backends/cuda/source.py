@@ -11,7 +11,7 @@ import torch
 from ..._base.records import record
 from ..._ir import steps
 from ..program import programs
-from ..program.native.lowering import JOB
+from ..program.compiled.lowering import JOB
 
 # What one launch of the interpreter is told. The first six are addresses. `blocks` work on each frame, and
 # `pass` is the only one to run, or else ALL_PASSES.

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._jit.compiler import as_function
+from ..program.compiled.lowering import JOB
 from ..program.launch import Launch
-from ..program.native.lowering import JOB
-from .native.needs import NEEDS, measure
+from .compiled.needs import NEEDS, measure
 from .source import ALL_PASSES, CALL
 
 MOST_SCRATCH = 2**29  # bytes for all teams together, unless one alone needs more

@@ -13,7 +13,7 @@ from ..._ir.columns import Table
 from ..._ir.steps import SCATTER_BY_SIZE
 from ..._jit.compiler import as_function
 from ..backend import Group
-from .native.lowering import JOB, TOTALS, lowerer
+from .compiled.lowering import JOB, TOTALS, lowerer
 from .programs import OUTLINE, Program, program_of
 from .sources import Memory, Window, addresses_of, locate
 

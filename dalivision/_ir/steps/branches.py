@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..._base.errors import NotStaged
+from ..._base.errors import NotPlannable
 from ..columns import both, is_known, where
 from .base import (
     EXAMPLE_CONSTANT,
@@ -83,7 +83,7 @@ class Switch(Step):
         for flag, branch in self.branches:
             after = form_after(form, branch)
             if (after.channels, after.dtype) != (form.channels, form.dtype):
-                raise NotStaged("it changes the channels or the dtype of some samples only")
+                raise NotPlannable("it changes the channels or the dtype of some samples only")
             height = height if after.height is form.height else where(flag, after.height, height)
             width = width if after.width is form.width else where(flag, after.width, width)
         return form.with_size(height, width)

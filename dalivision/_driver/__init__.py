@@ -1,0 +1,1 @@
+"""The driver, which takes a request from its inputs to its results."""

@@ -1,0 +1,1 @@
+"""Traces one sample at a time, with concrete random parameters."""

@@ -1,0 +1,160 @@
+"""What the loader does to one batch of fetched samples: it draws, computes and collates."""
+
+import contextlib
+import contextvars
+import dataclasses
+import os
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import torch
+from torch.utils import data
+
+from .._api.compose import recipe_of
+from .._base import cuda
+from .._base.options import Transform
+from .._driver.batch import FIRST_OF_MANY, DrawnBatch, draw
+from .._io.encoded import FILE_ERRORS, Deferred, Encoded
+from .._ir.picture import Picture
+from .._random.rng import Rng
+from .._registry.registry import is_v1, walk
+from . import usage_warnings
+from .skipping import Indexed, Skips, Unfetched
+
+_FIXED_LEAVES = (int, float, str, bytes, type(None), np.generic, Encoded, os.PathLike)
+_HOST_LEAVES = (*_FIXED_LEAVES, Deferred, np.ndarray, PIL.Image.Image)
+_DEVICE_LEAVES = (Picture, torch.Tensor)
+_is_collating = contextvars.ContextVar("is_collating", default=False)
+
+
+@dataclasses.dataclass
+class PendingBatch:
+    """A batch whose draws have been made, and whose pixels are still to be computed."""
+
+    drawn: DrawnBatch
+    collates: bool
+    streams: list[cuda.Stream]
+    faults: dict[int, Any] | None  # keyed by row; None if a bad file is to raise
+    rows: list[int]  # the row of each drawn sample, among those that were fetched
+    count: int  # of the samples that were fetched
+    indices: Any  # their indices in the data set, if bad ones are skipped and it is no stream
+    is_self_contained: bool  # it runs no code of the user's, and reads nothing that a fetch could change
+
+    def compute(self) -> Any:
+        """Any thread may call it. If no sample is left, the result is None."""
+        with contextlib.ExitStack() as stack:
+            for stream in self.streams:
+                stack.enter_context(cuda.using(stream))
+            try:
+                return self._pixels()
+            except FILE_ERRORS:
+                if self.faults is None or not (found := self.drawn.drop_bad_files()):
+                    raise
+                self.faults.update({self.rows[n]: fault for n, fault in found.items()})
+            return self._pixels()
+
+    @property
+    def is_empty(self) -> bool:
+        return bool(self.faults) and not len(self.drawn)
+
+    def _pixels(self) -> Any:
+        return None if self.is_empty else self.drawn.collated() if self.collates else self.drawn.each()
+
+
+@dataclasses.dataclass(eq=False)
+class BatchTransform:
+    """A loader's transform and its `collate_fn`, as one `collate_fn`.
+
+    A framework that builds a loader of its own from ours takes that along, and so the transform too.
+    """
+
+    transform: Transform
+    collate_fn: Callable[[Any], Any]
+    key: Hashable
+    is_batched: bool
+    skips: Skips | None
+    unpack: bool = False
+    reports_skips: bool = False  # only if nothing but torch's worker loop gets the result
+
+    def __call__(self, fetched: Any) -> Any:
+        if _is_collating.get():  # another collate_fn wraps this one
+            return self.collate_fn(fetched)
+        pending = self.draw(fetched, self, outlives_fetch=False)
+        batch = self.finish(pending, pending.compute())
+        if pending.is_empty:
+            raise OSError(
+                "no file of this batch could be read, and a loader that another library has rebuilt cannot "
+                f"leave a batch out. The first: {next(iter((pending.faults or {}).values()))}"
+            )
+        if pending.faults and self.skips and self.reports_skips and data.get_worker_info():
+            return self.skips.report(batch, len(pending.faults))
+        return batch
+
+    def draw(self, fetched: Any, owner: object, outlives_fetch: bool) -> PendingBatch:
+        """`owner` is what warnings are given once for."""
+        transforms, settings = recipe_of(self.transform)
+        members = list(walk(transforms))
+        fetched, indices = fetched if type(fetched) is Indexed else (fetched, None)
+        if self.is_batched:
+            usage_warnings.check_not_collated(fetched)
+        elif all(getattr(each, "key", None) is None for each in members):
+            usage_warnings.warn_of_a_batch(owner, fetched)
+        values = list(fetched) if self.is_batched else [fetched]
+        count, rows, unfetched, faults = len(values), list(range(len(values))), {}, None
+        if self.skips is not None:
+            unfetched, faults = {n: x for n, x in enumerate(values) if type(x) is Unfetched}, dict[int, Any]()
+            rows = [row for row in rows if row not in unfetched]
+            values = [values[row] for row in rows]
+        takes_first = self.key is None and not self.unpack and any(is_v1(type(each)) for each in members)
+        key = FIRST_OF_MANY if takes_first else self.key
+        options: dict[str, Any] = {"for_loader": True, "key": key, "faults": faults, "unpack": self.unpack}
+        try:
+            drawn = draw(transforms, values, settings, Rng(), **options)
+        except (AttributeError, TypeError) as error:
+            if key is None and not self.unpack:
+                usage_warnings.add_hint_for_pairs(error, values, members)
+            raise
+        collates = self.is_batched and self.collate_fn is data.default_collate
+        if outlives_fetch and not collates:
+            drawn.unshare_results()  # a view might be of a buffer that the next fetch refills
+        usage_warnings.warn_of_changed_labels(owner, values, drawn)
+        if faults is not None:
+            faults = unfetched | {rows[n]: fault for n, fault in faults.items()}
+        leaves = drawn.leaves()
+        is_fixed = collates and all(map(_is_fixed, leaves))
+        return PendingBatch(drawn, collates, _streams(leaves), faults, rows, count, indices, is_fixed)
+
+    def finish(self, pending: PendingBatch, batch: Any) -> Any:
+        """On the consumer's thread, since the user's `collate_fn` may draw."""
+        if self.skips is not None:
+            self.skips.note(pending.faults or {}, pending.count, pending.indices)
+        for stream in pending.streams:
+            cuda.deliver(batch, stream)
+        if pending.collates or pending.is_empty:
+            return batch
+        context = contextvars.copy_context()  # so that no interrupt can leave the flag set
+        context.run(_is_collating.set, True)
+        return context.run(self.collate_fn, batch if self.is_batched else batch[0])
+
+
+def _is_fixed(leaf: object) -> bool:
+    return (
+        leaf.is_read if type(leaf) is Deferred else type(leaf) is Picture or isinstance(leaf, _FIXED_LEAVES)
+    )
+
+
+def _streams(leaves: list[Any]) -> list[cuda.Stream]:
+    """The helper's stream on each GPU that the samples use.
+
+    It is the caller's if they may hold the caller's work. Otherwise it is the side stream, so that
+    the model waits for a batch only when it takes it.
+    """
+    kinds = set(map(type, leaves))
+    located = [leaf for leaf in leaves if isinstance(leaf, _DEVICE_LEAVES)]
+    devices = {leaf.device for leaf in located}
+    is_known = all(issubclass(kind, _HOST_LEAVES + _DEVICE_LEAVES) for kind in kinds)
+    is_on_host = is_known and all(isinstance(leaf, Picture) or leaf.is_cpu for leaf in located)
+    choose = cuda.side_stream if is_on_host else cuda.current_stream
+    return [choose(device) for device in devices if device.type == "cuda"]

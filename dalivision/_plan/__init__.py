@@ -1,0 +1,1 @@
+"""Traces a batch once, with symbolic random parameters, and caches the plan."""

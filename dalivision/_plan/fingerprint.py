@@ -1,0 +1,156 @@
+"""All that a list's translation depends on, so that a plan is never used after an edit."""
+
+import enum
+import itertools
+import math
+import operator
+import types
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.modules import module as module_hooks
+
+from .._base.errors import NotPlannable
+from .._base.options import Transform
+from .._base.recent import Recent
+from .._registry import patches
+from .._registry.registry import RULES, identity_of, members, rule_of, translated_class
+from .._trace.fallback import describe, untranslated
+
+_LARGEST_ATTRIBUTE = 1024
+_MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module())) - {"_parameters", "_buffers"} | {"transforms"}
+_CLASS_DATA = ("_transformed_types", "_AUGMENTATION_SPACE")
+_WATCHED_DICTS = ("_forward_hooks", "_forward_pre_hooks", "_modules")
+_ATOMS = (
+    int,
+    float,
+    str,
+    type(None),
+    enum.Enum,
+    torch.dtype,
+    torch.device,
+    np.generic,
+    type,
+    types.FunctionType,
+)
+
+
+class _Recipe:
+    """A list's values, and a way to tell that they still hold which is far quicker than reading them."""
+
+    def __init__(self, transforms: Sequence[Transform]) -> None:
+        hooks = (module_hooks._global_forward_hooks, module_hooks._global_forward_pre_hooks)
+        self._containers: list[Iterable[object]] = [each.values() for each in hooks]  # all are live views
+        self._getters: list[Callable[[Any], object]] = []
+        self._owners: list[object] = []
+        self.values = frozenset([self._values_of(tuple(transforms))])  # a frozenset keeps its hash
+        self._items, self._found = self._contents()
+
+    def _contents(self) -> tuple[list[object], list[object]]:
+        items = list(itertools.chain.from_iterable(self._containers))
+        return items, list(map(patches.call, self._getters, self._owners))
+
+    def still_holds(self) -> bool:
+        try:
+            items, found = self._contents()
+        except (AttributeError, KeyError, RuntimeError):  # something has been deleted, or is being edited
+            return False
+        return (
+            len(items) == len(self._items)
+            and all(map(operator.is_, items, self._items))
+            and found == self._found
+        )
+
+    def _watch(self, getter: Callable[[Any], object], owner: object) -> None:
+        self._getters.append(getter)
+        self._owners.append(owner)
+
+    def _values_of(self, transforms: Iterable[Transform]) -> Hashable:
+        self._containers.append(transforms)
+        recipe: list[object] = []
+        for transform in transforms:
+            if not rule_of(transform):
+                fallback = untranslated(transform)
+                reason = fallback.reason.split("; ")[0]
+                why = reason if fallback.is_foreign else f"it runs in torchvision ({reason})"
+                raise NotPlannable(f"of {describe(transform)}: {why}")
+            cls, own = type(transform), vars(transform)
+            self._containers += (
+                own.values(),
+                *(own[name].values() for name in _WATCHED_DICTS if name in own),
+            )
+            self._watch(type, transform)
+            self._watch_class(cls)
+            attributes = own if cls in RULES else _with_class_data(transform)
+            values = [
+                (name, self._value_of(x)) for name, x in attributes.items() if name not in _MODULE_ATTRIBUTES
+            ]
+            operations = getattr(cls, "_AUGMENTATION_SPACE", {})
+            self._containers.append(operations.values())
+            recipe += (
+                identity_of(transform),
+                *values,
+                *operations.items(),
+                self._values_of(members(transform)),
+            )
+        return tuple(recipe)
+
+    def _watch_class(self, cls: type) -> None:
+        for getter, owner in patches.watched(cls):
+            if getter not in self._getters:
+                self._watch(getter, owner)
+        if cls not in RULES and cls is not types.FunctionType:
+            self._containers += (vars(base).values() for base in _added_bases(cls))
+        if names := [name for name in _CLASS_DATA if hasattr(cls, name)]:
+            self._watch(operator.attrgetter(*names), cls)
+
+    def _value_of(self, value: Any) -> object:
+        """With its type, since an op may take 2 and decline 2.0."""
+        if isinstance(value, _ATOMS):
+            return type(value), value
+        if isinstance(value, list | tuple):
+            self._containers += [value] * isinstance(value, list)
+            return type(value), *map(self._value_of, value)
+        if isinstance(value, dict):
+            self._containers += (value.keys(), value.values())
+            return dict, *map(self._value_of, value.items())
+        is_array = isinstance(value, np.ndarray) or (
+            isinstance(value, torch.Tensor) and not value.requires_grad
+        )
+        if is_array and math.prod(value.shape) <= _LARGEST_ATTRIBUTE:
+            self._watch(_array_contents, value)
+            return type(value), self._value_of(_array_contents(value))
+        raise NotPlannable(f"a transform holds a {type(value).__name__}, which might change unnoticed")
+
+
+_recipes: Recent[tuple[int, ...], _Recipe] = Recent(64)
+
+
+def values_of(transforms: Sequence[Transform]) -> Hashable:
+    """It raises `NotPlannable` unless they are all native."""
+    ids = tuple(map(id, transforms))
+    recipe = _recipes.get(ids)
+    if recipe is None or not recipe.still_holds():
+        recipe = _recipes.keep(ids, _Recipe(transforms))
+    return recipe.values
+
+
+def _array_contents(array: Any) -> object:
+    return (
+        str(array.dtype) if type(array) is np.ndarray else array.dtype,
+        array.tolist(),
+        getattr(array, "requires_grad", False),
+    )
+
+
+def _added_bases(cls: type) -> list[type]:
+    return [base for base in reversed(cls.__mro__) if base not in translated_class(cls).__mro__]
+
+
+def _with_class_data(transform: Transform) -> dict[str, object]:
+    """A subclass may have put on its class what torchvision sets on the object."""
+    added = _added_bases(type(transform))
+    items = (item for base in added for item in vars(base).items() if not item[0].startswith("__"))
+    return {name: value for name, value in items if not hasattr(value, "__get__")} | vars(transform)

@@ -1,0 +1,216 @@
+"""The tracer that takes a whole batch at once. It draws nothing, and records what to draw and what to do."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves
+
+from .._base.errors import NotPlannable
+from .._base.options import Settings, Transform
+from .._io.decode import Decode
+from .._io.encoded import Encoded
+from .._io.images import CHANNELS
+from .._io.items import replace_file
+from .._io.video.decode import DecodeVideo
+from .._ir.columns import Scope, is_known, negated, require
+from .._ir.picture import PIL_IMAGE, Many, Picture
+from .._ir.steps import Crop, Resize, Step, Switch
+from .._ir.trail import Trail
+from .._random import bulk, samplers
+from .._random.samplers import Sampler
+from .._registry.registry import Api
+from .._trace.fallback import Fallback
+from .._trace.sample import Sample
+from .._trace.tracer import Body, Op, Result, Tracer
+
+_BESIDE_THE_STEPS = operator.attrgetter("kind", "keeps_info", "lead", "selection")
+
+
+class PlanTracer(Tracer):
+    """Its sample is a batch's first, with one picture that stands for the images of all.
+
+    Attributes:
+        height, width: the sizes of those images.
+        picture, leaf_index: that picture, once there is one, and the index of its leaf.
+        decodes: whether the images are files.
+        views: the pictures that have taken that one's place, if there are views.
+    """
+
+    def __init__(self, sample: Sample, settings: Settings) -> None:
+        super().__init__(sample, settings)
+        self.scope = Scope()
+        self.height, self.width = self.scope.given(), self.scope.given()
+        self.picture: Picture | None = None
+        self.leaf_index = 0
+        self.decodes = False
+        self.views: list[Picture] = []
+        self._current: Picture | None = None  # the view that is being traced
+        if sample.only is not None:
+            self.map_targets(lambda image: self._stand_for_all(image, sample.targets[0]))
+
+    def _stand_for_all(self, example: Picture, index: int) -> Picture:
+        self.picture, self.leaf_index = example.for_many(self.height, self.width), index
+        return self.picture
+
+    @property
+    def _is_in_branch(self) -> bool:
+        return self.scope.active is not True
+
+    def only_picture(self) -> Picture:
+        picture = self._current or self.picture
+        if picture is None or self.sample.only is not picture or not isinstance(picture.source, Many):
+            raise NotPlannable("the sample is not one image with plain labels")
+        return picture
+
+    def results(self) -> list[Picture]:
+        """The pictures in the place of the sample's image."""
+        if self._current or not self.views:
+            return [self.only_picture()]
+        if self.sample.pictures() != self.views or not all(isinstance(p.source, Many) for p in self.views):
+            raise NotPlannable("a view is not one image")
+        return self.views
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.only_picture().form[1:3]
+
+    @property
+    def channels(self) -> int:
+        return self.only_picture().form.channels
+
+    def draw(self, sampler: Sampler, *arguments: float) -> tuple[Any, ...]:
+        return bulk.add_draw(self.scope, sampler, arguments)
+
+    def draw_with(self, function: Callable[[], Result]) -> NoReturn:
+        raise NotPlannable("torchvision's own code makes its draws")
+
+    def draw_compiled(self, sampler: Sampler, *arguments: float) -> NoReturn:
+        raise NotPlannable("its draws depend on each sample's boxes")
+
+    def draw_or_undo(self, function: Callable[[], Result], device: torch.device) -> NoReturn:
+        self.draw_with(function)
+
+    def when(self, flag: bool, body: Body) -> None:
+        if not is_known(flag):
+            self._add_switch([self._branch(flag, body)])
+        elif flag:
+            body()
+
+    def switch(self, index: int, branches: Sequence[Body]) -> None:
+        self._add_switch([self._branch(index == own, body) for own, body in enumerate(branches)])
+
+    def _branch(self, flag: Any, body: Body) -> tuple[bool, tuple[Step, ...]]:
+        """The body's steps, which are taken off the picture again."""
+        picture = self.only_picture()
+        before = picture.copy()
+        with self.scope.under(flag):
+            body()
+        if _BESIDE_THE_STEPS(self.only_picture()) != _BESIDE_THE_STEPS(before):
+            raise NotPlannable("it changes the type or the frames of some samples only")
+        steps = picture.steps[len(before.steps) :]
+        picture.restore(before)
+        return flag, steps
+
+    def _add_switch(self, branches: list[tuple[bool, tuple[Step, ...]]]) -> None:
+        if taken := tuple((flag, steps) for flag, steps in branches if steps):
+            self.only_picture().extend((Switch(taken),))
+
+    def refuse_if(self, is_wrong: bool, refuse: Body) -> None:
+        require(negated(is_wrong), "torchvision refuses some samples")
+
+    def shares_input(self) -> bool:
+        # A sample may skip a switch, and a resize to the size that it has.
+        return any(
+            (picture.source == Many(are_tensors=True, are_files=False) or bool(self.views))
+            and all(isinstance(step, Crop | Switch | Resize) for step in picture.steps)
+            for picture in self.results()
+        )
+
+    def applied(self, op: Op, leaf: object, arguments: Mapping[str, object]) -> object:
+        is_pil = any(picture.kind is PIL_IMAGE for picture in self.results())
+        if is_pil and "fill" in arguments and self.api is Api.V2 and list(self.transform._fill) != ["others"]:
+            raise NotPlannable("its fill goes by the class of each PIL image")
+        return super().applied(op, leaf, arguments)
+
+    def open_file(self, t: Decode | DecodeVideo) -> None:
+        if self._is_in_branch:
+            raise NotPlannable("it is inside a random branch")
+        if isinstance(t, DecodeVideo):
+            raise NotPlannable("each file's length decides its draw")
+        if t.mode not in CHANNELS:
+            raise NotPlannable("each file decides its own channels and dtype")
+        example = self.sample.picture(Encoded(b"", None, 1, 1, False))
+        example.start = example.form = example.form._replace(channels=CHANNELS[t.mode])
+        leaves = [leaf.original if type(leaf) is Picture else leaf for leaf in self.sample.leaves]
+        is_pil = self.picture is not None and self.picture.kind is PIL_IMAGE
+        if is_pil or any(isinstance(leaf, PIL_IMAGE) for leaf in leaves):
+            raise NotPlannable("it is given a PIL image, not a path or a file's bytes")
+        if not self.picture:
+            marked = tree_leaves(replace_file(self.sample.value(leaves), t.key, lambda _: example))
+            index = next(index for index, leaf in enumerate(marked) if leaf is example)
+        # Whether an array is a file depends on each one's shape.
+        if self.picture or any(isinstance(leaf, torch.Tensor | np.ndarray) for leaf in leaves[:index]):
+            raise NotPlannable("the sample is not one file with plain labels")
+        leaves[index], self.decodes = self._stand_for_all(example, index), True
+        self.sample.open_as(self.sample.value(leaves))
+
+    def trace_one_of(self, transforms: Sequence[Transform], weights: Sequence[float]) -> None:
+        if len(weights) != len(transforms):
+            raise NotPlannable("it has not one weight for each transform")
+        self.switch(bulk.add_choice(self.scope, weights), self.branches_of(transforms))
+
+    def trace_shuffled(self, transforms: Sequence[Transform]) -> None:
+        if not 0 < len(transforms) <= samplers.LONGEST_ORDER:
+            raise NotPlannable(f"it holds more than {samplers.LONGEST_ORDER} transforms")
+        for index in self.draw(samplers.order, len(transforms))[: len(transforms)]:
+            self.switch(index, self.branches_of(transforms))
+
+    def trace_views(self, find: Callable[[Sequence[object]], int], views: Sequence[Transform]) -> None:
+        if self.views or self._is_in_branch:
+            raise NotPlannable("it is inside another Views, or inside a random branch")
+        whole, leaves, index = self.only_picture(), list(self.leaves), find(self.leaves)
+        self.views, results = [whole.for_many(*whole.form[1:3]) for _ in views], []
+        for picture, view in zip(self.views, views, strict=True):
+            self._current = picture
+            result = self.trace_apart(picture, view)
+            if result.pictures() != [picture]:
+                raise NotPlannable("a view is not one image")
+            results.append(result.value())
+        leaves[index], self._current = results, None
+        self.sample.open_as(self.sample.value(leaves))
+
+    def trace_tracked(self, transforms: Sequence[Transform]) -> None:
+        if self._is_in_branch:
+            raise NotPlannable("it is inside a random branch")
+        super().trace_tracked(transforms)
+
+    def geometry_of(self, trail: Trail) -> Trail:
+        return trail
+
+    def refuse_tracking(self, transform: Transform, reason: str) -> NoReturn:
+        raise NotPlannable(f"Track cannot follow it ({reason})")
+
+    def open_array(self, array: np.ndarray) -> Picture:
+        example = super().open_array(array)
+        index = list(map(id, self.leaves)).index(id(array))
+        if self.picture or example.unsupported_reason:
+            raise NotPlannable("the sample is not one image with plain labels")
+        return self._stand_for_all(example, index)
+
+    def compute(self, pictures: Sequence[Picture]) -> NoReturn:
+        raise NotPlannable("it needs the pixels so far")
+
+    def record_fallback(self, fallback: Fallback) -> NoReturn:
+        raise NotPlannable(f"it runs in torchvision ({fallback.reason.split('; ')[0]})")
+
+    def fall_back_transform(self, fallback: Fallback) -> NoReturn:
+        self.record_fallback(fallback)
+
+    def call_with_own_draws(self) -> NoReturn:
+        raise NotPlannable("its own code makes its draws")
+
+    def fall_back_leaf(self, leaf: object, function: Callable[[Any], object], fallback: Fallback) -> NoReturn:
+        self.record_fallback(fallback)

@@ -1,0 +1,1 @@
+"""Which classes are translated, and whether they have been patched."""

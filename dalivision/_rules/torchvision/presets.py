@@ -1,0 +1,57 @@
+"""The `weights.transforms()` presets, which are modules that call v1's functionals."""
+
+from typing import Any
+
+import torch
+
+from ..._base import versions
+from ..._ir.picture import PIL_IMAGE
+from ..._registry.registry import translates
+from ..._trace.fallback import Fallback
+from ..._trace.tracer import Tracer
+from ..checks import are_reals, optional
+from .convert import convert_image_dtype, normalize
+from .crops import center_crop
+from .resizes import resize
+
+
+def _to_float(s: Tracer) -> None:
+    if s.argument.kind is PIL_IMAGE:
+        s.argument.become(torch.Tensor)
+    s.apply(convert_image_dtype, dtype=torch.float32)
+
+
+@translates(versions.ObjectDetection)
+def _detection(t: Any, s: Tracer) -> None:
+    _to_float(s)
+
+
+def _is_size(size: object) -> bool:
+    return isinstance(size, list) and are_reals(size) and min(size, default=0) > 0
+
+
+@translates(versions.ImageClassification, resize_size=_is_size, crop_size=_is_size)
+@translates(versions.SemanticSegmentation, resize_size=optional(_is_size))
+def _classification_or_segmentation(t: Any, s: Tracer) -> None:
+    if t.resize_size is not None:
+        s.apply(resize, size=t.resize_size, interpolation=t.interpolation, antialias=t.antialias)
+    if isinstance(t, versions.ImageClassification):
+        s.apply(center_crop, output_size=t.crop_size)
+    _to_float(s)
+    s.apply(normalize, mean=t.mean, std=t.std)
+
+
+@translates(versions.VideoClassification)
+def _video_classification(t: Any, s: Tracer) -> None:
+    clips = s.argument
+    lead = clips.lead
+    if len(lead) not in (1, 2) or len(t.crop_size) != 2:
+        s.fall_back_transform(Fallback("the input is not a clip or a batch of clips"))
+        return
+    if len(lead) == 2:
+        s.go_on_with(s.whole(s.argument).view(-1, *clips.form[:3]))
+    s.apply(resize, size=t.resize_size, interpolation=t.interpolation, antialias=False)
+    s.apply(center_crop, output_size=t.crop_size)
+    _to_float(s)
+    s.apply(normalize, mean=t.mean, std=t.std)
+    s.go_on_with(s.whole(s.argument).unflatten(0, lead).transpose(-4, -3).contiguous())

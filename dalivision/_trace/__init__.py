@@ -1,0 +1,1 @@
+"""The tracer protocol, and the samples, masks, tracking and fallbacks that it works with."""

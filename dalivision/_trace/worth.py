@@ -1,0 +1,89 @@
+"""Whether a native run beside a fallback would save more than it costs.
+
+Such a run has to be planned, and its pixels brought from PIL's layout and back. Without this check, the lists
+of `python -m bench.recipes mixed` take two to five times as long. It changes no bit: what it leaves to
+torchvision are steps for which both give the same.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import PIL.Image
+import torch
+from torchvision import transforms as v1
+from torchvision.transforms import v2
+
+from .._base.options import Transform
+from .._registry.registry import RULES, Api, members, registered_rule, walk
+
+Gains = list[int | None]
+_NOTHING, _LITTLE, _ENOUGH = range(3)  # what a transform gains
+_IMAGES = (PIL.Image.Image, torch.Tensor)
+_FEWEST_VALUES = 75_000  # in an image on which one transform that gains little pays for its run
+
+
+def _classes(names: str) -> list[type]:
+    return [getattr(api, name) for name in names.split() for api in (v1, v2) if hasattr(api, name)]
+
+
+_COPIES = """CenterCrop RandomCrop FiveCrop TenCrop Pad RandomZoomOut RandomHorizontalFlip RandomVerticalFlip
+RandomErasing RandomInvert RandomPosterize RGB Identity ToImage PILToTensor ToPILImage ToPureTensor
+UniformTemporalSubsample"""
+_SINGLE_PASSES = """Resize RandomResizedCrop RandomResize RandomShortestSize ScaleJitter Grayscale
+RandomGrayscale RandomSolarize RandomChannelPermutation ToTensor ToDtype ConvertImageDtype Normalize"""
+_GAINS = dict.fromkeys(_classes(_COPIES), _NOTHING) | dict.fromkeys(_classes(_SINGLE_PASSES), _LITTLE)
+_CONTAINERS = frozenset({torch.nn.Sequential, *_classes("Compose RandomApply RandomChoice RandomOrder")})
+
+
+def gains_of(transforms: Sequence[Transform]) -> Gains:
+    """What each transform gains, with None for a fallback. It is empty if there is no fallback."""
+    if all(map(RULES.__contains__, map(type, transforms))):
+        return []
+    gains = list(map(_gain, transforms))
+    return gains if None in gains else []
+
+
+def run_unprofitable_start(transforms: list[Transform], value: Any) -> tuple[list[Transform], Any]:
+    """Calls the fallbacks and unprofitable runs that a list starts with, since even tracing them is a loss.
+
+    It returns the other transforms, and their input.
+    """
+    start, gains = 0, gains_of(transforms)
+    while start < len(gains) and isinstance(value, _IMAGES):
+        end = start + 1 if gains[start] is None else unprofitable_end(transforms, gains, start, value)
+        if not end:
+            break
+        while start < end:
+            value, start = transforms[start](value), start + 1
+    return transforms[start:], value
+
+
+def unprofitable_end(transforms: Sequence[Transform], gains: Gains, start: int, value: object) -> int:
+    """The end of the native transforms from `start` on, if they are better left to torchvision; or else 0."""
+    total, end = _NOTHING, start
+    while end < len(gains) and (gain := gains[end]) is not None:
+        total, end = total + gain, end + 1
+    is_beside_fallback = end < len(gains) or (start > 0 and gains[start - 1] is None)
+    if total >= _ENOUGH or not is_beside_fallback:
+        return 0
+    return end if total == _NOTHING or _is_small(value, transforms[start:end]) else 0
+
+
+def _gain(transform: Transform) -> int | None:
+    """None if its class has no translator."""
+    kind = type(transform)
+    if kind in _GAINS:
+        return _GAINS[kind]
+    if kind in _CONTAINERS:
+        return sum(_gain(member) or _NOTHING for member in members(transform))
+    return _ENOUGH if kind in RULES or registered_rule(transform) else None
+
+
+def _is_small(value: object, run: Sequence[Transform]) -> bool:
+    if isinstance(value, PIL.Image.Image):
+        return 3 * value.width * value.height < _FEWEST_VALUES
+    # In floats, which v1 goes through, our sums may differ from torchvision's in the last bit.
+    is_small = (
+        isinstance(value, torch.Tensor) and value.dtype is torch.uint8 and value.numel() < _FEWEST_VALUES
+    )
+    return is_small and all(getattr(registered_rule(each), "api", None) is Api.V2 for each in walk(run))
