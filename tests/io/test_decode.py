@@ -2,7 +2,6 @@
 
 import io
 import struct
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -18,65 +17,11 @@ from torchvision.transforms import v2
 
 import dalivision
 from dalivision import Decode
+from tests.support.files import BROKEN, CPU_LOWERINGS, FILES, JPEG, PHOTO, by_pil, encode, raw_png, turned
 from tests.support.inputs import as_pil, noise, photo
 from tests.support.oracle import assert_parity, assert_same, seed_all
 
-# nvJPEG does not promise libjpeg's bits, so the CUDA path has a test of its own.
-CPU_LOWERINGS = pytest.mark.parametrize("operators", ["auto", "builtin"])
-
-
-def encode(image, kind="JPEG", **options):
-    file = io.BytesIO()
-    image.save(file, kind, **options)
-    return file.getvalue()
-
-
-def by_pil(data):
-    with PIL.Image.open(io.BytesIO(data)) as image:
-        return torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1)
-
-
-def png_chunk(kind, body):
-    return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
-
-
-def raw_png(width, height, depth, rows, extra=b""):
-    header = png_chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, 2, 0, 0, 0))
-    pixels = png_chunk(b"IDAT", zlib.compress(b"".join(b"\0" + row for row in rows)))
-    return b"\x89PNG\r\n\x1a\n" + header + extra + pixels + png_chunk(b"IEND", b"")
-
-
-def turned(orientation, kind="JPEG"):
-    exif = PIL.Image.Exif()
-    exif[0x0112] = orientation
-    return encode(PHOTO, kind, exif=exif)
-
-
-PHOTO = as_pil(photo())
-JPEG = encode(PHOTO)
-FILES = {
-    "baseline": JPEG,
-    "progressive": encode(PHOTO, progressive=True),
-    "4:4:4": encode(PHOTO, subsampling=0),
-    "RGB JPEG": encode(PHOTO, keep_rgb=True),
-    "restart markers": encode(PHOTO, restart_marker_rows=1),
-    "trailing bytes": JPEG + b"\0" * 9,
-    "grey JPEG": encode(PHOTO.convert("L")),
-    "CMYK JPEG": encode(PHOTO.convert("CMYK")),
-    "turned JPEG": turned(6),
-    "turned PNG": turned(8, "PNG"),
-    "PNG": encode(PHOTO, "PNG"),
-    "grey PNG": encode(PHOTO.convert("L"), "PNG"),
-    "palette PNG": encode(PHOTO.convert("P"), "PNG", transparency=3),
-    "alpha PNG": encode(PIL.Image.fromarray(noise(97, 131, 4).numpy()), "PNG"),
-    "1-bit PNG": encode(PHOTO.convert("1"), "PNG"),
-    "16-bit grey PNG": encode(PIL.Image.fromarray(noise(97, 131).numpy().astype(np.uint16) * 3), "PNG"),
-    "16-bit PNG": raw_png(131, 97, 16, [row.tobytes() for row in noise(97, 131 * 6).numpy()]),
-    "gamma PNG": raw_png(
-        131, 97, 8, [r.tobytes() for r in noise(97, 393).numpy()], png_chunk(b"gAMA", b"\0\1\0\0")
-    ),
-    **{kind: encode(PHOTO, kind) for kind in ("WebP", "BMP", "TIFF", "GIF")},
-}
+__all__ = ["PHOTO"]  # until its importers take it from tests.support.files
 
 
 @CPU_LOWERINGS
@@ -162,20 +107,6 @@ def test_exif_rotation_is_an_option(orientation):
     upright = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(data)))
     ours = assert_parity([Decode(apply_exif_orientation=True)], data)
     assert torch.equal(ours, v2.functional.pil_to_tensor(upright))
-
-
-PNG = FILES["PNG"]
-BROKEN = {
-    "empty": b"",
-    "text": b"<html>Not Found</html>",
-    "header only": JPEG[:200],
-    "truncated": JPEG[: len(JPEG) * 3 // 4],
-    "truncated progressive": FILES["progressive"][:2000],
-    "truncated PNG": PNG[: len(PNG) * 3 // 4],
-    "short PNG": raw_png(131, 97, 8, [bytes(393)] * 97)[:-30] + PNG[-12:],
-    "garbled PNG": PNG[:200] + bytes(500) + PNG[700:],
-    "truncated GIF": FILES["GIF"][:2000],
-}
 
 
 @CPU_LOWERINGS
