@@ -1,9 +1,10 @@
 import gc
 import os
-import shutil
 
 import pytest
 import torch
+
+from tests.support import sampling
 
 # torch's idle threads spin, which starves other tests. This reaches the programs that tests start.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
@@ -12,15 +13,27 @@ os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX512_CORE_BF16"
 
 
 def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run every case, and the tests that are marked full")
+    parser.addoption("--rest", action="store_true", help="run only what --full adds to a plain run")
     parser.addoption(
-        "--long", action="store_true", help="run more random examples, leak rounds and old releases"
+        "--long", action="store_true", help="as --full, with more examples, leak rounds and old releases"
     )
     parser.addoption(
         "--standin", action="store_true", help="with `-k cuda`, run the tests of GPU kernels on the stand-in"
     )
 
 
+def _extent(config):
+    """Returns "plain", "full" or "long". Tests that are selected by name run in full."""
+    if config.getoption("--long"):
+        return "long"
+    is_named = config.getoption("-k") or config.getoption("-m") or any("::" in arg for arg in config.args)
+    is_full = config.getoption("--full") or config.getoption("--rest") or config.getoption("--lf", False)
+    return "full" if is_named or is_full else "plain"
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "full: a plain run omits it, and --full runs it")
     if config.getoption("--standin"):
         from tests.support.standin import torch_cuda
 
@@ -34,10 +47,34 @@ def pytest_configure(config):
         derandomize=True,
         database=None,
         deadline=None,
-        max_examples=10_000 if config.getoption("--long") else 250,
+        max_examples=sampling.EXAMPLES[_extent(config)],
         suppress_health_check=list(HealthCheck),
     )
     settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m looks at the markers
+def pytest_collection_modifyitems(config, items):
+    from hypothesis import is_hypothesis_test
+
+    for item in filter(sampling.is_slow, items):
+        item.add_marker("full")
+    kept = sampling.plain_run(items)
+    if config.getoption("--rest"):  # a property test runs again, with all its examples
+        kept = {item for item in items if item not in kept or is_hypothesis_test(item.obj)}
+    elif _extent(config) != "plain":
+        return
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    from tests.support import cuda_on_cpu
+
+    if _extent(config) == "plain":
+        terminalreporter.line("This was a seeded sample of the sweeps. `pytest --full` runs every case.")
+    if reason := cuda_on_cpu.why_not_comparable():
+        terminalreporter.line(f"The CUDA kernels were not compared with the CPU's: {reason}.", yellow=True)
 
 
 def pytest_collection_finish():
@@ -59,15 +96,13 @@ def always_pipeline(monkeypatch):
 def cuda_kernels_too(monkeypatch):
     """Whatever the CPU's kernels compute, the g++ build of the CUDA kernels has to give the same bits."""
     from dalivision._backends.cpu.backend import Kernels
-    from dalivision._jit import processor
     from tests.support import cuda_on_cpu
 
     def write(backend, groups, settings, write=Kernels.write):
         write(backend, groups, settings)
         cuda_on_cpu.assert_same_as_the_cpu(groups)
 
-    # Without fused multiply-adds, the CPU rounds in another way.
-    if shutil.which("g++") and ("fma" in processor.features() or not processor.is_x86()):
+    if not cuda_on_cpu.why_not_comparable():  # which the summary reports, and --full fails for
         monkeypatch.setattr(Kernels, "write", write)
 
 

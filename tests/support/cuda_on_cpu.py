@@ -5,6 +5,7 @@ import functools
 import hashlib
 import itertools
 import json
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -18,11 +19,20 @@ from dalivision._backends.cuda.teams import COUNTER, share_out
 from dalivision._backends.program.launch import lower, part_of
 from dalivision._io.encoded import File
 from dalivision._io.frames import CPU
-from dalivision._jit import store
+from dalivision._jit import processor, store
 from tests.support import cuda_replay
 
 _FLAGS = ["-std=c++17", "-O1", "-march=native", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror"]
 _team_sizes = itertools.cycle([1, 1, 3])
+
+
+def why_not_comparable():
+    """Returns why this machine cannot compare the CUDA kernels' bits with the CPU's, or None if it can."""
+    if not shutil.which("g++"):
+        return "there is no g++"
+    if processor.is_x86() and "fma" not in processor.features():
+        return "the processor has no fused multiply-add, so it rounds differently"
+    return None
 
 
 def shared_library(text, *flags):

@@ -1,0 +1,46 @@
+"""The test suite's own rules: its sampling loses no case, and no check is dropped in silence."""
+
+import itertools
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support import cuda_on_cpu, sampling
+
+
+@pytest.mark.full
+def test_this_machine_compares_the_cuda_kernels_with_the_cpus():
+    assert cuda_on_cpu.why_not_comparable() is None
+
+
+class Item:
+    """As much of pytest's item as the sampling reads."""
+
+    parent, originalname = SimpleNamespace(nodeid="test_file.py"), "test_sweep"
+
+    def __init__(self, *marks, **params):
+        self.marks, self.callspec, self.nodeid = marks, SimpleNamespace(params=params), str(params)
+
+    def iter_markers(self, name):
+        return (mark for mark in self.marks if mark.name == name)
+
+    def get_closest_marker(self, name):
+        return next(self.iter_markers(name), None)
+
+
+def test_the_sample_is_small_and_stable_and_runs_each_value_of_a_short_parameter():
+    skip = pytest.mark.skipif(True, reason="there is no GPU")
+    items = [
+        Item(*[skip] * (device == "cuda"), device=device, mode=mode, size=size)
+        for device, mode, size in itertools.product(["cpu", "cuda"], range(30), range(4))
+    ]
+    kept = sampling.plain_run(items)
+    ran = [item.callspec.params for item in kept if not item.marks]
+    assert len(ran) < len(items) / 4
+    assert {params["mode"] for params in ran} == set(range(30))
+    assert kept == sampling.plain_run(items[::-1])
+
+
+def test_a_plain_run_keeps_a_short_table_whole_but_for_what_is_marked_full():
+    items = [Item(row=row) for row in range(sampling.MAX_COVERED_VALUES)]
+    assert sampling.plain_run([*items, Item(pytest.mark.full, row=-1)]) == set(items)
