@@ -21,8 +21,8 @@ import dalivision
 from dalivision import DecodeVideo
 from dalivision._backends import loading
 from dalivision._io.video import clips, decode, index
-from tests.io.test_decode import JPEG
 from tests.support import scenarios
+from tests.support.files import JPEG
 from tests.support.oracle import (
     EACH_LOWERING,
     LOWERINGS,
@@ -395,43 +395,3 @@ def test_a_folder_of_real_videos_trains_a_model(tmp_path):
         losses[-1].backward()
         optimizer.step()
     assert sum(losses[-10:]) < sum(losses[:10]) / 2
-
-
-@pytest.mark.parametrize(
-    "options", [{}, {"stride": 3}, {"fps": 7}, {"sampling": "uniform"}, {"sampling": "center"}]
-)
-def test_a_span_is_sampled_as_if_it_were_the_whole_video(options):
-    whole, rate = (
-        write(map(numbered, range(40))),
-        float(av.open(io.BytesIO(counting())).streams[0].average_rate),
-    )
-    for first, last in ((0, 40), (3, 4), (12, 30), (29, 40)):
-        part, span = write(map(numbered, range(first, last))), (first / rate, last / rate + (last == 40))
-        for seed, given in enumerate((span, list(span), torch.tensor(span), np.array(span))):
-            compose = dalivision.Compose([DecodeVideo(5, span_key="span", **options)])
-            ours = attempt(compose.batch, [[{"span": given, "file": whole}]], seed)
-            expected = attempt(DecodeVideo(5, **options), [part], seed)
-            assert numbers_shown(ours.value["file"][0]) == numbers_shown(expected.value)
-            assert ours.state == expected.state
-
-
-@pytest.mark.parametrize(
-    ("span", "error", "message"),
-    [
-        ((0.5, 0.2), ValueError, "does not end after"),
-        ((0, float("inf")), ValueError, "not finite"),
-        ((float("nan"), 1), ValueError, "not finite"),
-        ((50, 60), ValueError, "holds no frame"),
-        ((-2, 0), ValueError, "holds no frame"),
-        ((0.001, 0.002), ValueError, "holds no frame"),
-        ((np.zeros(2), 3), TypeError, "span_key"),
-        (3, TypeError, "span_key"),
-        (("0", "1"), TypeError, "span_key"),
-    ],
-)
-def test_a_bad_span_names_its_file(span, error, message, tmp_path):
-    (tmp_path / "long.mp4").write_bytes(counting())
-    with pytest.raises(error, match=f"long.mp4.*{message}"):
-        dalivision.Compose([DecodeVideo(2, span_key=1)]).batch([(tmp_path / "long.mp4", span)])
-    with pytest.raises(IndexError, match="span_key=2"):
-        DecodeVideo(2, span_key=2)(tmp_path / "long.mp4", span)

@@ -71,12 +71,26 @@ def write(
         for number, frame in enumerate(frames):
             frame = VideoReformatter().reformat(frame, format=stream.codec_context.pix_fmt, threads=1)
             frame.pts, frame.time_base = (
-                (times[number], Fraction(1, 1000)) if times else (number, Fraction(1, rate))
+                (times[number], Fraction(1, 1000)) if times else (number, 1 / Fraction(rate))
             )
             output.mux(stream.encode(frame))
         output.mux(stream.encode())
     # For root, SVT-AV1 gives this thread real-time priority. Under that, libvpx's threads can spin for ever.
     os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+    return file.getvalue()
+
+
+def with_streams(parts, container):
+    """Returns a file with one video stream for each of these files, in this order."""
+    file = io.BytesIO()
+    with av.open(file, "w", container) as output, contextlib.ExitStack() as stack:
+        sources = [stack.enter_context(av.open(io.BytesIO(part))) for part in parts]
+        streams = [output.add_stream_from_template(source.streams.video[0]) for source in sources]
+        for source, stream in zip(sources, streams, strict=True):
+            for packet in source.demux(video=0):
+                if packet.size:
+                    packet.stream = stream
+                    output.mux(packet)
     return file.getvalue()
 
 
@@ -229,10 +243,10 @@ def assert_every_start_is_exact(data, shapes=((1, 1), (3, 5)), undefined=()):
 
 def forbid_decoding_from_the_start(monkeypatch):
     """So that seeking has to succeed."""
-    really_opened = clips.opened
+    really_open = clips.open_stream
 
-    def opened(*args, probes):
+    def open_stream(*args, probes):
         assert not probes, "a seek was not proven"
-        return really_opened(*args, probes=probes)
+        return really_open(*args, probes=probes)
 
-    monkeypatch.setattr(clips, "opened", opened)
+    monkeypatch.setattr(clips, "open_stream", open_stream)

@@ -20,9 +20,9 @@ from av.video.reformatter import VideoReformatter
 from av.video.stream import VideoStream
 
 from ..encoded import Name, failure
-from .container import Source, container_of, opened
+from .container import Source, open_stream
 from .index import Index, version_of
-from .packets import decoded, numbered, packets_of
+from .packets import container_of, decoded, numbered, packets_of
 from .pixels import checksum_of, upright_pixels
 
 NumberedFrames = Iterator[tuple[int, av.VideoFrame]]
@@ -38,7 +38,7 @@ class _NoProof(Exception):
 def read_clip(
     source: Source, name: Name, index: Index, chosen: Sequence[int], rows: Sequence[int]
 ) -> Iterator[np.ndarray]:
-    """These rows of the clip that has the `chosen` frames, all at the size of its first."""
+    """Yields the frames `chosen[row]` for each of the rising `rows`, scaled to the size of `chosen[0]`."""
     repeats = collections.Counter(chosen[row] for row in rows)
     for number, pixels in read_frames(source, name, index, repeats, index.size_at(chosen[0])):
         yield from itertools.repeat(pixels, repeats[number])
@@ -56,13 +56,16 @@ def read_frames(
         raise failure(name, "it has changed since it was opened")
     wanted = sorted(set(chosen))
     converter, done = VideoReformatter(), 0
-    with opened(source, name, probes=False) as stream, contextlib.suppress(_NoProof, av.FFmpegError):
+    with (
+        open_stream(source, name, index.stream, probes=False) as stream,
+        contextlib.suppress(_NoProof, av.FFmpegError),
+    ):
         for number, frame in _by_seeking(stream, index, wanted):
             yield number, upright_pixels(frame, size, index.orientation, converter)
             done += 1
     if done == len(wanted):
         return
-    with opened(source, name, probes=True) as stream:
+    with open_stream(source, name, index.stream, probes=True) as stream:
         for number, frame in _from_the_start(stream, wanted[done:]):
             yield number, upright_pixels(frame, size, index.orientation, converter)
             done += 1
@@ -71,12 +74,13 @@ def read_frames(
 
 
 def _from_the_start(stream: VideoStream, wanted: list[int]) -> NumberedFrames:
+    """Yields the wanted frames by decoding the stream from its start."""
     frames, numbers = itertools.islice(decoded(stream, packets_of(stream)), wanted[-1] + 1), set(wanted)
     return (pair for pair in enumerate(frames) if pair[0] in numbers)
 
 
 def _by_seeking(stream: VideoStream, index: Index, wanted: list[int]) -> NumberedFrames:
-    """The wanted frames in turn, as far as they can be proven."""
+    """Yields the wanted frames by seeking, and raises `_NoProof` at the first that cannot be verified."""
     is_regular = index.checksums is None
     runs = _runs(index, wanted)
     if runs[0][0] > 0 and not is_regular and _learns_from_first_packet(stream):
@@ -96,7 +100,7 @@ def _by_seeking(stream: VideoStream, index: Index, wanted: list[int]) -> Numbere
 
 
 def _runs(index: Index, wanted: list[int]) -> list[tuple[int, list[int]]]:
-    """The keys to seek to, each with the frames that follow it. A seek that would skip nothing is left out.
+    """Groups the wanted frames by the key frame to seek to. A seek that would skip nothing is left out.
 
     A frame comes from the last key frame that is shown before it, which may not be the last stored.
     """
@@ -113,7 +117,10 @@ def _runs(index: Index, wanted: list[int]) -> list[tuple[int, list[int]]]:
 
 
 def _packets_from(stream: VideoStream, index: Index, key: int) -> Iterator[av.Packet]:
-    """A seek may land on an earlier key frame, or on the next, so position and size tell the packet."""
+    """Seeks to a key frame, and returns the packets from there on.
+
+    A seek may land on an earlier key frame, or on the next, so its packet is identified by position and size.
+    """
     if key == 0:  # which only the first run can have, so nothing has been read yet
         return packets_of(stream)
     container = container_of(stream)
@@ -134,7 +141,7 @@ def _packets_from(stream: VideoStream, index: Index, key: int) -> Iterator[av.Pa
 def _up_to_last_needed(
     stream: VideoStream, packets: Iterator[av.Packet], first: int, needed: set[int]
 ) -> Iterator[av.Packet]:
-    """Numbers the packets, and lets the decoder skip those that no needed frame refers to."""
+    """Yields numbered packets up to the last needed one, and has the decoder skip unreferenced frames."""
     skips = _can_skip(stream)
     for packet in itertools.islice(numbered(packets, first), max(max(needed) - first, 0) + 1):
         is_optional = skips and packet.pts != first and packet.pts not in needed
@@ -145,7 +152,7 @@ def _up_to_last_needed(
 def _proven_by_checksum(
     frames: Iterator[av.VideoFrame], checksums: np.ndarray, due: collections.deque[int]
 ) -> NumberedFrames:
-    """Takes each number from `due` as its frame is proven."""
+    """Yields each frame that matches the checksum of the next number in `due`, and pops that number."""
     converter = VideoReformatter()
     for frame in frames:
         if due and checksum_of(frame, converter) == int(checksums[due[0]]):
@@ -155,7 +162,10 @@ def _proven_by_checksum(
 def _proven_by_order(
     frames: Iterator[av.VideoFrame], index: Index, key: int, due: collections.deque[int]
 ) -> NumberedFrames:
-    """Takes each number from `due` as its frame arrives. A B-frame then waits for the frames it refers to."""
+    """Yields the frames whose numbers are in `due`, popping each, and raises `_NoProof` if one is misplaced.
+
+    A B-frame is held back until the frames that it refers to have been decoded without an error.
+    """
     start = int(index.keys["frame"][key])
     packets = index.packets[start : due[-1] + _LONGEST_REORDERING].tolist()
     numbers: dict[int | None, int] = {packet: number for number, packet in enumerate(packets, start)}
@@ -180,12 +190,12 @@ def _proven_by_order(
 
 
 def _can_skip(stream: VideoStream) -> bool:
-    """Whether no frame refers to those that FFmpeg calls unreferenced. In HEVC, a higher layer may."""
+    """Returns whether FFmpeg's non-reference frames can be skipped. In HEVC, a higher layer may use them."""
     codec, header = stream.codec_context.name, stream.codec_context.extradata or b""
     return codec == "h264" or (codec == "hevc" and len(header) > 22 and header[0] == header[21] >> 3 & 7 == 1)
 
 
 def _learns_from_first_packet(stream: VideoStream) -> bool:
-    """That packet names the encoder, whose known faults these decoders make up for."""
+    """Returns whether the decoder needs the first packet, which names an encoder whose bugs it corrects."""
     codec = stream.codec_context
     return codec.name == "mpeg4" or (codec.name == "h264" and "4:4:4" in (codec.profile or ""))

@@ -10,7 +10,7 @@ import os
 import re
 import reprlib
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -25,9 +25,9 @@ from ..encoded import Deferred, Name, deferred_clip, failure, is_file, name_of, 
 from ..items import check_key, item_of, replace_file
 
 HAS_EXTRA = all(importlib.util.find_spec(name) for name in ("av", "cachetools"))
-_SAMPLINGS = ("random", "center", "uniform")
+Sampling = Literal["random", "center", "uniform"]
+_SAMPLINGS = get_args(Sampling)
 _DEFAULTS = {"stride": None, "fps": None, "sampling": "random", "key": None, "span_key": None}
-_ROUNDING = 1e-6  # seconds. A frame that is this close to an end of a span counts as on it
 
 
 class DecodeVideo(torch.nn.Module):
@@ -43,7 +43,8 @@ class DecodeVideo(torch.nn.Module):
         sampling: the clip starts at "random", or lies at the "center"; "uniform" spreads it over the video.
         key: the dict key or tuple index of the file. The default is the sample's first file.
         span_key: the dict key or tuple index of a `(start, end)` in seconds from the first frame. The clip is
-            sampled as if the video held only the frames with `start <= time < end`.
+            sampled as if the video held only the frames with `start <= time < end`. An edge that
+            misses a frame's time only by rounding, to a millisecond or to float32, counts as on that frame.
 
     Example:
         >>> t = dalivision.Compose([dalivision.DecodeVideo(16, stride=4), v2.RandomResizedCrop(112)])
@@ -59,7 +60,7 @@ class DecodeVideo(torch.nn.Module):
         *,
         stride: int | None = None,
         fps: float | None = None,
-        sampling: str = "random",
+        sampling: Sampling = "random",
         key: Hashable = None,
         span_key: Hashable = None,
     ) -> None:
@@ -105,9 +106,12 @@ def with_clip(
     draw_below: Callable[[int], int],
     finish: Callable[[Deferred, type], object],
 ) -> Any:
-    """The sample with its clip chosen, and given to `finish` to decode."""
+    """Returns the sample with its video file replaced by `finish(clip, tv_tensors.Video)`.
+
+    The clip's frames are chosen, with `draw_below(n)` as the RNG, but not yet decoded.
+    """
     _require_extra()
-    from . import clips, index
+    from . import clips, index, times
 
     def choose(item: Any) -> object:
         name = name_of(item, sample_index)
@@ -117,10 +121,14 @@ def with_clip(
         largest = (t.frames, 3, *known.largest_size())
         if math.prod(largest) > machine.memory():
             raise RuntimeError(f"a clip of {largest} needs more memory than this process may use")
-        first, last = 0, len(known.times)
+        span = slice(0, None)
         if t.span_key is not None:
-            first, last = _frames_within(item_of(sample, t.span_key, "span_key"), known.times, name)
-        chosen = [first + each for each in _chosen_frames(t, known.times[first:last], draw_below)]
+            edges = _parse_span(item_of(sample, t.span_key, "span_key"), name)
+            span = times.frames_in_span(known.times, known.clock_error, *edges)
+            if span.start >= span.stop:
+                extent = f"the frames' times go from 0 to {known.times[-1]:g} s"
+                raise failure(name, f"its span {edges} holds no frame; {extent}", ValueError)
+        chosen = [span.start + n for n in _sample_frames(t, known.times[span], known.clock_error, draw_below)]
         shape = (t.frames, 3, *known.size_at(chosen[0]))
         frames = functools.partial(clips.read_clip, source, name, known, chosen)
         with no_fork():
@@ -130,7 +138,7 @@ def with_clip(
 
 
 def index_ahead(t: DecodeVideo, samples: Sequence[Any], threads: int) -> None:
-    """Indexes the samples' files side by side. Their draws, which need the indexes, are made in turn."""
+    """Indexes the samples' videos in parallel, so that the serial sampling of their clips hits the cache."""
     _require_extra()
     from . import index
 
@@ -146,6 +154,7 @@ def index_ahead(t: DecodeVideo, samples: Sequence[Any], threads: int) -> None:
 
 
 def _source_of(item: Any, name: Name) -> str | bytes:
+    """Returns the video's path if it has one, or else its contents."""
     if not is_file(item):
         raise TypeError(f"DecodeVideo takes one video file, not a {type(item).__name__}")
     if isinstance(item, str | os.PathLike):
@@ -160,8 +169,8 @@ def _source_of(item: Any, name: Name) -> str | bytes:
     return read(item)
 
 
-def _frames_within(span: Any, times: np.ndarray, name: Name) -> list[int]:
-    """The index of the span's first frame, and of the one after its last."""
+def _parse_span(span: Any, name: Name) -> tuple[float, float]:
+    """Returns a sample's span as `(start, end)`, and raises if it is not a finite, rising pair of numbers."""
     bounds = span.tolist() if isinstance(span, torch.Tensor | np.ndarray) else span
     is_pair = isinstance(bounds, list | tuple) and len(bounds) == 2
     if not (is_pair and all(hasattr(each, "__float__") and not np.ndim(each) for each in bounds)):
@@ -173,14 +182,15 @@ def _frames_within(span: Any, times: np.ndarray, name: Name) -> list[int]:
         raise failure(
             name, f"its span ({start}, {end}) is not finite, or does not end after it starts", ValueError
         )
-    found = np.searchsorted(times, [start - _ROUNDING, end - _ROUNDING]).tolist()
-    if found[0] == found[1]:
-        problem = f"its span ({start}, {end}) holds no frame; the frames' times go from 0 to {times[-1]:g} s"
-        raise failure(name, problem, ValueError)
-    return found
+    return start, end
 
 
-def _chosen_frames(t: DecodeVideo, times: np.ndarray, draw_below: Callable[[int], int]) -> list[int]:
+def _sample_frames(
+    t: DecodeVideo, times: np.ndarray, clock_error: float, draw_below: Callable[[int], int]
+) -> list[int]:
+    """Returns the indices into `times` of the clip's frames. Random sampling calls `draw_below` once."""
+    from .times import frames_shown_at
+
     count = len(times)
     if t.sampling == "uniform":
         return torch.linspace(0, count - 1, t.frames, device="cpu").long().tolist()
@@ -192,7 +202,6 @@ def _chosen_frames(t: DecodeVideo, times: np.ndarray, draw_below: Callable[[int]
         stride = t.stride or 1
         first = start(count - (t.frames - 1) * stride)
         return [min(first + step * stride, count - 1) for step in range(t.frames)]
-    # Many files round times to a millisecond, and a frame must not be missed for that.
-    offsets, slack = np.arange(t.frames) / t.fps, 1e-3
-    first = start(int(np.searchsorted(times, times[-1] - offsets[-1] + slack)))
-    return (np.searchsorted(times, times[first] + offsets + slack) - 1).tolist()
+    offsets = np.arange(t.frames) / t.fps
+    (last_start,) = frames_shown_at(times, clock_error, times[-1:] - offsets[-1]).tolist()
+    return frames_shown_at(times, clock_error, times[start(last_start + 1)] + offsets).tolist()

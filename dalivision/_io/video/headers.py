@@ -17,7 +17,7 @@ Reader = Callable[[memoryview], Header]
 
 
 class HeaderCheck:
-    """Takes a stream's packets in turn, and raises `Irregular` as soon as it can tell."""
+    """Checks a stream's packets one by one, and raises `Irregular` at the first sign of irregularity."""
 
     def __init__(self, stream: VideoStream) -> None:
         codec = stream.codec_context
@@ -30,7 +30,7 @@ class HeaderCheck:
         self._headers: list[Header] = []
 
     def add(self, packet: av.Packet) -> None:
-        """The packet is used up."""
+        """Checks the next packet, which cannot be used afterwards."""
         if packet.is_corrupt or (packet.is_keyframe and packet.has_sidedata("new_extradata")):
             raise Irregular
         try:
@@ -43,7 +43,7 @@ class HeaderCheck:
         self._validator.filter(packet)
 
     def confirm_order(self, order: np.ndarray, depth: int) -> None:
-        """With the packets in this order, the picture order counts must rise by even steps."""
+        """Raises `Irregular` unless the picture order counts rise evenly with the packets in this order."""
         if self._headers[0].order_count is None:  # the codec does not reorder its packets
             if depth:
                 raise Irregular
@@ -58,7 +58,7 @@ class HeaderCheck:
 
 
 def _read_vp9(data: memoryview) -> Header:
-    """A key frame starts with its colour space and size."""
+    """Parses a VP9 packet. The settings are a key frame's colour space and size."""
     flags = data[0] << (data[0] >> 4 == 0b1011)  # profile 3 has one more bit before them
     is_repeat, is_inter, is_shown, is_superframe = flags & 8, flags & 4, flags & 2, data[-1] >> 5 == 0b110
     is_one_frame = is_superframe or (len(data) <= 2 if is_repeat else is_shown)
@@ -68,7 +68,7 @@ def _read_vp9(data: memoryview) -> Header:
 
 
 def _read_av1(data: memoryview) -> Header:
-    """The settings are the sequence header, which may follow a temporal delimiter."""
+    """Parses an AV1 packet. The settings are the sequence header, which may follow a temporal delimiter."""
     data = data[2:] if data[0] >> 3 == 2 else data
     if data[0] >> 3 not in (1, 3, 5, 6):  # a sequence header, a frame header, metadata or a frame
         raise Irregular
@@ -76,7 +76,7 @@ def _read_av1(data: memoryview) -> Header:
 
 
 def _read_jpeg(data: memoryview) -> Header:
-    """The settings are the size, and which tables there are. The decoder keeps a table that is left out."""
+    """Parses a JPEG frame. The settings are its size and which tables it has: old tables persist."""
     segments, start = {}, 2
     while data[start] == 0xFF and (marker := data[start + 1]) != 0xDA:
         end = start + 2 + int.from_bytes(data[start + 2 : start + 4], "big")
@@ -87,7 +87,7 @@ def _read_jpeg(data: memoryview) -> Header:
 
 
 def _read_prores(data: memoryview) -> Header:
-    """The settings are the signature, the length and version of the frame's header, and the size."""
+    """Parses a ProRes frame. The settings are its signature, header's length and version, and the size."""
     return Header(bytes(data[4:12]) + bytes(data[16:20]))
 
 

@@ -16,12 +16,12 @@ from av.video.reformatter import VideoReformatter
 from av.video.stream import VideoStream
 
 from ..encoded import Name, failure, is_too_large, too_large
-from .container import Source, is_mp4_or_matroska, opened
+from .container import Source, is_mp4_or_matroska, open_stream
 from .headers import HeaderCheck
 from .nal import Irregular
 from .packets import PACKET, decoded, numbered, packets_of, row_of
 from .pixels import Orientation, checksum_of, orientation_of
-from .times import times_of
+from .times import clock_error_of, times_of
 
 _KEPT_BYTES, _BYTES_PER_ENTRY = 2**28, 1500
 _FRAME = np.dtype([("packet", "i4"), ("height", "i4"), ("width", "i4"), ("checksum", "u8")])
@@ -29,9 +29,13 @@ _KEY = np.dtype([("frame", "i4"), ("packet", "i4"), ("time", "f8"), ("position",
 
 
 class Index(NamedTuple):
+    """What is needed to choose a video's frames and to seek to them."""
+
     version: Hashable  # of the file
+    stream: int  # which of the file's streams is the video
     packets: np.ndarray  # for each frame as shown, the number of its packet in the file
     times: np.ndarray  # in seconds from the first frame
+    clock_error: float  # by how many seconds the container may have rounded them
     checksums: np.ndarray | None  # of the frames, unless the stream is regular and was not decoded
     keys: np.ndarray  # where decoding can start: first the file's start, and then the later key frames
     sizes: np.ndarray  # rows of (frame, upright height, upright width): the first, and each change
@@ -56,6 +60,7 @@ _lock = threading.Lock()
 
 
 def version_of(source: Source) -> Hashable:
+    """Returns a cache key that changes whenever the file does."""
     if isinstance(source, bytes):
         return xxhash.xxh3_128_digest(source)
     status = os.stat(source)
@@ -63,6 +68,7 @@ def version_of(source: Source) -> Hashable:
 
 
 def index_of(source: Source, name: Name) -> Index:
+    """Returns the video's index, from an LRU cache if it was built before."""
     version = version_of(source)
     with _lock:
         index = _kept.get(version)
@@ -77,8 +83,8 @@ def index_of(source: Source, name: Name) -> Index:
 
 
 def _from_headers(source: Source, name: Name, version: Hashable) -> Index | None:
-    """The index of a regular stream, of which only the first frame is decoded. Any other gets None."""
-    with opened(source, name, probes=False) as stream, contextlib.suppress(Irregular, av.FFmpegError):
+    """Indexes a regular stream from its packets' headers and its first frame. Returns None for any other."""
+    with open_stream(source, name, probes=False) as stream, contextlib.suppress(Irregular, av.FFmpegError):
         if not is_mp4_or_matroska(stream):
             return None
         check, rows = HeaderCheck(stream), []
@@ -102,7 +108,7 @@ def _from_headers(source: Source, name: Name, version: Hashable) -> Index | None
         depth, expected_depth = int((order - np.arange(len(order))).max()), stream.codec_context.reorder_depth
         check.confirm_order(order, depth)
         # A plain decoding drops frames that are reordered further than it expects.
-        if depth > expected_depth and depth > _probed_depth(source, name):
+        if depth > expected_depth and depth > _probed_depth(source, name, stream.index):
             return None
         frames = np.zeros(len(shown), _FRAME)
         frames["packet"], frames["height"], frames["width"] = shown, first.height, first.width
@@ -111,13 +117,15 @@ def _from_headers(source: Source, name: Name, version: Hashable) -> Index | None
     return None
 
 
-def _probed_depth(source: Source, name: Name) -> int:
-    with opened(source, name, probes=True) as stream:
+def _probed_depth(source: Source, name: Name, stream_index: int) -> int:
+    """Returns the reorder depth that a plain decoding starts with."""
+    with open_stream(source, name, stream_index, probes=True) as stream:
         return stream.codec_context.reorder_depth
 
 
 def _from_decoding(source: Source, name: Name, version: Hashable) -> Index:
-    with opened(source, name, probes=True) as stream:
+    """Indexes any stream by decoding all of it, and records each frame's checksum."""
+    with open_stream(source, name, probes=True) as stream:
         rows, converter = [], VideoReformatter()
 
         def recorded() -> Iterator[av.Packet]:
@@ -140,6 +148,7 @@ def _from_decoding(source: Source, name: Name, version: Hashable) -> Index:
 def _assemble(
     version: Hashable, stream: VideoStream, table: np.ndarray, frames: np.ndarray, orientation: Orientation
 ) -> Index:
+    """Builds the index from a `PACKET` row for each packet and a `_FRAME` row for each displayed frame."""
     shown = frames["packet"].clip(0, len(table) - 1)
     # A packet that starts within another's block of bytes has no position, and is reached from that one's.
     is_placed = table["position"] >= 0
@@ -154,4 +163,5 @@ def _assemble(
     sizes = np.column_stack([np.arange(len(frames)), *sides])
     sizes = sizes[np.diff(sizes[:, 1:], axis=0, prepend=0).any(axis=1)]
     times, depth = times_of(stream, table, shown), stream.codec_context.reorder_depth
-    return Index(version, shown, times, frames["checksum"].copy(), keys, sizes, orientation, depth)
+    error, checksums = clock_error_of(stream, times), frames["checksum"].copy()
+    return Index(version, stream.index, shown, times, error, checksums, keys, sizes, orientation, depth)

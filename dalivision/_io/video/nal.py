@@ -33,7 +33,7 @@ class _Bits:
         return value
 
     def golomb(self, times: int = 1) -> int:
-        """The last of so many Exp-Golomb numbers."""
+        """Reads `times` Exp-Golomb numbers, and returns the last."""
         rest, width = self._rest, self._width
         for _ in range(times):
             width = 2 * rest.bit_length() - width - 1
@@ -175,5 +175,5 @@ class HevcReader:
 
 
 def _base_layer_kind(unit: memoryview) -> int:
-    """Units of other layers, which are not decoded, get a kind above all real ones."""
+    """Returns an HEVC unit's type, or 64 if it belongs to a higher layer, which is not decoded."""
     return 64 if unit[0] & 1 or unit[1] >> 3 else unit[0] >> 1

@@ -2,12 +2,11 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from typing import cast
 
 import av
 import numpy as np
 from av.video.stream import VideoStream
-
-from .container import container_of
 
 # A time is NaN where the packet has none, and a position -1.
 PACKET = np.dtype(
@@ -22,15 +21,19 @@ PACKET = np.dtype(
 )
 
 
-def packets_of(stream: VideoStream) -> Iterator[av.Packet]:
-    """The stream ends where its container cannot be read further."""
+def container_of(stream: VideoStream) -> av.container.InputContainer:
+    return cast(av.container.InputContainer, stream.container)
+
+
+def packets_of(*streams: VideoStream) -> Iterator[av.Packet]:
+    """Yields the streams' non-empty packets, until their container ends or cannot be read further."""
     # PyAV 17 raises IndexError at the end of a file in which a new stream has appeared.
     with contextlib.suppress(av.InvalidDataError, IndexError):
-        yield from (packet for packet in container_of(stream).demux(stream) if packet.size)
+        yield from (packet for packet in container_of(streams[0]).demux(*streams) if packet.size)
 
 
 def row_of(packet: av.Packet) -> tuple[float, int, int, int, bool, bool]:
-    """The packet as a row of `PACKET`."""
+    """Returns the packet as a row of `PACKET`."""
     time = packet.dts if packet.pts is None else packet.pts
     return (
         np.nan if time is None else time,
@@ -52,7 +55,7 @@ def numbered(packets: Iterable[av.Packet], first: int = 0) -> Iterator[av.Packet
 def decoded(
     stream: VideoStream, packets: Iterable[av.Packet], strict: bool = False
 ) -> Iterator[av.VideoFrame]:
-    """The frames as they are shown. A packet that the decoder refuses is passed over, unless `strict`."""
+    """Yields the frames in display order. A packet that the decoder refuses is skipped, unless `strict`."""
 
     def frames_of(packet: av.Packet | None) -> list[av.VideoFrame]:
         try:

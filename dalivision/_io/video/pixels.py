@@ -21,7 +21,7 @@ class Orientation(NamedTuple):
 
 
 def orientation_of(frame: av.VideoFrame) -> Orientation:
-    """The display matrix sends the point (x, y) to (ax + cy, bx + dy)."""
+    """Returns the orientation in the frame's display matrix, which maps (x, y) to (ax + cy, bx + dy)."""
     try:
         matrix = frame.side_data.get("DISPLAYMATRIX")
     except ValueError:
@@ -35,7 +35,7 @@ def orientation_of(frame: av.VideoFrame) -> Orientation:
 
 
 def _without_unknown_side_data(frame: av.VideoFrame) -> av.VideoFrame:
-    """Before 18.1, PyAV shows no side data at all if it has no name for one kind, such as EXIF."""
+    """Strips the side data that PyAV has no name for, such as EXIF. Before 18.1, it hides all other kinds."""
     graph, newest = av.filter.Graph(), max(cast(int, kind.value) for kind in SideDataType)
     size = f"video_size={frame.width}x{frame.height}"
     source = graph.add("buffer", f"{size}:pix_fmt={frame.format.name}:time_base=1")
@@ -48,7 +48,7 @@ def _without_unknown_side_data(frame: av.VideoFrame) -> av.VideoFrame:
 def upright_pixels(
     frame: av.VideoFrame, size: tuple[int, int], orientation: Orientation, converter: VideoReformatter
 ) -> np.ndarray:
-    """(H, W, 3) of the upright `size`. A frame of another size is scaled to it."""
+    """Returns the frame as upright RGB of shape (*size, 3). A frame of another size is scaled."""
     transposes, row_step, column_step = orientation
     height, width = size[::-1] if transposes else size
     pixels = _rgb(frame, height, width, converter)
@@ -63,7 +63,7 @@ def _rgb(frame: av.VideoFrame, height: int, width: int, converter: VideoReformat
 
 
 def checksum_of(frame: av.VideoFrame, converter: VideoReformatter) -> int:
-    """Covers all that decides the RGB pixels. Planar frames, the usual kind, need no conversion for it."""
+    """Returns a hash of all that decides the frame's RGB pixels. Planar frames are hashed unconverted."""
     layout = frame.format
     tags = layout.name, frame.width, frame.colorspace, frame.color_range, frame.interlaced_frame
     checksum = xxhash.xxh3_64(repr(tags).encode())
