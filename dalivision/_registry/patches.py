@@ -1,168 +1,154 @@
-"""Finds out whether calling a transform would run any code other than its library's own.
+"""Detects whether calling a transform would run any code other than its library's own.
 
-A class is examined by following the names that its `__call__` and `forward` use, through its methods and
-into torchvision's functionals. So a patch is found even if it was made before dalivision was imported, and
-one that no call reaches, such as a `__repr__`, does no harm. Later calls only compare what was found.
+Each library class's call graph is walked once, and later calls only compare what it reached with a snapshot.
+Users' subclasses are checked afresh at each call, so no cache keeps them alive.
 """
 
 import dis
+import functools
 import operator
-import sys
 import types
-from collections import defaultdict
 from collections.abc import Callable, Iterator
-from itertools import starmap
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.nn.modules import module as module_hooks
 
-ENTRY_POINTS = ("__call__", "_call_impl", "forward")
-_DRAWS, _LOOKUPS = ("get_params", "make_params"), ("__getattr__", "__getattribute__")
-_IMPORTED = sys.stdlib_module_names | {"torch"}
+from .._base.versions import KERNEL_REGISTRY
+from .call_graph import ENTRY_POINTS as ENTRY_POINTS
+from .call_graph import PIXEL_TYPES, CallGraph, is_code
+
+_PARAMETER_METHODS = ("get_params", "make_params")
+_LOOKUP_METHODS = ("__getattr__", "__getattribute__")
 call = getattr(operator, "call", lambda function, value: function(value))  # Python 3.10 lacks it
 
-
-class _Findings(NamedTuple):
-    patch: str | None  # the name of something that has been replaced
-    methods: frozenset[str]  # an instance attribute of one of these names would replace code too
-    # For the class and for the globals of each module: a getter of all that is used, and what it gave.
-    getters: list[Callable[[Any], object]]
-    owners: list[object]
-    values: list[object]
-    has_own_draws: bool
+_hooks: dict[int, tuple[object, object]] = {}  # by a hook's id: the hook, which pins the id, and its original
 
 
-_findings: dict[type, _Findings] = {}
+def mark_hook(hook: object, original: object) -> None:
+    """Records that dalivision's own `hook` stands for `original`, so that installing it is no patch.
+
+    Call it before the hook is first installed. A user's wrapper around the hook is still a patch, and so is
+    an `original` that was one. For a static method, pass the plain functions.
+    """
+    _hooks[id(hook)] = hook, original_of(original)
+
+
+def original_of(value: Any) -> Any:
+    """Returns what a hook of ours stands for. Any other value is returned as it is."""
+    return _hooks[id(value)][1] if id(value) in _hooks else value
+
+
+class _Snapshot:
+    """The code that a library's class or function can reach, as it was when its call graph was walked."""
+
+    def __init__(self, root: Any) -> None:
+        graph = CallGraph(root, original_of)
+        self.patch = next(iter(graph.patches), None)
+        self.methods = frozenset({*graph.reached[root], "_compiled_call_impl"})
+        self._attributes = frozenset({*graph.attributes, *_LOOKUP_METHODS})
+        self._bases = frozenset(getattr(root, "__mro__", ()))
+        reached = {owner: names for owner, names in graph.reached.items() if names}
+        self._owners = [owner if isinstance(owner, type) else vars(owner) for owner in reached]
+        self._getters: list[Any] = [
+            (operator.attrgetter if isinstance(owner, type) else operator.itemgetter)(*names)
+            for owner, names in reached.items()
+        ]
+        if graph.functionals:
+            self._owners.append(KERNEL_REGISTRY)
+            self._getters.append(operator.itemgetter(*graph.functionals))
+        values = _copy(list(map(call, self._getters, self._owners)))
+        self._unhooked = _without_hooks(values)
+        self._equivalents: tuple[object, ...] = (values,)  # the latest two, as with hooks and without
+
+    def is_current(self, _: object = None) -> bool:
+        """Returns whether all that it reached is still in place, or stands behind a hook of ours."""
+        try:
+            values = list(map(call, self._getters, self._owners))
+        except (AttributeError, KeyError):  # something has been deleted
+            return False
+        if values in self._equivalents:
+            return True
+        if _without_hooks(values := _copy(values)) != self._unhooked:
+            return False
+        self._equivalents = values, self._equivalents[0]
+        return True
+
+    def overrides_in(self, subclass: type) -> dict[str, type]:
+        """Returns the methods and properties of a subclass that a call reaches, and the class of each."""
+        overrides = {}
+        for base in subclass.__mro__:
+            if base not in self._bases:
+                for name in self._attributes.intersection(vars(base)):
+                    is_visible = next(each for each in subclass.__mro__ if name in vars(each)) is base
+                    if name in _LOOKUP_METHODS or (
+                        is_visible and (name in self.methods or is_code(vars(base)[name]))
+                    ):
+                        overrides[name] = base
+        return overrides
+
+
+def _copy(values: Any) -> Any:
+    """Returns a copy of the getters' results that does not alias the registry's dicts of kernels."""
+    if type(values) in (list, tuple):
+        return type(values)(map(_copy, values))
+    return values.copy() if type(values) is dict else values
+
+
+def _without_hooks(values: Any) -> Any:
+    """Returns the getters' results with originals for hooks, and only the kernels that we replace."""
+    if type(values) is dict:
+        values = [values.get(kind) for kind in PIXEL_TYPES]
+    return list(map(_without_hooks, values)) if type(values) in (list, tuple) else original_of(values)
+
+
+_snapshots: dict[object, _Snapshot] = {}  # by a library's class or function
 
 
 def patch_of(transform: object, translated: type) -> str | None:
-    """How a call would differ from what the class `translated` does as its library ships it, if at all."""
+    """Returns how a call of `transform` differs from the stock `translated`, or None if it does not.
+
+    `translated` is the library's class that it is an instance of, or `FunctionType` for a library's function.
+    A subclass's own `get_params` or `make_params` is no patch: see `overrides_parameters`.
+    """
     cls, attributes = type(transform), transform.__dict__
     if attributes.get("_forward_hooks") or attributes.get("_forward_pre_hooks"):
         return "it has a hook"
     has_global_hooks = module_hooks._global_forward_hooks or module_hooks._global_forward_pre_hooks
     if has_global_hooks and isinstance(transform, torch.nn.Module):
         return "a global hook is registered for all modules"
-    try:
-        patch, methods, getters, owners, values, _ = _findings[cls]
-        still_holds = list(map(call, getters, owners)) == values
-    except (KeyError, AttributeError):  # it is new, or something has been deleted
-        still_holds = False
-    if not still_holds:
-        patch, methods, *_ = _findings[cls] = _Examination(cls, translated).findings()
-    if not methods.isdisjoint(attributes):
-        return f"it has a replaced method, {min(methods & attributes.keys())}"
+    root = transform if cls is types.FunctionType else translated
+    snapshot = _snapshots.get(root)
+    if snapshot is None or not snapshot.is_current():
+        snapshot = _snapshots[root] = _Snapshot(root)
+    if not snapshot.methods.isdisjoint(attributes):
+        return f"it has a replaced method, {min(snapshot.methods & attributes.keys())}"
+    patch = snapshot.patch
+    overrides = cls is not translated and snapshot.overrides_in(cls)
+    if overrides and (names := overrides.keys() - _PARAMETER_METHODS):
+        patch = f"{overrides[min(names)].__name__}.{min(names)}"
     return patch and f"it has a replaced method or function, {patch}"
 
 
-def has_own_draws(cls: type) -> bool:
-    """Whether a subclass overrides the method that draws. `patch_of` must just have been asked about it."""
-    return _findings[cls].has_own_draws
+def overrides_parameters(subclass: type, translated: type) -> bool:
+    """Returns whether a subclass has its own `get_params` or `make_params`. Call `patch_of` first."""
+    for name in _snapshots[translated].methods.intersection(_PARAMETER_METHODS):
+        if original_of(getattr(subclass, name)) is not original_of(getattr(translated, name)):
+            return True
+    return False
 
 
-def watched(cls: type) -> Iterator[tuple[Callable[[Any], object], object]]:
-    """Getters and their arguments. What `patch_of` found of the class holds as long as those do."""
-    if findings := _findings.get(cls):
-        yield from zip(findings.getters, findings.owners, strict=True)
+def watched(identity: Any) -> Iterator[tuple[Callable[[Any], object], object]]:
+    """Yields pairs `(getter, argument)` for a transform's class, or for a transform that is a function.
 
-
-class _Examination:
-    def __init__(self, cls: type, translated: type) -> None:
-        self._class, self._patches = cls, list[str]()
-        self._libraries = {_package(base.__module__) for base in translated.__mro__[:-1]} | {"torchvision"}
-        self._names: dict[Any, set[str]] = defaultdict(set)  # those that are used, of each class and module
-        self._added = [base for base in cls.__mro__ if base not in translated.__mro__]
-        self._has_own_draws = False
-        self._patches += (
-            f"{base.__name__}.{name}" for base in self._added for name in _LOOKUPS if name in vars(base)
-        )
-        for name in ENTRY_POINTS:
-            self._visit_method(name)
-
-    def findings(self) -> _Findings:
-        methods = self._names.pop(self._class)
-        used = {module: names for module, names in self._names.items() if names}
-        getters: list[Any] = [operator.attrgetter(*methods), *starmap(operator.itemgetter, used.values())]
-        owners = [self._class, *map(vars, used)]
-        patch, values = next(iter(self._patches), None), list(map(call, getters, owners))
-        return _Findings(
-            patch, frozenset({*methods, "_compiled_call_impl"}), getters, owners, values, self._has_own_draws
-        )
-
-    def _visit_method(self, name: str) -> None:
-        if name in self._names[self._class]:
+    The last verdict of `patch_of` holds while each `getter(argument)` keeps its value. Our hooks change none.
+    """
+    for root in getattr(identity, "__mro__", [identity]):
+        if snapshot := _snapshots.get(root):
+            yield snapshot.is_current, None
+            if root is not identity:
+                yield functools.partial(snapshot.overrides_in), identity  # a getter for this class alone
             return
-        bases = [base for base in self._class.__mro__[:-1] if name in vars(base)]
-        # A name such as `to` or `type` is that of a tensor's method, not the module's.
-        if not bases or (bases[0] is torch.nn.Module and name not in ENTRY_POINTS):
-            return
-        base, value = bases[0], vars(bases[0])[name]
-        if not (callable(value) or hasattr(value, "__get__")):
-            return  # translators read plain data just as the class does
-        self._names[self._class].add(name)
-        function = value.__func__ if isinstance(value, staticmethod | classmethod) else value
-        is_in_place = getattr(function, "__qualname__", None) == f"{base.__qualname__}.{name}"
-        if base in self._added:
-            if name in _DRAWS and not _looks_at_types(function):
-                self._has_own_draws = True
-            else:
-                self._patches.append(f"{base.__name__}.{name}")
-        elif _home(function) in self._libraries and (is_in_place or base is torch.nn.Module):
-            self._visit_code(function)
-        else:
-            self._patches.append(f"{base.__name__}.{name}")
-
-    def _visit_code(self, function: Any) -> None:
-        if _home(function) in ("torch", "dalivision") or function.__module__ == "torchvision.utils":
-            return
-        names, own = set[str](), sys.modules.get(function.__module__)
-        for name, is_global in names_in(function.__code__):
-            names.add(name)
-            if is_global and self._is_library_module(own):
-                self._visit_function(own, name)
-        imported = list(filter(self._is_library_module, map(function.__globals__.get, names)))
-        for name in sorted(names):
-            self._visit_method(name)
-            for module in imported:
-                self._visit_function(module, name)
-
-    def _is_library_module(self, value: object) -> bool:
-        return isinstance(value, types.ModuleType) and _package(value.__name__) in self._libraries - {"torch"}
-
-    def _visit_function(self, module: Any, name: str) -> None:
-        value = vars(module).get(name)
-        if not callable(value) or isinstance(value, type) or name[0].isupper() or name in self._names[module]:
-            return
-        self._names[module].add(name)
-        home, has_its_name = _home(value), name[0] == "_" or getattr(value, "__name__", None) == name
-        if home in self._libraries - {"torch"} and has_its_name:
-            self._visit_code(value)
-        elif not _is_import(value, name):
-            self._patches.append(f"{module.__name__}.{name}")
-
-
-def _looks_at_types(function: Any) -> bool:
-    """Own draws are given lazy images even without the option, so their code must not be able to tell."""
-    names = names_in(function.__code__) if hasattr(function, "__code__") else [("type", True)]
-    return not {("type", True), ("__class__", False)}.isdisjoint(names)
-
-
-def _is_import(value: object, name: str) -> bool:
-    """Whether it is a function of torch's or of Python's, under its own name or as in `torch_pad`."""
-    is_foreign = isinstance(value, types.BuiltinFunctionType) or _home(value) in _IMPORTED
-    return is_foreign and name.endswith(getattr(value, "__name__", ""))
-
-
-def _home(function: object) -> str | None:
-    """The package whose code a function is. `functools.wraps` copies `__module__`, but not the globals."""
-    if type(function) is not types.FunctionType:
-        return None
-    return _package(function.__globals__.get("__name__", "builtins"))
-
-
-def _package(module: str) -> str:
-    return module.partition(".")[0]
 
 
 def names_in(code: types.CodeType) -> Iterator[tuple[str, bool]]:

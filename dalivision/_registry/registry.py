@@ -15,7 +15,7 @@ from torchvision.transforms import v2
 
 from .._base.options import Transform
 from . import releases
-from .patches import has_own_draws, patch_of
+from .patches import original_of, overrides_parameters, patch_of
 
 # It gets the transform and a `Tracer`.
 Translator = TypeVar("Translator", bound=Callable[[Any, Any], None])
@@ -66,7 +66,6 @@ def translates(
             RULES[cls] = Rule(
                 translate, Api.V1 if is_v1(cls) else Api.V2, needs_picture, opens_sample, checks
             )
-        translated_class.cache_clear()  # type: ignore[attr-defined]
         return translate
 
     return register
@@ -95,25 +94,22 @@ def rule_of(transform: Transform) -> Rule | None:
     """
     cls = translated = type(transform)
     if (rule := RULES.get(cls)) is None:
-        if (rule := registered_rule(transform)) is None or cls is types.FunctionType:
-            return rule
+        if (rule := registered_rule(transform)) is None:
+            return None
         translated = translated_class(cls)
     if patch_of(transform, translated):
         return None
-    if translated is not cls and has_own_draws(cls):
+    if translated is not cls and overrides_parameters(cls, translated):
         return OWN_DRAWS
     return None if odd_attribute(transform, rule) else rule
 
 
-def _translated_class(cls: type) -> type:
+def translated_class(cls: type) -> type:
     """The nearest class of torchvision's that it derives from and that has a translator, or else itself."""
     for base in cls.__mro__:
         if base in RULES or (base.__module__, base.__qualname__) in _NAMED_RULES:
             return base if base.__module__.startswith("torchvision.") else cls
     return cls
-
-
-translated_class: Callable[[type], type] = functools.lru_cache(maxsize=256)(_translated_class)
 
 
 def registered_rule(transform: Transform) -> Rule | None:
@@ -126,7 +122,7 @@ def registered_rule(transform: Transform) -> Rule | None:
     module, name = key = known.__module__, known.__qualname__
     if (rule := _NAMED_RULES.get(key)) is None:
         return None
-    is_that = releases.is_checked(module) and getattr(sys.modules[module], name, None) is known
+    is_that = releases.is_checked(module) and original_of(getattr(sys.modules[module], name, None)) is known
     return rule if is_that else None
 
 

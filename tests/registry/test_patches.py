@@ -2,21 +2,28 @@
 
 import copy
 import functools
+import gc
 import pickle
 import random
 import sys
+import weakref
 from unittest import mock
 
 import PIL.Image
+import PIL.ImageEnhance
+import PIL.ImageOps
 import pytest
+import timm.data
 import torch
 from torch.nn.modules import module
 from torch.utils.data import default_collate
 from torchvision import transforms as v1
+from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import dalivision
-from dalivision._base.versions import add_note
+from dalivision._base.versions import KERNEL_REGISTRY, add_note
+from dalivision._registry import patches
 from dalivision._registry.registry import rule_of
 from tests.support import scenarios
 from tests.support.catalogue import CASES, MEAN, STD
@@ -77,6 +84,129 @@ def test_a_patch_takes_effect_and_so_does_its_removal(name):
     assert_parity([transform], IMAGES[0], strict=True)
 
 
+def blank(image, *args, **kwargs):
+    return PIL.Image.new("RGB", (9, 9))
+
+
+def as_mask(image):
+    return tv_tensors.Image(image), tv_tensors.Mask(image[0])
+
+
+def timm_op(name):
+    return timm.data.auto_augment.AugmentOp(name, 1.0)
+
+
+def kernel(functional, kind, value):
+    return mock.patch.dict(KERNEL_REGISTRY[functional], {kind: value})
+
+
+F, Image = v2.functional, PIL.Image.Image
+# A transform, a function that makes its input, and a patch that changes its result.
+KERNEL_PATCHES = {
+    "tensor kernel": (FLIP(1), torch.clone, kernel(F.horizontal_flip, torch.Tensor, torch.zeros_like)),
+    "stock kernel": (FLIP(1), torch.clone, kernel(F.horizontal_flip, torch.Tensor, F.vertical_flip_image)),
+    "PIL kernel": (v2.Resize(8), as_pil, kernel(F.resize, Image, blank)),
+    "added kernel": (v2.RandomInvert(1), as_mask, kernel(F.invert, tv_tensors.Mask, torch.zeros_like)),
+    "whole entry": (FLIP(1), torch.clone, mock.patch.dict(KERNEL_REGISTRY, {F.hflip: {torch.Tensor: abs}})),
+    "kernel's helper": (FLIP(1), as_mask, mock.patch.object(F._geometry, "horizontal_flip_image", abs)),
+    "v1 resize": (v1.Resize(8), as_pil, mock.patch.object(Image, "resize", blank)),
+    "v2 resize": (v2.RandomResizedCrop(8), as_pil, mock.patch.object(Image, "resize", blank)),
+    "inside rotate": (v2.RandomRotation((9, 9)), as_pil, mock.patch.object(Image, "transform", blank)),
+    "ImageOps": (v2.RandomInvert(1), as_pil, mock.patch.object(PIL.ImageOps, "invert", blank)),
+    "inside ImageOps": (v1.RandomPosterize(2, 1), as_pil, mock.patch.object(Image, "point", blank)),
+    "enhance": (v2.ColorJitter(0.5), as_pil, mock.patch.object(PIL.ImageEnhance._Enhance, "enhance", blank)),
+    "enhancer": (
+        v1.ColorJitter((0.2, 0.3)),
+        as_pil,
+        mock.patch.object(PIL.ImageEnhance, "Brightness", PIL.ImageEnhance.Color),
+    ),
+    "timm": (timm_op("Solarize"), as_pil, mock.patch.object(PIL.ImageOps, "solarize", blank)),
+}
+
+
+@pytest.mark.parametrize("name", KERNEL_PATCHES)
+def test_a_replaced_kernel_takes_effect_also_after_a_plan_was_cached(name):
+    transform, make, patch = KERNEL_PATCHES[name]
+    compose, samples = dalivision.Compose([transform]), [make(image) for image in IMAGES]
+    for _ in range(3):
+        compose.batch(samples, collate=False), list(map(compose, samples))
+    with patch:
+        expected = attempt(lambda: list(map(transform, samples)), [], 0).value
+        assert len(expected) == len(samples)
+        assert_same(attempt(lambda: compose.batch(samples, collate=False), [], 0).value, expected)
+        assert_same(attempt(lambda: list(map(compose, samples)), [], 0).value, expected)
+        assert not rule_of(transform)
+    assert rule_of(transform)
+
+
+def test_a_kernel_that_a_transform_does_not_use_leaves_it_native():
+    class Depth(tv_tensors.TVTensor):
+        pass
+
+    with (
+        mock.patch.object(Image, "resize", blank),
+        mock.patch.object(Image, "transform", blank),
+        mock.patch.object(PIL.Image, "open", blank),
+        kernel(F.horizontal_flip, Depth, abs),
+    ):
+        assert_parity([FLIP(1)], as_pil(IMAGES[0]), strict=True)
+
+
+def passing_on(function):
+    return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
+
+
+@pytest.mark.parametrize(
+    ("transform", "owner", "name"),
+    [
+        (v1.Resize(8), v1.functional, "resize"),
+        (v1.Resize(8), v1.Resize, "forward"),
+        (v1.Resize(8), v1.Resize, "__call__"),  # which it inherits
+        (v1.Resize(8), Image, "resize"),
+        (FLIP(), F, "horizontal_flip"),
+        (FLIP(), FLIP, "forward"),
+        (FLIP(), v2.Transform, "__call__"),
+    ],
+)
+def test_our_own_hook_is_no_patch_and_drops_no_plan(transform, owner, name, monkeypatch):
+    def watched_values():
+        return [getter(argument) for getter, argument in watched]
+
+    original = getattr(owner, name)
+    patches.mark_hook(hook := passing_on(original), original)
+    monkeypatch.setattr(patches, "_snapshots", {})
+    with mock.patch.object(owner, name, hook):
+        assert rule_of(transform)  # it is first examined with the hook in place
+        watched = list(patches.watched(type(transform)))
+        before = watched_values()
+    assert watched_values() == before
+    with mock.patch.object(patches, "CallGraph", side_effect=AssertionError("it was examined again")):
+        assert rule_of(transform)
+        with mock.patch.object(owner, name, hook):
+            assert rule_of(transform)
+            assert watched_values() == before
+    patches.mark_hook(hook_of_a_patch := passing_on(users := passing_on(original)), users)
+    for patch in (passing_on(hook), hook_of_a_patch):
+        with mock.patch.object(owner, name, patch):
+            assert watched_values() != before
+            assert not rule_of(transform)
+
+
+def test_no_users_subclass_is_kept_alive_by_the_checks():
+    def use_a_subclass():
+        class Crop(v2.RandomCrop):
+            def make_params(self, inputs):
+                return super().make_params(inputs)
+
+        assert rule_of(Crop(8))
+        assert list(patches.watched(Crop))
+        return weakref.ref(Crop)
+
+    references = [use_a_subclass() for _ in range(1500)]
+    gc.collect()
+    assert not any(reference() for reference in references)
+
+
 def test_a_patch_that_a_callable_makes_within_a_batch_takes_effect():
     def patch(image):
         flip.forward = torch.zeros_like if flip.forward is not torch.zeros_like else torch.ones_like
@@ -89,6 +219,7 @@ def test_a_patch_that_a_callable_makes_within_a_batch_takes_effect():
     )
 
 
+@pytest.mark.full
 def test_a_patch_that_is_older_than_our_import_is_found():
     program = """
 import PIL.Image, torch
