@@ -44,14 +44,14 @@ def fuse(steps: Sequence[Step], start: Form, *, into_resize: bool) -> list[Step]
 
 
 def split_leading_crop(fused: Sequence[Step], start: Form) -> tuple[Crop, Sequence[Step]]:
-    """The part of the source that fused steps read, and the steps to run on that part."""
+    """Returns the window of the source that fused steps read, and the steps to run on that window."""
     if fused and type(fused[0]) is Crop:
         return fused[0], fused[1:]
     return Crop(0, 0, start.height, start.width), fused
 
 
 def leading_window(steps: tuple[Step, ...], start: Form) -> tuple[Crop, tuple[Step, ...]]:
-    """The same for steps that have not been fused."""
+    """Returns the window that the leading crops of unfused steps select, and the remaining steps."""
     window = Crop(0, 0, start.height, start.width)
     while steps and type(first := steps[0]) is Crop:
         window, steps = _nested(first, window), steps[1:]
@@ -59,13 +59,13 @@ def leading_window(steps: tuple[Step, ...], start: Form) -> tuple[Crop, tuple[St
 
 
 def is_divisible(steps: Sequence[Step]) -> bool:
-    """Whether a crop after these steps saves the work for the rest of the frame."""
+    """Returns whether the result can be computed in bands: whether a crop after the steps saves work."""
     kept = [step for step in steps if not step.is_pointwise]
     return all(step.passes_crops or (step.absorbs_crops and step is kept[-1]) for step in kept)
 
 
 def _simplified(switch: Switch, before: list[Step], start: Form, into_resize: bool) -> Step:
-    """Fuses each branch. A lone optional step that can be made to do nothing needs no switch."""
+    """Fuses each branch. A lone optional flip or Normalize becomes one step with per-sample arguments."""
     form = form_after(start, before)
     fused = [(flag, tuple(fuse(steps, form, into_resize=into_resize))) for flag, steps in switch.branches]
     branches = tuple((flag, steps) for flag, steps in fused if steps)
@@ -106,7 +106,7 @@ def _hoist_crop(steps: list[Step], crop: Crop, start: Form, into_resize: bool) -
 
 
 def _with_cropped_resizes(fused: Sequence[Step], start: Form) -> list[Step]:
-    """A padded window may leave out much of a resized frame, which then need not be computed."""
+    """Returns the steps with each resize narrowed to the part that a later constant `Pad` keeps."""
     steps: list[Step] = []
     for step in fused:
         if type(step) is Pad and step.mode == "constant" and Resize in map(type, steps):
@@ -160,7 +160,7 @@ def _fold_normalize(steps: list[Step], normalize: Normalize) -> None:
 
 
 def _fold_calculation(steps: list[Step], step: Calculate, start: Form) -> None:
-    """It takes in a cast from bytes before it, and operations that its kernel does earlier."""
+    """Appends `step`, merging it with a cast from uint8 or with compatible arithmetic just before it."""
     last = steps[-1] if steps else None
     if type(last) is Calculate and max(last.operations) < min(step.operations):
         steps[-1] = Calculate(last.operations | step.operations)
@@ -171,9 +171,8 @@ def _fold_calculation(steps: list[Step], step: Calculate, start: Form) -> None:
 
 
 def _with(resize: Resize, window: Crop, flip: Flip) -> Resize:
-    return Resize(
-        resize.height, resize.width, resize.filter, resize.antialias, resize.arithmetic, window, flip
-    )
+    height, width, box = resize.height, resize.width, resize.box
+    return Resize(height, width, resize.filter, resize.antialias, resize.arithmetic, window, flip, box)
 
 
 def _nested(inner: Crop, outer: Crop) -> Crop:

@@ -58,7 +58,7 @@ def test_every_step_has_kernels_and_every_kernel_is_on_both_devices():
 def test_the_checksums_are_current(team_size):
     launch, results = examples.launch_on(CPU)
     cuda_on_cpu.run(launch, team_size)
-    assert not examples.wrong_kernels(results), "run `python -m tests.cuda_on_cpu`"
+    assert not examples.wrong_kernels(results), "run `python -m tests.support.cuda_on_cpu`"
 
 
 @pytest.mark.skipif("fma" not in processor.features(), reason="without it, the CPU rounds in another way")

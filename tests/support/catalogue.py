@@ -58,6 +58,9 @@ def _resizes():
             yield from _each(kind, "Resize", (64, 70), **options)
             yield from _each(kind, "Resize", 150, max_size=180, **options)
             yield from _each(kind, "RandomResizedCrop", (66, 80), **options)
+    for mode in (Mode.BOX, Mode.HAMMING):  # which only PIL images have
+        yield from _each("exact", "Resize", (64, 170), interpolation=mode)
+        yield from _each("exact", "RandomResizedCrop", (30, 41), interpolation=mode)
     yield from _each("bilinear resize", "Resize", (9, 200))
     yield from _each("bilinear resize", "Resize", None, max_size=50, only=[v2])
     yield from _each("nearest resize", "Resize", 40, interpolation=0)

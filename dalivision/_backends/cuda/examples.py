@@ -1,6 +1,6 @@
 """Each variant of each kernel on a small picture, and the checksums of what that should give.
 
-After a change to a kernel, `python -m tests.cuda_on_cpu` writes the checksums again.
+After a change to a kernel, `python -m tests.support.cuda_on_cpu` writes the checksums again.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ import torch
 from ..._base import cuda
 from ..._io.frames import CPU
 from ..._ir.columns import ONE_SAMPLE
-from ..._ir.steps import CALCULATE, SCATTER, VARIANTS, Form, Instruction, Kernel, Step
+from ..._ir.steps import AVERAGE_BLOCKS, CALCULATE, SCATTER, VARIANTS, Form, Instruction, Kernel, Reduce, Step
 from ..._jit.compiler import name_of
 from ..program.launch import Launch, Part, lower
 from ..program.programs import Program
@@ -39,7 +39,7 @@ class _Example(Step):
 
 
 def launch_on(device: torch.device) -> tuple[Launch, torch.Tensor]:
-    """The launch, and the tensor with a row for each of its results."""
+    """Returns a launch of every variant's example, and the tensor that gets a row for each result."""
     index = np.arange(np.prod(_SHAPE)).reshape(_SHAPE)
     levels = torch.from_numpy(index * index // 7 % 223 + 9)
     dtypes = [_dtypes_of(*each) for each in VARIANTS]
@@ -48,7 +48,9 @@ def launch_on(device: torch.device) -> tuple[Launch, torch.Tensor]:
     sources = dict(zip(kinds, pictures if device == CPU else cuda.upload(pictures, device), strict=True))
     results, parts = torch.zeros(len(VARIANTS), levels.numel(), dtype=torch.int64, device=device), []
     for number, ((kernel, _), (source, target)) in enumerate(zip(VARIANTS, dtypes, strict=True)):
-        step = _Example(Instruction(number, kernel.example, Form(*_SHAPE, target)))
+        step: Step = _Example(Instruction(number, kernel.example, Form(*_SHAPE, target)))
+        if kernel is AVERAGE_BLOCKS:  # its arguments decide the result's size
+            step = Reduce(*kernel.example)
         program = Program([] if kernel is SCATTER else [step], Form(*_SHAPE, source))
         memory = locate([sources[source]], None, program.window, ONE_SAMPLE)
         output = results[number].data_ptr()
@@ -69,7 +71,7 @@ def wrong_kernels(results: torch.Tensor) -> list[str]:
 
 
 def _dtypes_of(kernel: Kernel, variant: tuple[Any, ...]) -> tuple[torch.dtype, torch.dtype]:
-    """The source's and the target's. A kernel that names none takes bytes."""
+    """Returns the dtypes of a variant's source and target, which are uint8 unless it names others."""
     named = [_DTYPES.get(each, each) for each in variant]
     named = [each for each in named if isinstance(each, torch.dtype)] or [torch.uint8]
     return named[0], torch.float32 if kernel is CALCULATE else named[-1]

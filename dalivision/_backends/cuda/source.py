@@ -80,7 +80,7 @@ def _included(path: Path) -> str:
 
 
 def _fields(arguments: type) -> list[tuple[str, str, str]]:
-    """The name, the type and the reader of each."""
+    """Returns each field's name, its C++ type, and the expression that reads it."""
     return [(name, *_FIELDS.get(kind, _SEQUENCE)) for name, kind in arguments.__annotations__.items()]
 
 

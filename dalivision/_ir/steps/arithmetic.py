@@ -23,7 +23,7 @@ CALCULATE = Kernel("calculate", Operands((1.1, 2, 0.7, 3, 0.9, 7, *[-0.1] * 3, 0
 
 @dataclass(slots=True, eq=False)
 class Calculate(Step):
-    """Operations in float32, in rising order. Each has an operand for each channel, and rounds on its own."""
+    """Applies float32 operations in the order of their keys, each with an operand for each channel."""
 
     is_pointwise = holds_tensors = True  # it has none, but 0.0 and -0.0 would compare equal
     operations: dict[int, Sequence[float]]

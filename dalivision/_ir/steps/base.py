@@ -1,4 +1,4 @@
-"""What a step is, and what a kernel is."""
+"""The base class of steps, and the registry of kernels."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -13,7 +13,7 @@ from ..columns import is_known
 
 
 class Arithmetic(Enum):
-    """Whose way of rounding a step follows: torchvision's for tensors, old or new, or Pillow's."""
+    """The library whose rounding a step reproduces: torchvision's v1 or v2 for tensors, or Pillow."""
 
     V1 = 1
     V2 = 2
@@ -35,7 +35,7 @@ IDENTITY: Matrix = (1, 0, 0, 0, 1, 0, 0, 0, 1)
 
 
 class Form(NamedTuple):
-    """The shape and type of one frame."""
+    """The shape and dtype of one frame."""
 
     channels: int
     height: int
@@ -48,7 +48,7 @@ class Form(NamedTuple):
 
     @property
     def pixel(self) -> type:
-        """The type that a kernel is specialized for."""
+        """The NumPy scalar type that selects a kernel's variant for this dtype."""
         return _PIXEL_TYPES[self.dtype]
 
     def with_size(self, height: int, width: int) -> "Form":
@@ -86,7 +86,7 @@ class Kernel:
         passes: int = 1,
         scratch: int = 0,
     ) -> None:
-        """The variants are all combinations of the `choices`, unless they are listed."""
+        """Registers the `variants` or, without those, every combination of the `choices`."""
         self.name, self.example, self.arguments = name, example, type(example)
         self.passes, self.scratch = passes, scratch
         self._numbers: dict[tuple[Any, ...], int] = {}
@@ -111,9 +111,9 @@ class Instruction(NamedTuple):
 
 
 class Step:
-    """Acts on each frame on its own. When a batch is traced once, a step's numbers may be columns.
+    """An operation that is applied to each frame. In a plan, its numbers may be columns.
 
-    No step is ever changed. They are not frozen only because that triples the time to make one.
+    Treat steps as immutable. They are not frozen only because that triples the time to make one.
 
     Attributes:
         is_pointwise: each output pixel depends on the input pixel at the same position, and on no other.
@@ -122,7 +122,7 @@ class Step:
         is_warp: it samples the frame at computed positions.
         takes_masks: it keeps labels as they are, so masks may go through it. Otherwise they fall back.
         is_as_fast_as_a_copy: its time is that of moving the bytes.
-        holds_tensors: so it is neither compared by its values, nor worth keeping for a later call.
+        holds_tensors: it has tensor fields, so it is compared by identity and never cached.
     """
 
     __slots__ = ()
@@ -139,18 +139,18 @@ class Step:
         return form
 
     def encode(self, form: Form) -> Iterator[Instruction]:
-        """The instructions that carry it out on frames of this form."""
+        """Yields the instructions that run this step on frames of `form`."""
         raise NotImplementedError(f"{type(self).__name__} has no kernel")
 
     def source_map(self, form: Form) -> Matrix:
-        """Takes the result's (x, y, 1) to the source's, both from the corner."""
+        """Returns the matrix from the result's (x, y, 1) to the source's, with the origin at the corner."""
         if not (self.is_pointwise or self.keeps_positions):
             raise Declined("no single matrix says where its pixels go")
         return IDENTITY
 
 
 def product(first: Matrix, second: Matrix) -> Matrix:
-    """Terms that are known to be zero are left out, so that most entries are no columns."""
+    """Returns the matrix product. Terms known to be zero are skipped, so most entries stay constants."""
     if first is IDENTITY or second is IDENTITY:
         return first if second is IDENTITY else second
 

@@ -26,7 +26,7 @@ from .base import (
 
 
 class Mixing(Enum):
-    """A fade goes a weight's share of the way from one image to another, and truncates to a level."""
+    """How a `Mix` combines its branches. A fade is Pillow's `blend`: a lerp that truncates to uint8."""
 
     SUM = 0
     FADES = 1  # from the frame to each branch in turn
@@ -105,14 +105,14 @@ class Switch(Step):
 
 
 def when(flag: bool, *steps: Step) -> tuple[Step, ...]:
-    """These steps, for the samples whose flag is true."""
+    """Returns steps that run `steps` only for the samples whose flag is true."""
     if is_known(flag):
         return steps if flag else ()
     return (Switch(((flag, steps),)),)
 
 
 def takes_any(steps: Iterable[Step]) -> bool:
-    """Which samples go through any of these steps."""
+    """Returns whether a sample goes through any of these steps. In a plan, that may be a column."""
     flag = False
     for step in steps:
         if type(step) is not Switch:
@@ -123,7 +123,7 @@ def takes_any(steps: Iterable[Step]) -> bool:
 
 
 def with_forms(steps: Iterable[Step], form: Form) -> Iterator[tuple[Step, Form]]:
-    """Each step, those in a switch's branches too, and the form that it takes."""
+    """Yields each step with the form of its input. A `Switch` is replaced by its branches' steps."""
     for step in steps:
         if type(step) is Switch:
             for _, branch in step.branches:

@@ -57,7 +57,7 @@ class Normalize(Step):
 
 @dataclass(slots=True, unsafe_hash=True)
 class Convert(Step):
-    """`value * factor / divisor` as `dtype`, and then `normalize`."""
+    """Casts `value * factor / divisor` to `dtype`, and then applies `normalize`."""
 
     is_pointwise = takes_masks = True
     dtype: torch.dtype

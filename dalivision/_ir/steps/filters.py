@@ -59,13 +59,13 @@ BOX_BITS, _PASSES = 24, 3  # a box's weights add up to 2**BOX_BITS
 
 @dataclass(slots=True, unsafe_hash=True)
 class BoxBlur(Step):
-    """Pillow's likeness of a Gaussian blur: three passes of a box along each axis."""
+    """Pillow's approximation of a Gaussian blur: three box blurs along each axis."""
 
     keeps_positions = True
     sigma: float
 
     def encode(self, form: Form) -> Iterator[Instruction]:
-        """The box has the Gaussian's variance (Gwosdek et al., 2011), worked out in Pillow's float32."""
+        """Yields six box blurs with the Gaussian's variance (Gwosdek et al., 2011), in Pillow's float32."""
         f32 = np.float32
         variance, one = f32(self.sigma) * f32(self.sigma) / f32(_PASSES), f32(1)
         whole = f32((float(f32((12 * float(variance) + 1) ** 0.5)) - 1) // 2)

@@ -1,8 +1,8 @@
 """Steps that move pixels without computing with them."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -32,9 +32,15 @@ GATHER_BY_SIZE, SCATTER_BY_SIZE = (
 
 @dataclass(slots=True, unsafe_hash=True)
 class Copy(Step):
-    """Changes no pixel, but keeps the result from being a view of the input."""
+    """Changes no pixel, but keeps the result from being a view of the input.
+
+    Attributes:
+        edit_info: maps a PIL image's `info` before this step to its `info` after it. Every other step
+            keeps `info`. It is left out of comparisons, since no program depends on it.
+    """
 
     is_pointwise = takes_masks = is_as_fast_as_a_copy = True
+    edit_info: Callable[[dict[Any, Any]], dict[Any, Any]] | None = field(default=None, compare=False)
 
     def encode(self, form: Form) -> Iterator[Instruction]:
         yield from ()
@@ -50,7 +56,7 @@ CROP = -1  # in place of a kernel's number: the interpreter narrows its view of 
 
 @dataclass(slots=True, unsafe_hash=True)
 class Crop(Step):
-    """A window that lies inside the frame."""
+    """Crops to a window that lies inside the frame."""
 
     passes_crops = takes_masks = is_as_fast_as_a_copy = True
     top: int
@@ -81,7 +87,7 @@ PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
 
 @dataclass(slots=True, unsafe_hash=True)
 class Pad(Step):
-    """A window that may reach outside the frame. `fill` has one value for each channel."""
+    """Crops to a window that may reach outside the frame, and pads there. `fill` has a value per channel."""
 
     absorbs_crops = takes_masks = is_as_fast_as_a_copy = True
     top: int

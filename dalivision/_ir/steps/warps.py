@@ -95,7 +95,7 @@ def _warping(
 
 @functools.cache
 def _bmm_rounds_once() -> bool:
-    """Whether torchvision's grid comes from fused multiply-adds, which depends on the processor's maker.
+    """Returns whether torch's `bmm` uses fused multiply-adds, which depends on the CPU's vendor.
 
     In a large image, the last bit of a coordinate is worth more than the bound on floats.
     """

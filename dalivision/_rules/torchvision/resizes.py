@@ -33,14 +33,13 @@ from ..checks import (
     require_one_leading_dim,
     require_size,
 )
-from ..reuse import reused
 from .crops import crop
 
-_FILTERS = ("nearest", "nearest-exact", "bilinear", "bicubic", "lanczos")
+_TENSOR_FILTERS = ("nearest", "nearest-exact", "bilinear", "bicubic", "lanczos")
+_PIL_FILTERS = (*_TENSOR_FILTERS, "box", "hamming")
 Size = Sequence[int] | int | None
 
 
-@reused
 def resize(
     picture: Picture, api: Api, size: Size, interpolation: object, antialias: object, max_size: object = None
 ) -> Sequence[Step]:
@@ -97,7 +96,8 @@ def _scale(
         interpolation_name(interpolation, api),
         new,
     )
-    require(name in _FILTERS, "box and Hamming interpolation are not translated")
+    filters = _PIL_FILTERS if arithmetic is Arithmetic.PIL else _TENSOR_FILTERS
+    require(name in filters, "the interpolation is not one for this type of image")
     if arithmetic is Arithmetic.PIL:
         require(
             antialias is not False,
@@ -130,7 +130,7 @@ def _scale(
 
 @functools.cache
 def _has_fixed_point_bilinear() -> bool:
-    """On some processors v2 goes through floats, as v1 does."""
+    """Returns whether v2 resizes uint8 in fixed point. On some CPUs it goes through floats, as v1 does."""
     return resizes_bytes_in_fixed_point(InterpolationMode.BILINEAR)
 
 
@@ -188,7 +188,7 @@ def _random_resized_crop(t: v1.RandomResizedCrop | v2.RandomResizedCrop, s: Trac
 
 
 def logarithms(ratio: Sequence[float]) -> list[float]:
-    """As v1 takes them, in torch's precision."""
+    """Returns the logarithms of a pair of aspect ratios, rounded to torch's default dtype as in v1."""
     return _logarithms(ratio[0], ratio[1], torch.get_default_dtype())
 
 

@@ -21,7 +21,7 @@ def for_this_processor() -> Callable[..., Any]:
 
 
 def on_any(builder: Any, read: Any, pair_at: Any, taps: Any, bits: Any, parts: int) -> Any:
-    """One multiply-add of 32-bit lanes for each tap, and a clamp."""
+    """Emits portable code: a multiply-add of 32-bit lanes for each tap, and a clamp."""
     sums = ir.VectorType(I32, 32)
     total = cgutils.alloca_once_value(builder, emit.splat(builder, _half(builder, bits), 32))
     with cgutils.for_range(builder, taps) as loop:
@@ -41,7 +41,7 @@ def on_any(builder: Any, read: Any, pair_at: Any, taps: Any, bits: Any, parts: i
 
 
 def on_x86(builder: Any, read: Any, pair_at: Any, taps: Any, bits: Any, parts: int) -> Any:
-    """x86 multiplies and adds two taps in one instruction, which LLVM does not find in the other form."""
+    """Emits x86's multiply-add of two taps at once, which LLVM does not derive from `on_any`."""
     words, sums = ir.VectorType(I16, 16), ir.VectorType(I32, 8)
     half = emit.splat(builder, _half(builder, bits), 8)
     # Four vectors of sums for each part; the last part starts from the rounding term.
@@ -84,7 +84,7 @@ def _half(builder: Any, bits: Any) -> Any:
 
 
 def _x86(builder: Any, name: str, result: Any, *operands: Any) -> Any:
-    """AVX2's instruction of this name, or else SSE2's on each half, which is the same."""
+    """Emits the AVX2 instruction of this name, or else the SSE2 one on each half."""
     if "avx2" in processor.features():
         return emit.call(builder, f"llvm.x86.avx2.{name}", result, *operands)
     count, narrow = operands[0].type.count // 2, ir.VectorType(result.element, result.count // 2)

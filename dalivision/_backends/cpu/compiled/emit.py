@@ -12,7 +12,7 @@ F32 = ir.FloatType()
 
 
 def signature(*arrays_and_counts: Any) -> Any:
-    """A signature of arrays, each followed by so many integers."""
+    """Returns a signature of arrays, each followed by the given number of integers."""
     arrays, counts = arrays_and_counts[::2], arrays_and_counts[1::2]
     return types.void(*[t for a, n in zip(arrays, counts, strict=True) for t in (a, *[types.int64] * n)])
 
@@ -51,7 +51,7 @@ def splat(builder: Any, value: Any, count: int) -> Any:
 
 
 def interleave(builder: Any, a: Any, b: Any) -> list[Any]:
-    """The low and the high lanes of both in turn, within each 128-bit half: x86's unpack, NEON's zip."""
+    """Interleaves two vectors' lanes within each 128-bit half, as x86's unpack and NEON's zip do."""
     count = a.type.count
     quarter = count // 4
     return [

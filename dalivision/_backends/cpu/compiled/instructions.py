@@ -58,7 +58,7 @@ def kernel(
 
 
 def _reader(arguments: type) -> tuple[Any, int]:
-    """A compiled function that makes the record from words, and how many of its fields are one word."""
+    """Returns a compiled function that reads `arguments` from words, and its number of scalar fields."""
     fields = list(arguments.__annotations__.values())
     scalars = [_SCALARS[field] for field in fields if field in _SCALARS]
     has_sequence = len(scalars) < len(fields)

@@ -24,7 +24,7 @@ def _linear(a: Any, b: Any, c: Any, d: Any, at: Any) -> Any:
 
 
 def _cubic(a: Any, b: Any, c: Any, d: Any, at: Any) -> Any:
-    """The sums of levels are exact, and the others are in Pillow's order."""
+    """Returns the cubic through four values at `at`, with its float sums in Pillow's order."""
     return b + at * ((c - a) + at * (((a - b) + (a - b) + c - d) + at * (b - a - c + d)))
 
 
@@ -52,7 +52,7 @@ def scalar_interpolate(taps: int) -> Any:
 
 
 class _Lanes:
-    """Lets a formula write LLVM's instructions."""
+    """An LLVM vector whose Python operators emit instructions."""
 
     def __init__(self, builder: Any, value: Any) -> None:
         self.builder, self.value = builder, value

@@ -91,7 +91,7 @@ def strip_runner() -> Callable[..., int]:
 
 @helper
 def _run_frame(job: Array, program_at: int, chunk: Array, state: int, work: Work) -> bool:
-    """Each turn runs one kernel: the next instruction's, or a copy into the layout that is needed next."""
+    """Runs a job's program, with a copy wherever a kernel needs another layout. Returns success."""
     frames = view(state, 2, FRAME)
     source, target = frames[0], frames[1]
     program = view(program_at, job.length, np.float64)

@@ -33,7 +33,7 @@ WORK = np.dtype(
 
 @helper
 def reserve(work: Work, slot: int, size: int) -> int:
-    """The aligned address of `size` bytes in a scratch slot, or 0 if there is no memory."""
+    """Returns the aligned address of `size` bytes in a scratch slot, or 0 if there is no memory."""
     if size >= work.sizes[slot]:
         free(work.blocks[slot])
         work.blocks[slot] = malloc(size + _ALIGNMENT)
@@ -56,20 +56,20 @@ def scratch_array(work: Work, slot: int, count: int, dtype: Pixel) -> Array:
 
 @view_helper
 def plane(frame: Frame, channel: int, pixel: Pixel) -> Array:
-    """One channel of a planar frame, as rows."""
+    """Returns one channel of a planar frame as a 2-D view."""
     address = frame.address + channel * frame.channel_stride
     return view(address, (frame.height, frame.width), pixel)
 
 
 @view_helper
 def line(frame: Frame, channel: int, y: int, pixel: Pixel) -> Array:
-    """One row of a frame whose pixels lie side by side."""
+    """Returns a view of one row of a frame whose pixel stride is 1."""
     return view(frame.address + channel * frame.channel_stride + y * frame.row_stride, frame.width, pixel)
 
 
 @view_helper
 def flat(frame: Frame, channel: int, pixel: Pixel) -> Array:
-    """One channel of a planar frame, as a single run of values."""
+    """Returns one channel of a planar frame as a 1-D view."""
     address = frame.address + channel * frame.channel_stride
     return view(address, frame.height * frame.width, pixel)
 
@@ -93,6 +93,6 @@ def for_each_colour(change: Any) -> Any:
 
 @helper
 def aligned_parts(values: Array, out: Array) -> tuple[tuple[Array, Array], ...]:
-    """Both arrays cut where `out` reaches a cache line. Stores that straddle lines slow down a bare copy."""
+    """Splits both arrays at `out`'s first cache line boundary, since unaligned stores slow a copy."""
     head = -np.int64(out.ctypes.data) % _ALIGNMENT // out.itemsize
     return (values[:head], out[:head]), (values[head:], out[head:])

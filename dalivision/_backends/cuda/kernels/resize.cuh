@@ -1,33 +1,41 @@
 // Resizing: the width first, then the height. The formulas, and the precision of each operation in them, are
 // those of torch and of Pillow. Doubles are used only to make the tables.
 
-enum { BILINEAR, BICUBIC, LANCZOS };           // as in FILTERS
-enum { NEAREST, NEAREST_EXACT, PIL_NEAREST };  // as in NEAREST_RULES
+enum { BILINEAR, BICUBIC, LANCZOS, BOX, HAMMING };  // as in FILTERS
+enum { NEAREST, NEAREST_EXACT, PIL_NEAREST };       // as in NEAREST_RULES
 constexpr int PIL_BITS = 22;
 
-// A resize along one axis, of which the `kept` outputs from `first` on are wanted.
+// A resize along one axis of `size` pixels, from `offset` to `offset + span`, to `resized` outputs. Only the `kept`
+// outputs from `first` on are computed.
 struct Axis {
   int size, resized, first, kept;
   bool is_flipped;
   int filter;
   bool antialias;
+  double offset, span;
 
   int output_at(int index) const { return first + (is_flipped ? kept - 1 - index : index); }
-  int most_taps() const { return 2 * int((filter + 1) * (antialias ? max(1.0 * size / resized, 1.0) : 1)) + 4; }
+  bool is_identity() const { return size == resized && span == size && offset == 0; }
+  double radius() const { return filter == BOX ? 0.5 : filter == HAMMING ? 1 : filter + 1; }
+  int most_taps() const { return 2 * int(radius() * (antialias ? max(span / resized, 1.0) : 1)) + 4; }
 };
 
 inline Axis rows_of(const Frame& source, const Frame& target, const Resizing& args) {
-  return {source.height, args.height, args.top, target.height, args.flips_rows, args.filter, args.antialias};
+  return {source.height, args.height, args.top, target.height, args.flips_rows, args.filter, args.antialias,
+          args.box_top, args.box_height};
 }
 
 inline Axis columns_of(const Frame& source, const Frame& target, const Resizing& args) {
-  return {source.width, args.width, args.left, target.width, args.flips_columns, args.filter, args.antialias};
+  return {source.width, args.width, args.left, target.width, args.flips_columns, args.filter, args.antialias,
+          args.box_left, args.box_width};
 }
 
 inline double sinc(double x) { return x != 0 ? sine(x * PI) / (x * PI) : 1; }
 
 OUTLINED double response(int filter, bool antialias, double x) {
+  if (filter == BOX) return -0.5 < x && x <= 0.5;
   x = fabs(x);
+  if (filter == HAMMING) return x == 0 ? 1 : x < 1 ? sinc(x) * (0.54f + 0.46f * sine((0.5 - x) * PI)) : 0;
   if (filter == BILINEAR) return max(1 - x, 0.0);
   if (filter == LANCZOS) return x < 3 ? sinc(x) * sinc(x / 3) : 0;
   double a = antialias ? -0.5 : -0.75;
@@ -42,11 +50,11 @@ template <class Real> struct Taps {
   double position;
 
   Taps(const Axis& axis, int output) : start(output), count(1), centre(0), shrink(1), position(0) {
-    if (axis.size == axis.resized) return;
-    Real scale = Real(axis.size) / Real(axis.resized);
+    if (axis.is_identity()) return;
+    Real scale = Real(axis.span) / Real(axis.resized);
     if (axis.antialias) {
-      Real stretch = max(scale, Real(1)), support = Real(axis.filter + 1) * stretch;
-      centre = Real(scale * (output + 0.5)), shrink = 1 / stretch;
+      Real stretch = max(scale, Real(1)), support = Real(axis.radius()) * stretch;
+      centre = Real(axis.offset + scale * (output + 0.5)), shrink = 1 / stretch;
       start = max(int(centre - support + 0.5), 0);
       count = min(min(int(centre + support + 0.5), axis.size) - start, axis.most_taps());
       return;
@@ -61,14 +69,14 @@ template <class Real> struct Taps {
 
   // Calls `take(tap, weight)` for each, and returns the largest weight as torch reckons it.
   template <class Take> double weigh(const Axis& axis, Take take) const {
-    if (axis.size == axis.resized) return take(0, 1.0), 1.0;
+    if (axis.is_identity()) return take(0, 1.0), 1.0;
     double largest = 0, total = 0;
     auto raw = [&](int tap) -> double {
       return Real(response(axis.filter, axis.antialias, Real((Real(tap + start) - centre + 0.5) * shrink)));
     };
     ROLLED for (int tap = 0; axis.antialias && tap < count; tap++) total = Real(total + raw(tap));
     ROLLED for (int tap = 0; tap < count; tap++) {
-      double weight = axis.antialias ? Real(raw(tap) / total) : 0;
+      double weight = total != 0 ? Real(raw(tap) / total) : 0;
       // Taps that fall outside the axis add their weight to its end.
       ROLLED for (int offset = -axis.filter; !axis.antialias && offset <= axis.filter + 1; offset++) {
         if (clamp_index(nearest(axis) + offset, axis.size) != start + tap) continue;
@@ -189,8 +197,8 @@ template <class T, Arithmetic arithmetic> KERNEL resample(Work work, Frame sourc
 inline void find_nearest(const Axis& axis, bool is_small, int index, int* found) {
   int output = axis.output_at(index), nearest = output;
   float scale = float(axis.size) / float(axis.resized);
-  if (axis.size != axis.resized && axis.filter == PIL_NEAREST) {
-    double step = 1.0 * axis.size / axis.resized, position = 0.5 * step;  // its running sum decides its ties
+  if (!axis.is_identity() && axis.filter == PIL_NEAREST) {
+    double step = axis.span / axis.resized, position = axis.offset + 0.5 * step;  // its running sum decides its ties
     for (int own = -axis.first; index == 0 && own < axis.kept; own++, position += step) {
       if (own >= 0) found[axis.output_at(own) - axis.first] = min(int(position), axis.size - 1);
     }
@@ -217,5 +225,18 @@ template <class T> KERNEL nearest(Work work, Frame source, Frame target, Resizin
     T value = source.at<T>(c, rows[y], columns[x]);
     if constexpr (sizeof(T) == 8) return to_whole(float(value));  // torchvision resizes int64 as float32
     else return value;
+  });
+}
+
+// Like Pillow, it divides by a reciprocal with 24 fraction bits.
+KERNEL average_blocks(Work work, Frame source, Frame target, Factors args) {
+  each_value<u8>(work, target, [&](int c, int y, int x) {
+    int top = y * args.rows, left = x * args.columns;
+    int rows = min(args.rows, source.height - top), columns = min(args.columns, source.width - left);
+    u32 count = u32(rows * columns), total = count / 2;
+    ROLLED for (int row = top; row < top + rows; row++) {
+      ROLLED for (int column = left; column < left + columns; column++) total += source.at<u8>(c, row, column);
+    }
+    return u8(total * u32(0x1p32f / float(256 * count)) >> 24);
   });
 }

@@ -16,7 +16,7 @@ _TABLE_AT = _table.ctypes.data
 
 
 def table_with(numbers: set[int]) -> int:
-    """The address of the table in which the interpreter looks up a kernel's number, once it has these."""
+    """Loads these kernels, and returns the address of the interpreter's dispatch table."""
     for number in numbers - _loaded:
         kernel, variant = VARIANTS[number]
         address_of, *traits = IMPLEMENTATIONS[kernel]

@@ -131,7 +131,7 @@ def sharpness(pixel: Pixel, arithmetic: Arithmetic) -> Body:
 
     @helper
     def keep(value: float, factor: float) -> float:
-        """The border is its own blur. v1 blends it all the same, which can cost it a level."""
+        """Returns a border pixel, which is not blurred. v1 still blends it, which can cost a level."""
         return blend(value, f32(value), factor) if is_v1 else finish(f32(value))
 
     @helper

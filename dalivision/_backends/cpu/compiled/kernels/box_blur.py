@@ -22,7 +22,7 @@ def _level(inside: int, beside: int, box: Box) -> int:
 
 @unaliased_helper
 def _blur_run(values: Array, out: Array, step: int, box: Box, sums: Array) -> None:
-    """`values` begins and ends with the taps that lie beyond `out`. They are `step` apart."""
+    """Box-blurs `values` into `out`. Taps are `step` apart, and `values` has a margin for them."""
     for i in range(len(out)):
         sums[i] = values[u64(step + i)]
     for tap in range(2, 2 * box.radius + 2):
@@ -51,7 +51,7 @@ def _slide(values: Array, out: Array, step: int, length: int, box: Box, first: i
 @kernel(steps.BOX_BLUR)
 def box_blur() -> Body:
     def run(source: Frame, target: Frame, args: Box, work: Work) -> None:
-        """A plane is blurred as one long run, which is wrong only near the ends of its lines."""
+        """Blurs each plane as one flat array, and then corrects the ends of its lines."""
         height, width, reach = source.height, source.width, args.radius + 1
         step, length, lines, apart = (
             (width, height, width, 1) if args.is_vertical else (1, width, height, width)

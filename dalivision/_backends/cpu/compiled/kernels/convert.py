@@ -22,7 +22,7 @@ def _same(value: float) -> float:
 
 @helper
 def _truncated(value: float) -> int:
-    """Stored in fewer bits, it wraps around as torch's cast does."""
+    """Truncates to an integer, which wraps around in a narrower dtype as torch's cast does."""
     return i32(value if abs(value) < f32(2**31) else f32(0))
 
 

@@ -14,12 +14,15 @@ from ....._jit.pointers import Array, view
 from ..memory import Pixel
 from ..vector import multiply_add
 
-_BILINEAR, _BICUBIC, _LANCZOS = range(3)  # as in FILTERS
+_BILINEAR, _BICUBIC, _LANCZOS, _BOX, _HAMMING = range(5)  # as in FILTERS
 PIL_BITS = 22
 
 
 class Axis(NamedTuple):
-    """A resize along one axis, of which outputs `first` to `first + count` are wanted."""
+    """A resize along one axis of `size` pixels, from `offset` to `offset + span`, to `resized` outputs.
+
+    Only the `kept` outputs from `first` on are computed.
+    """
 
     size: int
     resized: int
@@ -28,6 +31,8 @@ class Axis(NamedTuple):
     flipped: bool
     filter: int
     antialias: bool
+    offset: float
+    span: float
 
 
 class Weights(NamedTuple):
@@ -48,9 +53,20 @@ FIRST, EXTENT, BITS = range(3)
 
 
 @helper
+def is_identity(axis: Axis) -> bool:
+    return axis.size == axis.resized and axis.span == axis.size and axis.offset == 0
+
+
+@helper
+def _radius(axis: Axis) -> float:
+    """Returns the filter's support to either side, before antialiasing stretches it."""
+    return 0.5 if axis.filter == _BOX else 1.0 if axis.filter == _HAMMING else axis.filter + 1.0
+
+
+@helper
 def _support(axis: Axis) -> float:
-    """How far the filter reaches to either side, in source pixels."""
-    return (axis.filter + 1) * (max(axis.size / axis.resized, 1.0) if axis.antialias else 1.0)
+    """Returns the filter's support to either side, in source pixels."""
+    return _radius(axis) * (max(axis.span / axis.resized, 1.0) if axis.antialias else 1.0)
 
 
 @helper
@@ -81,7 +97,12 @@ def _sinc(x: float) -> float:
 
 @helper
 def _response(axis: Axis, x: float) -> float:
+    if axis.filter == _BOX:
+        return 1.0 if -0.5 < x <= 0.5 else 0.0
     x = abs(x)
+    if axis.filter == _HAMMING:  # Pillow's constants are float32, and do not quite add up to 1
+        window = f64(f32(0.54)) + f64(f32(0.46)) * math.cos(x * math.pi) if x else 1.0
+        return _sinc(x) * window if x < 1 else 0.0
     if axis.filter == _BILINEAR:
         return max(1.0 - x, 0.0)
     if axis.filter == _LANCZOS:
@@ -94,10 +115,10 @@ def _response(axis: Axis, x: float) -> float:
 
 @helper
 def _antialiased(axis: Axis, output: int, weights: Array, real: Pixel) -> tuple[int, int, float]:
-    scale = real(axis.size) / real(axis.resized)
+    scale = real(axis.span) / real(axis.resized)
     stretch = max(scale, real(1))
-    support, shrink = real(axis.filter + 1) * stretch, real(1) / stretch
-    centre = real(scale * (output + 0.5))
+    support, shrink = real(_radius(axis)) * stretch, real(1) / stretch
+    centre = real(axis.offset + scale * (output + 0.5))
     start = max(int(centre - support + 0.5), 0)
     taps = min(min(int(centre + support + 0.5), axis.size) - start, len(weights))
     total = largest = 0.0
@@ -105,14 +126,14 @@ def _antialiased(axis: Axis, output: int, weights: Array, real: Pixel) -> tuple[
         weights[tap] = real(_response(axis, real((real(tap + start) - centre + 0.5) * shrink)))
         total = real(total + weights[tap])
     for tap in range(taps):
-        weights[tap] = real(weights[tap] / total)
+        weights[tap] = real(weights[tap] / total) if total else 0.0
         largest = max(largest, weights[tap])
     return start, taps, largest
 
 
 @helper
 def _interpolated(axis: Axis, output: int, weights: Array, is_single: bool) -> tuple[int, int, float]:
-    """Taps that fall outside the axis add their weight to its end."""
+    """Fills one output's weights without antialiasing. Taps outside the axis are clamped to its ends."""
     if is_single:
         position = f64(multiply_add(f32(axis.size) / f32(axis.resized), output + 0.5, -0.5))
     else:
@@ -140,7 +161,7 @@ def _compute(axis: Axis, table: Weights, real: Pixel, is_single: bool) -> float:
         row = axis.first + axis.kept - 1 - output if axis.flipped else output - axis.first
         is_wanted = 0 <= row < axis.kept
         weights = table.exact[row if is_wanted else axis.kept]
-        if axis.size == axis.resized:
+        if is_identity(axis):
             weights[0], start, taps, peak = 1.0, output, 1, 1.0
         elif axis.antialias:
             start, taps, peak = _antialiased(axis, output, weights, real)

@@ -15,7 +15,7 @@ from .levels import clamp
 def _hue_terms(
     red: float, green: float, blue: float, most: float, spread: float
 ) -> tuple[float, float, float]:
-    """The hue in sixths of a turn is the first term, plus the second, less the third."""
+    """Returns terms (a, b, c) such that the hue is a + b - c, in sixths of a turn."""
     base = f32(0) if most == red else f32(2) if most == green else f32(4)
     plus = blue if most == red else red if most == green else green
     minus = green if most == red else blue if most == green else red
@@ -24,7 +24,7 @@ def _hue_terms(
 
 @helper
 def _arrange(sector: float, most: float, least: float, falling: float, rising: float) -> tuple[float, ...]:
-    """Red, green and blue in one of the six sectors of the hue circle."""
+    """Returns red, green and blue for one of the six sectors of the hue circle."""
     middle = falling if (sector == f32(1)) | (sector == f32(3)) | (sector == f32(5)) else rising
     return (
         _pick(sector, f32(1), most, least, middle),

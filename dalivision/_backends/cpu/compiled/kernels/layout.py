@@ -15,7 +15,7 @@ _PIXELS_IN_CACHE = 256
 
 @helper
 def _deinterleave(source: Frame, target: Frame, step: int, pixel: Pixel) -> None:
-    """Called with a literal `step`, which lets the loop vectorize."""
+    """Copies interleaved RGB to planes. Pass a literal `step`, so that the loop vectorizes."""
     reds, greens, blues = rgb(target, pixel)
     width = source.width
     for y in range(source.height):
@@ -99,7 +99,7 @@ def flip(pixel: Pixel) -> Body:
 
 @helper
 def _fold(index: int, size: int, mode: int) -> int:
-    """The index inside an axis that a padding mode puts at `index`."""
+    """Returns the source index that a padding mode reads for `index`."""
     if 0 <= index < size:
         return index
     if mode == _EDGE or size == 1:

@@ -11,7 +11,7 @@ from ..memory import Pixel
 
 @helper
 def clamp(value: float, top: float) -> float:
-    """Keeps NaN, as torch's clamp does."""
+    """Clamps to [0, top]. NaN is kept, as in torch."""
     value = f32(0) if value < f32(0) else value
     return top if value > top else value
 

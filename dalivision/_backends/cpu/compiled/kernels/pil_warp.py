@@ -20,7 +20,7 @@ _FIXED_ONE, _FIXED_LIMIT = 65536.0, 32768.0
 
 @helper
 def _locate(m: CornerMapping, columns: Array, y: int, xs: Array, ys: Array) -> None:
-    """Where in the source each pixel of output row `y` lies."""
+    """Fills `xs` and `ys` with the source position of each pixel of output row `y`."""
     across, down, depth = m.b * (y + 0.5), m.e * (y + 0.5), m.h * (y + 0.5)
     for x in range(len(xs)):
         xs[x], ys[x] = m.a * columns[x] + across + m.c, m.d * columns[x] + down + m.f
@@ -36,7 +36,7 @@ def _fixed(value: float) -> float:
 
 @helper
 def _is_fixed_point(m: CornerMapping, height: int, width: int) -> bool:
-    """Whether Pillow steps through a nearest affine warp with 16 fraction bits, or else with floats."""
+    """Returns whether Pillow steps through a nearest affine warp in fixed point, and not in floats."""
     reach = 0.0
     for corner in range(4):
         x, y = width * (corner & 1), height * (corner >> 1)
@@ -46,7 +46,7 @@ def _is_fixed_point(m: CornerMapping, height: int, width: int) -> bool:
 
 @helper
 def _step_along(x: float, y: float, right: float, down: float, xs: Array, ys: Array) -> None:
-    """The rounding of these running sums decides Pillow's ties."""
+    """Fills `xs` and `ys` by running sums, whose rounding decides Pillow's ties."""
     for column in range(len(xs)):
         xs[column], ys[column] = x, y
         x, y = x + right, y + down

@@ -7,12 +7,25 @@ first, which also makes interleaved channels a mere matter of addressing.
 import numpy as np
 
 from ....._ir import steps
-from ....._ir.steps import Arithmetic, Resizing
-from ....._jit.casts import f32, u64
+from ....._ir.steps import Arithmetic, Factors, Resizing
+from ....._jit.casts import f32, u32, u64
 from ....._jit.compiler import helper
 from ....._jit.pointers import Array, copy_values, view
 from ..instructions import ANYTHING, ROWS, Body, kernel
-from ..memory import TABLES, TEMP_A, TEMP_B, TEMP_C, Frame, Pixel, Work, flat, plane, scratch, scratch_array
+from ..memory import (
+    TABLES,
+    TEMP_A,
+    TEMP_B,
+    TEMP_C,
+    Frame,
+    Pixel,
+    Work,
+    flat,
+    line,
+    plane,
+    scratch,
+    scratch_array,
+)
 from ..vector import (
     LANES,
     TILE_BYTES,
@@ -31,6 +44,7 @@ from .filters import (
     Weights,
     fill_fixed_table,
     fill_float_table,
+    is_identity,
     table_at,
     table_size,
 )
@@ -44,13 +58,10 @@ _NOTHING, _LINE = (0, 0, 0), 64
 
 @helper
 def _axes(source: Frame, target: Frame, args: Resizing) -> tuple[Axis, Axis]:
+    height, width, top, left, flips_rows, flips_columns, filter, antialias, y, x, y_span, x_span = args
     return (
-        Axis(
-            source.height, args.height, args.top, target.height, args.flips_rows, args.filter, args.antialias
-        ),
-        Axis(
-            source.width, args.width, args.left, target.width, args.flips_columns, args.filter, args.antialias
-        ),
+        Axis(source.height, height, top, target.height, flips_rows, filter, antialias, y, y_span),
+        Axis(source.width, width, left, target.width, flips_columns, filter, antialias, x, x_span),
     )
 
 
@@ -90,12 +101,12 @@ def resample(pixel: Pixel, arithmetic: Arithmetic) -> Body:
         bits, last = table.summary[BITS], width - LANES
         ahead, ahead_stride, ahead_bytes = upcoming
         lines = LANES * (ahead_bytes // _LINE + 2) if ahead_bytes else 0
-        line, quota = 0, lines // len(table.starts) + 1
+        fetched, quota = 0, lines // len(table.starts) + 1
         for row in range(len(table.starts)):
-            due = min(line + quota, lines)
-            while line < due:
-                prefetch(ahead + line % LANES * ahead_stride + line // LANES * _LINE)
-                line += 1
+            due = min(fetched + quota, lines)
+            while fetched < due:
+                prefetch(ahead + fetched % LANES * ahead_stride + fetched // LANES * _LINE)
+                fetched += 1
             index = u64(row)
             at, weights, x = table.starts[index] * stride, table.weights[index], 0
             while True:
@@ -175,9 +186,9 @@ def resample(pixel: Pixel, arithmetic: Arithmetic) -> Body:
 @helper
 def _nearest_offsets(axis: Axis, is_small: bool, stride: int, offsets: Array) -> None:
     scale = f32(axis.size) / f32(axis.resized)
-    position = 0.5 * (axis.size / axis.resized)
+    position = axis.offset + 0.5 * (axis.span / axis.resized)
     for output in range(axis.first + axis.kept):
-        if axis.size == axis.resized:
+        if is_identity(axis):
             index = output
         elif axis.filter == _NEAREST:
             index = int(f32(output) * scale)
@@ -187,7 +198,7 @@ def _nearest_offsets(axis: Axis, is_small: bool, stride: int, offsets: Array) ->
             index = int(f32(multiply_add(scale, output + 0.5, -0.5) + 0.5))
         else:
             index = int(position)
-            position += axis.size / axis.resized  # Pillow's running sum decides its ties
+            position += axis.span / axis.resized  # Pillow's running sum decides its ties
         if output >= axis.first:
             kept_index = output - axis.first
             offsets[axis.kept - 1 - kept_index if axis.flipped else kept_index] = (
@@ -218,5 +229,48 @@ def nearest(pixel: Pixel) -> Body:
                 else:
                     for x in range(target.width):
                         out[x] = carrier(row[u64(xs[x])])
+
+    return run
+
+
+@helper
+def _average_columns(sums: Array, step: int, columns: int, rows: int, out: Array) -> None:
+    """Writes the mean of each block of `columns` sums, which are `step` apart and of `rows` bytes each.
+
+    Like Pillow, it divides by a reciprocal with 24 fraction bits.
+    """
+    count = rows * columns
+    reciprocal = u32(f32(2**32) / f32(256 * count))
+    for x in range(len(out)):
+        total = u32(count // 2)
+        for column in range(columns):
+            total = u32(total + sums[u64((x * columns + column) * step)])
+        out[x] = u32(total * reciprocal) >> 24
+
+
+@kernel(steps.AVERAGE_BLOCKS, reads=ROWS)
+def average_blocks() -> Body:
+    def run(source: Frame, target: Frame, args: Factors, work: Work) -> None:
+        step, whole, rest = source.pixel_stride, source.width // args.columns, source.width % args.columns
+        group = source.channels if source.channel_stride == 1 and step >= source.channels else 1
+        span = (source.width - 1) * step + group
+        sums = scratch_array(work, TEMP_A, span, np.uint32)
+        for first in range(0, source.channels, group):
+            for y in range(target.height):
+                top = y * args.rows
+                rows = min(args.rows, source.height - top)
+                for i in range(span):
+                    sums[i] = 0
+                for row in range(top, top + rows):
+                    address = source.address + first * source.channel_stride + row * source.row_stride
+                    values = view(address, span, np.uint8)
+                    for i in range(span):
+                        sums[i] = u32(sums[i] + values[i])
+                for channel in range(group):
+                    out = line(target, first + channel, y, np.uint8)
+                    _average_columns(sums[channel:], step, args.columns, rows, out[:whole])
+                    if rest:
+                        last = sums[channel + whole * args.columns * step :]
+                        _average_columns(last, step, rest, rows, out[whole:])
 
     return run

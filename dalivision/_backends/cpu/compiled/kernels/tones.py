@@ -65,7 +65,7 @@ def _byte_range(values: Array) -> tuple[float, float]:
 
 @helper
 def _float_range(values: Array) -> tuple[float, float]:
-    """Compares floats as integers, which vectorizes and sends NaN to an end."""
+    """Returns the minimum and maximum. Comparing the bits vectorizes, and sorts NaN to an end."""
     low, high = i32(2**31 - 1), i32(-(2**31))
     for i in range(len(values)):
         key = _ordered(f32(values[i]).view(np.int32))

@@ -25,7 +25,7 @@ Row = tuple[Array, Array, Array, Array, Array]
 def _locate(
     source: Frame, target: Frame, args: Mapping, columns: Array, grid: Array, y: int, xs: Array, ys: Array
 ) -> None:
-    """Where in the source each pixel of output row `y` lies."""
+    """Fills `xs` and `ys` with the source position of each pixel of output row `y`."""
     half_width, half_height, one = f32(0.5 * source.width), f32(0.5 * source.height), f32(1)
     a, b, c = f32(args.a) / half_width, f32(args.b) / half_width, f32(args.c) / half_width
     d, e, f = f32(args.d) / half_height, f32(args.e) / half_height, f32(args.f) / half_height
@@ -54,7 +54,7 @@ def _dot(x: float, a: float, y: float, b: float, is_fused: bool) -> float:
 
 @helper
 def _confine(position: float, size: float) -> float:
-    """Moves what lies far outside, and NaN, onto the border."""
+    """Clamps a position that is far outside the frame, or NaN, to the border."""
     position = position if position > f32(-_BORDER) else f32(-_BORDER)
     return position if position < size else size
 
