@@ -19,6 +19,7 @@ from ..._ir.columns import (
     negated,
     require,
 )
+from ..._ir.info import DROP_INFO, INFO_TO_GRAY, INFO_TO_RGB, if_pil
 from ..._ir.picture import PIL_IMAGE, Picture
 from ..._ir.steps import Arithmetic, Channels, Copy, Step, when
 from ..._random import samplers
@@ -39,6 +40,7 @@ _GRAY_TO_RGB = Channels((0, 0, 0))
 
 
 def _gray_or_rgb(picture: Picture, api: Api) -> Arithmetic:
+    """Returns the picture's arithmetic, and declines unless it has one channel or three."""
     require(picture.form.channels in (1, 3), "the image has neither one channel nor three")
     return arithmetic_of(picture, api)
 
@@ -48,28 +50,30 @@ def _factor(factor: float) -> float:
 
 
 def _unchanged(picture: Picture) -> Sequence[Step]:
-    """Where a functional has nothing to do, it returns the same tensor but a new PIL image."""
+    """Returns the steps of a no-op functional, which gives the same tensor but a new PIL image."""
     return (Copy(),) if picture.kind is PIL_IMAGE else ()
 
 
 def adjust_brightness(picture: Picture, api: Api, brightness_factor: float) -> Sequence[Step]:
     _gray_or_rgb(picture, api)
-    return (steps.Brightness(_factor(brightness_factor)),)
+    return (steps.Brightness(_factor(brightness_factor)), *if_pil(picture, DROP_INFO))
 
 
 def adjust_contrast(picture: Picture, api: Api, contrast_factor: float) -> Sequence[Step]:
-    return (steps.Contrast(_factor(contrast_factor), _gray_or_rgb(picture, api)),)
+    return (steps.Contrast(_factor(contrast_factor), _gray_or_rgb(picture, api)), *if_pil(picture, DROP_INFO))
 
 
 def adjust_saturation(picture: Picture, api: Api, saturation_factor: float) -> Sequence[Step]:
     step = steps.Saturation(_factor(saturation_factor), _gray_or_rgb(picture, api))
-    return (step,) if picture.form.channels == 3 else _unchanged(picture)
+    if picture.form.channels != 3:
+        return _unchanged(picture)
+    return (step, INFO_TO_GRAY, INFO_TO_RGB) if picture.kind is PIL_IMAGE else (step,)
 
 
 def adjust_hue(picture: Picture, api: Api, hue_factor: float) -> Sequence[Step]:
     turn = within(hue_factor, -0.5, 0.5, "the hue factor is outside [-0.5, 0.5]")
     step = steps.Hue(turn, _gray_or_rgb(picture, api))
-    return (step,) if picture.form.channels == 3 else ()
+    return (step, *if_pil(picture, DROP_INFO)) if picture.form.channels == 3 else ()
 
 
 def adjust_sharpness(picture: Picture, api: Api, sharpness_factor: float) -> Sequence[Step]:
@@ -84,7 +88,7 @@ def adjust_sharpness(picture: Picture, api: Api, sharpness_factor: float) -> Seq
 
 
 def _is_passed_through(picture: Picture, api: Api, function: object) -> bool:
-    """v2 has no Video kernel for some functionals, and its transforms then leave a Video as it is."""
+    """Returns whether v2 has no kernel of `function` for this type, and so leaves the input as it is."""
     return api is Api.V2 and picture.kind not in KERNEL_REGISTRY[function]
 
 
@@ -95,10 +99,10 @@ def rgb_to_grayscale(picture: Picture, api: Api, num_output_channels: int) -> Se
     arithmetic = _gray_or_rgb(picture, api)
     first = steps.Gray(arithmetic) if picture.form.channels == 3 else Copy()
     if num_output_channels == 1:
-        return (first,)
+        return (first, *if_pil(picture, INFO_TO_GRAY)) if picture.form.channels == 3 else (first,)
     if picture.form.channels == 1 and arithmetic is Arithmetic.V1:
         return (Channels((0,)),)  # v1 expands to the input's shape, not to three channels
-    return (first, _GRAY_TO_RGB)
+    return (first, _GRAY_TO_RGB, *if_pil(picture, DROP_INFO))
 
 
 def grayscale_to_rgb(picture: Picture, api: Api) -> Sequence[Step]:
@@ -108,16 +112,16 @@ def grayscale_to_rgb(picture: Picture, api: Api) -> Sequence[Step]:
         arithmetic_of(picture, api)
         return _unchanged(picture)
     _gray_or_rgb(picture, api)
-    return (_GRAY_TO_RGB,)
+    return (_GRAY_TO_RGB, *if_pil(picture, INFO_TO_RGB))
 
 
 def permute_channels(picture: Picture, api: Api, permutation: Sequence[int]) -> Sequence[Step]:
     arithmetic_of(picture, api)
-    return (Channels(tuple(permutation)),)
+    return (Channels(tuple(permutation)), *if_pil(picture, DROP_INFO))
 
 
 def _tonal(picture: Picture, api: Api) -> Arithmetic:
-    """v2 takes any number of channels in these, and v1 does not."""
+    """Returns the arithmetic of a tone op, for which only v1 needs one channel or three."""
     return _gray_or_rgb(picture, api) if api is Api.V1 else arithmetic_of(picture, api)
 
 

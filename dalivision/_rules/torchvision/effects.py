@@ -1,5 +1,6 @@
 """Blur, erasing and JPEG artefacts."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -12,6 +13,7 @@ from ..._ir.columns import (
     negated,
     require,
 )
+from ..._ir.info import DROP_INFO, Info, if_pil, info_from
 from ..._ir.picture import PIL_IMAGE, Picture
 from ..._ir.steps import Blur, Channels, Copy, Crop, Erase, Jpeg, Step, when
 from ..._random import samplers
@@ -46,7 +48,8 @@ def gaussian_blur(
     require(are_numbers(window, 2), problem)
     for size, side in zip(window, (picture.form.width, picture.form.height), strict=True):
         require(is_int(size) and size > 0 and size % 2 and size // 2 < side, problem)
-    return (Blur(window[1], window[0], within(sigma[0], 1e-15, 1e15, "sigma is out of range")),)
+    blur = Blur(window[1], window[0], within(sigma[0], 1e-15, 1e15, "sigma is out of range"))
+    return (blur, *if_pil(picture, DROP_INFO))
 
 
 def erase(
@@ -54,7 +57,7 @@ def erase(
 ) -> Sequence[Step]:
     arithmetic_of(picture, api)
     values = v.to("cpu", picture.form.dtype).expand(picture.form.channels, -1, -1).contiguous()
-    return when(h * w > 0, Erase(Crop(i, j, h, w), values)) or (Copy(),)
+    return (*when(h * w > 0, Erase(Crop(i, j, h, w), values)), *if_pil(picture, DROP_INFO)) or (Copy(),)
 
 
 def jpeg(picture: Picture, api: Api, quality: int) -> Sequence[Step]:
@@ -63,8 +66,16 @@ def jpeg(picture: Picture, api: Api, quality: int) -> Sequence[Step]:
     require(
         max(height, width) <= _MAX_JPEG_SIDE and 1 <= quality <= 100, "JPEG takes no such size or quality"
     )
+    last = Copy(_info_after_jpeg if picture.kind is PIL_IMAGE else None)
+    if channels == 3:
+        return Jpeg(quality), last
     # DALI's operator wants colour, and grey comes through it as it would on its own.
-    return (Jpeg(quality), Copy()) if channels == 3 else (Channels((0, 0, 0)), Jpeg(quality), Channels((0,)))
+    return Channels((0, 0, 0)), Jpeg(quality), Channels((0,)), last
+
+
+def _info_after_jpeg(info: Info) -> Info:
+    """Returns the `info` of an image that was saved as a JPEG and opened again."""
+    return info_from(functools.partial(v2.functional.jpeg, quality=75), "L", info)
 
 
 @translates(v1.GaussianBlur, v2.GaussianBlur, sigma=is_pair)
@@ -79,7 +90,7 @@ def _jpeg(t: v2.JPEG, s: Tracer) -> None:
 
 
 def _are_values(values: object) -> bool:
-    """They need not be finite."""
+    """Returns whether it is a list or a tuple of numbers, which need not be finite."""
     return isinstance(values, list | tuple) and all(map(is_number, values))
 
 
@@ -124,7 +135,7 @@ def _random_erasing_v1(t: v1.RandomErasing, s: Tracer) -> None:
 def _erase_with(
     value: Sequence[float], log_ratio: Sequence[float], t: v1.RandomErasing | v2.RandomErasing, s: Tracer
 ) -> bool:
-    """Returns whether a window was found."""
+    """Draws a window and fills it with `value`. Returns whether a window was found."""
     is_found, i, j, h, w = s.draw(samplers.erased_window, *s.size, t.scale[0], t.scale[1], *log_ratio)
     s.when(
         is_found,

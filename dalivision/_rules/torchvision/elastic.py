@@ -12,6 +12,7 @@ from ..._base.errors import Declined
 from ..._base.versions import ELASTIC_SWAPS_SIDES
 from ..._io.frames import CPU
 from ..._ir.columns import require
+from ..._ir.info import DROP_INFO, if_pil
 from ..._ir.picture import IMAGE_DTYPES, Picture
 from ..._ir.steps import Arithmetic, Blur, Displace, Step
 from ..._random.rng import has_usual_defaults
@@ -36,7 +37,7 @@ _LARGEST_FLOAT_SIDE = 768
 def elastic(
     picture: Picture, api: Api, displacement: torch.Tensor | None, interpolation: object, fill: object
 ) -> Sequence[Step]:
-    """Without a displacement, it only tells whether it would decline."""
+    """Returns the warp by `displacement`. Pass None only to find out whether the op declines."""
     arithmetic, name = (
         Arithmetic.V1 if api is Api.V1 else Arithmetic.V2,
         interpolation_name(interpolation, api),
@@ -48,7 +49,7 @@ def elastic(
     if displacement is not None:
         ys, xs = (torch.linspace((1 - side) / side, (side - 1) / side, side) for side in picture.form[1:3])
         grid = torch.stack([displacement[0, :, :, 0] + xs, displacement[0, :, :, 1] + ys[:, None]])
-    return (Displace(grid, name == "bilinear", levels, arithmetic),)
+    return (Displace(grid, name == "bilinear", levels, arithmetic), *if_pil(picture, DROP_INFO))
 
 
 @translates(v1.ElasticTransform, needs_picture=False, alpha=is_pair, sigma=is_pair)
@@ -86,6 +87,7 @@ def _elastic(t: Any, s: Tracer) -> None:
 
 
 def _field(t: Any, s: Tracer, size: Sequence[int], window: int) -> torch.Tensor:
+    """Draws one axis of the displacement: uniform noise, blurred over `window` pixels."""
     noise = Picture(torch.rand(1, *size) * 2 - 1, CPU)
     if window:
         across, down = t.sigma

@@ -47,7 +47,7 @@ def rotate(
 def _turn(
     expand: bool, center: Sequence[float] | None, height: int, width: int, angle: float
 ) -> Sequence[float]:
-    """The size of the result, and the matrix. Each sum is in Pillow's order, since its last bit counts."""
+    """Returns a rotation's height, width and matrix. Sums are in Pillow's order: the last bit counts."""
     require(all(map(math.isfinite, (angle, *(center or ())))), "a parameter is not finite")
     angle %= 360.0
     cosine, sine = (round(function(-math.radians(angle)), 15) for function in (math.cos, math.sin))
