@@ -1,222 +1,314 @@
-"""Lazy PIL images. All of PIL reaches pixels through one attribute, which these lack until it is read."""
+"""Lazy PIL images. Pillow reaches all pixels through one attribute, and reading that materializes them."""
 
-import contextlib
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
 
-import numpy as np
 import PIL.Image
-import torch
-from PIL import ImageFilter
 
 from .._base.errors import Declined
-from .._ir.columns import require
+from .._ir.info import Info, copy_info, info_after, info_of, replace_info
 from .._ir.picture import PIL_IMAGE, Picture
-from .._ir.steps import BoxBlur, Copy, Flip, Lookup, Step
-from .._registry.registry import Api
-from .._rules.checks import within
-from .._rules.torchvision import color, crops, pil_warps, resizes
+from .._ir.steps import Copy, Step
+from . import pil_ops
 from .disguise import lazy_class
 from .state import STATE, State, declining
 
-_BLANK = vars(PIL.Image.Image())
+_BLANK = dict(vars(PIL_IMAGE()))
 # Older releases of Pillow have these without the underscore.
 _PIXELS, _MODE = (name if name in _BLANK else name[1:] for name in ("_im", "_mode"))
-_FIRST = "_dalivision_first"  # the attributes that the image began with
-# By the number of a transposition: the angle to turn by, and the flip that follows.
-_TRANSPOSITIONS = {0: (0, True, False), 1: (0, False, True), 2: (90, False, False), 3: (0, True, True)}
-_TRANSPOSITIONS |= {4: (270, False, False), 5: (90, False, True), 6: (90, True, False)}
+del _BLANK[_PIXELS]
+# The attributes that a lazy image lacks. Decoding a PNG sets `_text`.
+_WITHHELD = (_PIXELS, "_text")
+_FIRST = "_dalivision_first"  # the attributes that a wrapped real image began with
+FILLER = "_dalivision_filler"  # in place of STATE, in an image that is not made from a picture
+# What reading a file's metadata or closing it may set, with no effect on its pixels.
+_FILE_STATE = frozenset({"_exif", "_exclusive_fp", "_fp", "_size", "decoderconfig", "fp", "tile"})
+_FILE_STATE |= {"readonly", "_readonly"}
+_METADATA = frozenset({"info", "_exif", _MODE, "_size", STATE, _FIRST})
+_COPY, _PILLOWS_GLOBALS = (Copy(),), vars(PIL.Image)
 
 
-def wrap(state: State, info: dict[Any, Any] | None = None) -> Any:
-    picture, attributes = state.described, _BLANK
-    if picture.original is None:
-        mode, size = "RGB" if picture.form.channels == 3 else "L", picture.form[2:0:-1]
-        attributes = {
-            **attributes,
-            _MODE: mode,
-            "_size": size,
-            "info": _copied(_info_of(picture) if info is None else info),
-        }
+class Filler(Protocol):
+    def compute(self) -> PIL.Image.Image:
+        """Returns a real image, whose pixels the lazy one takes."""
+
+
+def wrap(state: State, info: Info | None = None) -> Any:
+    """Returns a lazy image for `state`, with a copy of `info` or else with the `info` of its picture.
+
+    If the picture has an `original`, the lazy image is an alias of that, with its class and attributes. It
+    may be an opened image that is not loaded yet, whose file is the picture's source.
+    """
+    picture = state.described
+    if (original := picture.original) is None:
+        channels, height, width, _ = picture.form
+        info = info_of(picture) if info is None else copy_info(info)
+        image = new_lazy(pil_ops.MODES[channels], (width, height), info)
     else:
-        attributes = vars(picture.original)
-    real: Any = PIL_IMAGE if picture.original is None else type(picture.original)
-    image: Any = object.__new__(lazy_class(LazyPil, real))
-    own = vars(image)
-    own.update(attributes)
-    del own[_PIXELS]
-    own[STATE], own[_FIRST] = state, own.copy()
+        image = object.__new__(lazy_class(LazyPil, type(original)))
+        first = {name: value for name, value in vars(original).items() if name not in _WITHHELD}
+        image.__dict__ = {**first, _FIRST: first}
+        if picture.source is not original and not picture.steps:  # a file has no `info`
+            picture.steps = (replace_info(first["info"]),)
+    image.__dict__[STATE] = state
     state.call.images.append(weakref.ref(image))
     return image
 
 
-def _info_of(picture: Picture) -> dict[Any, Any]:
-    return getattr(picture.first_source, "info", {}) if picture.keeps_info else {}
+def new_lazy(mode: str, size: tuple[int, int], info: Info) -> Any:
+    """Returns a lazy image with these attributes. The caller gives it a STATE or a FILLER."""
+    image: Any = object.__new__(lazy_class(LazyPil, PIL_IMAGE))
+    image.__dict__ = {**_BLANK, _MODE: mode, "_size": size, "info": info}
+    return image
 
 
-def _copied(info: dict[Any, Any]) -> dict[Any, Any]:
-    return {key: value.copy() if isinstance(value, list) else value for key, value in info.items()}
-
-
-def _lazily(op: Callable[..., Sequence[Step]]) -> Any:
-    """Makes a method of an op that has its name and its arguments."""
-    name = op.__name__.lstrip("_")
-
-    def method(image: "LazyPil", *arguments: Any, **keywords: Any) -> Any:
-        real, state = getattr(image._real_class, name), image._state()
-        if state and getattr(real, "__globals__", None) is vars(PIL.Image):  # nobody has replaced it
-            with contextlib.suppress(Declined):
-                picture = state.picture_for_steps()
-                steps = declining(op, picture, *arguments, **keywords) or (Copy(),)
-                return wrap(state.after(picture, steps), image.info)
-        return real(image._with_pixels(), *arguments, **keywords)
-
-    return functools.wraps(getattr(PIL_IMAGE, name))(method)
-
-
-def _crop(picture: Picture, box: Sequence[float] | None = None) -> Sequence[Step]:
-    if box is None:
-        return ()
-    left, top, right, bottom = (int(round(side)) for side in box)  # noqa: RUF046
-    require((right - left) * (bottom - top) <= (PIL.Image.MAX_IMAGE_PIXELS or 2**62), "PIL may warn")
-    return crops.crop(picture, Api.V1, top, left, bottom - top, right - left)
-
-
-def _resize(
-    picture: Picture,
-    size: Sequence[int],
-    resample: int | None = None,
-    box: None = None,
-    reducing_gap: None = None,
-) -> Sequence[Step]:
-    require(box is None and reducing_gap is None, "it resizes a box, or in two steps")
-    width, height = map(operator.index, size)
-    code = int(operator.index(3 if resample is None else resample))
-    return resizes.resize(picture, Api.V1, size=[height, width], interpolation=code, antialias=True)
-
-
-def _transpose(picture: Picture, method: int) -> Sequence[Step]:
-    angle, horizontal, vertical = _TRANSPOSITIONS[operator.index(method)]
-    turn = pil_warps.rotate(picture, angle, "nearest", None, expand=True) if angle else ()
-    return (*turn, Flip(horizontal, vertical)) if horizontal or vertical else turn
-
-
-def _transform(
-    picture: Picture,
-    size: Sequence[int],
-    method: int,
-    data: Any = None,
-    resample: int = 0,
-    fill: int = 1,
-    fillcolor: Any = None,
-) -> Sequence[Step]:
-    count = {PIL.Image.Transform.AFFINE: 6, PIL.Image.Transform.PERSPECTIVE: 8}[method]  # type: ignore[index]
-    require(
-        len(data) == count and all(isinstance(x, int | float | np.number) for x in data), "it has odd data"
-    )
-    levels = fillcolor if type(fillcolor) is tuple else (fillcolor,)
-    is_colour = list(map(type, levels)) == [int] * picture.form.channels
-    require(is_colour or fillcolor is None or fillcolor == 0, "the fill is not a level for each channel")
-    width, height = map(operator.index, size)
-    picture.check_size(height, width)
-    return pil_warps.warp(
-        picture, list(map(float, data)), (height, width), pil_warps.FILTERS[resample], fillcolor
-    )
-
-
-def _convert(picture: Picture, mode: str | None = None) -> Sequence[Step]:
-    own = "RGB" if picture.form.channels == 3 else "L"
-    require(
-        mode in (None, own) or (mode in ("RGB", "L") and "transparency" not in _info_of(picture)), "its mode"
-    )
-    if mode in (None, own):
-        return ()
-    return color.rgb_to_grayscale(picture, Api.V1, 1 if mode == "L" else 3)
-
-
-def _copy(picture: Picture) -> Sequence[Step]:
-    return ()
-
-
-def _filter(picture: Picture, filter: Any) -> Sequence[Step]:
-    is_gaussian = type(filter) is ImageFilter.GaussianBlur and vars(filter).keys() == {"radius"}
-    require(is_gaussian and isinstance(filter.radius, int | float), "it is no Gaussian blur of one radius")
-    return (BoxBlur(within(filter.radius, 1e-3, 100, "the radius is out of range")),) if filter.radius else ()
-
-
-def _point(picture: Picture, lut: Sequence[float], mode: None = None) -> Sequence[Step]:
-    is_table = isinstance(lut, list | tuple | np.ndarray) and len(lut) == 256 * picture.form.channels
-    require(is_table and mode is None, "it is no table of levels")
+def derive(image: Any, op: Callable[..., Sequence[Step]], *arguments: Any, **keywords: Any) -> Any:
+    """Returns a new lazy image with the steps of `op(picture, ...)`, or None if pixels are needed."""
+    if (state := state_of(image)) is None:
+        return None
     try:
-        levels = bytearray(lut if type(lut) is list else list(lut))  # type: ignore[arg-type]
-    except (TypeError, ValueError):
-        require(all(abs(level) < 2**31 - 1 for level in lut), "a level is out of range")
-        levels = bytearray(min(max(round(level), 0), 255) for level in lut)
-    return (Lookup(torch.frombuffer(levels, dtype=torch.uint8)),)
+        picture = state.picture_for_steps()
+        steps = declining(op, picture, *arguments, **keywords) or _COPY
+        return wrap(state.after(picture, steps), info_after(steps, image.info))
+    except Declined:
+        return None
+
+
+def state_of(image: Any) -> State | None:
+    """Returns the state to derive lazy images from, or None if `image` is real or no longer matches it.
+
+    `close`, `seek` and `draft` can do that. A file counts as loaded from here on, as it would in Pillow.
+    """
+    own = image.__dict__
+    state = own.get(STATE)
+    if state is None or _PIXELS in own:
+        return None
+    if _FIRST in own and image._real_class is not PIL_IMAGE:
+        if not _changed_names(own) <= _FILE_STATE | {"info"} or own["_size"] != own[_FIRST]["_size"]:
+            return None
+        if own.get("tile"):
+            own["tile"] = []
+    return state
+
+
+def _changed_names(own: dict[str, Any]) -> set[str]:
+    """Returns the names of the attributes that were set since the image was made."""
+    first = own.get(_FIRST, _BLANK)
+    changed = {name for name, value in own.items() if first.get(name, first) is not value}
+    return changed - {STATE, _FIRST}
+
+
+def materialize(image: Any) -> Any:
+    """Turns a lazy image into a real one in place, and returns it. A real one is returned as it is."""
+    own = image.__dict__
+    if (filler := own.get(FILLER)) is not None:
+        real = filler.compute()
+        if own.pop(FILLER, None) is not None:
+            own.setdefault(_PIXELS, vars(real)[_PIXELS])
+    elif (state := own.get(STATE)) is not None:
+        with state.call.lock:
+            if STATE in own:  # another thread may have been first
+                _take_pixels(image, state)
+    image.__class__ = getattr(type(image), "_real_class", type(image))
+    return image
+
+
+def _take_pixels(image: Any, state: State) -> None:
+    own, original = image.__dict__, state.described.original
+    if original is None:
+        if _PIXELS not in own:
+            own[_PIXELS] = vars(state.compute())[_PIXELS]
+        del own[STATE]
+        own.pop(_FIRST, None)
+        return
+    state.compute()
+    if not own.get("tile") and _PIXELS not in own:
+        original.load()  # type: ignore[attr-defined]
+    # They are aliases: whatever is done to either is done to both.
+    vars(original).update({name: own[name] for name in _changed_names(own)})
+    image.__dict__ = vars(original)
+
+
+def assign_pixels(image: Any, result: Any) -> None:
+    """Gives `image` the size and the pixels of `result`, which is used up."""
+    old, new = state_of(image), state_of(result)
+    is_callers = old is not None and old.described.original is old.described.source
+    if new is None or is_callers or (old is None and FILLER not in vars(image)):
+        materialize(image).im = result.im
+    else:
+        own = vars(image)
+        own.pop(FILLER, None)
+        if png := own.get("png"):
+            own["_text"] = png.im_text
+        own[STATE] = new
+        own.get(_FIRST, {})["_size"] = result.size
+        if old is None:
+            new.call.images.append(weakref.ref(image))
+    image._size = result.size
+
+
+class InPlace:
+    """A proxy for a lazy image in Pillow's functions that write to its `im`: `thumbnail`, for example.
+
+    It is its own `im`, so they assign one proxy to another, and never read pixels.
+    """
+
+    def __init__(self, image: Any) -> None:
+        vars(self)["image"] = image
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("resize", "transpose"):
+            return lambda *arguments, **keywords: InPlace(getattr(self.image, name)(*arguments, **keywords))
+        return self if name == "im" else getattr(self.image, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "im":
+            assign_pixels(self.image, value.image)
+        else:
+            setattr(self.image, name, value)
+
+
+class _PixelAccess:
+    """What `load` returns: it materializes the image when a pixel is first read or written.
+
+    Its two methods are slots. They then hold those of Pillow's own object, so a loop runs no Python of ours.
+    """
+
+    __slots__ = ("__getitem__", "__setitem__", "__weakref__")
+
+    def __init__(self, image: Any) -> None:
+        this = weakref.ref(self)  # a cycle would keep the image alive, which materializes it
+
+        def first_access(name: str, *arguments: Any) -> Any:
+            access = materialize(image).load()
+            if (proxy := this()) is not None:
+                proxy.__getitem__, proxy.__setitem__ = access.__getitem__, access.__setitem__
+            return getattr(access, name)(*arguments)
+
+        self.__getitem__: Any = functools.partial(first_access, "__getitem__")
+        self.__setitem__: Any = functools.partial(first_access, "__setitem__")
+
+
+def _stock_method(image: Any, name: str) -> Any:
+    """Returns a method of a lazy image's real class, or None if it is real or the method was patched."""
+    method = getattr(getattr(image, "_real_class", None), name, None)
+    return method if getattr(method, "__globals__", None) is _PILLOWS_GLOBALS else None
+
+
+def _lazy_method(op: Callable[..., Sequence[Step]]) -> Any:
+    """Returns a method that runs `op` in place of Pillow's method of the same name and arguments."""
+    name = op.__name__
+
+    @functools.wraps(getattr(PIL_IMAGE, name))
+    def method(image: Any, *arguments: Any, **keywords: Any) -> Any:
+        result = _stock_method(image, name) and derive(image, op, *arguments, **keywords)
+        return getattr(materialize(image), name)(*arguments, **keywords) if result is None else result
+
+    return method
+
+
+_resize, _point = _lazy_method(pil_ops.resize), _lazy_method(pil_ops.point)
+
+
+class Canvas:
+    """The filler of an image of one colour, which `make` would return."""
+
+    def __init__(self, make: Callable[[], PIL.Image.Image], levels: tuple[int, ...]) -> None:
+        self.compute, self.levels = make, levels
+
+
+def _paste_onto(picture: Picture, canvas: Any, box: Sequence[int]) -> Sequence[Step]:
+    left, top, *far_corner = pil_ops.items(box)
+    if far_corner not in ([], [left + picture.form.width, top + picture.form.height]):
+        raise Declined("the box has another size than the image")
+    return (pil_ops.window(picture, -top, -left, canvas.height, canvas.width, vars(canvas)[FILLER].levels),)
 
 
 class LazyPil:
-    """It turns into a real image when its pixels are needed. `rotate` and v1 are made of these methods."""
+    """The methods that stay lazy. `rotate`, most of `ImageOps` and torchvision's v1 are built on them.
+
+    A bound method may outlive `materialize`, so each also has to work on a real image.
+    """
 
     _real_class: Any
-    info: dict[Any, Any]
-    crop, resize, transpose = _lazily(_crop), _lazily(_resize), _lazily(_transpose)
-    transform, convert, copy = _lazily(_transform), _lazily(_convert), _lazily(_copy)
-    filter, point_by_table = _lazily(_filter), _lazily(_point)
+    info: Info
+    mode: str
+    crop, reduce = _lazy_method(pil_ops.crop), _lazy_method(pil_ops.reduce)
+    transpose, transform = _lazy_method(pil_ops.transpose), _lazy_method(pil_ops.transform)
+    convert, copy = _lazy_method(pil_ops.convert), _lazy_method(pil_ops.copy)
+    filter = _lazy_method(pil_ops.filter)
+    _state, _with_pixels = state_of, materialize
+
+    def resize(self, size: Any, *arguments: Any, **keywords: Any) -> Any:
+        is_iterator = type(size) is not tuple and isinstance(size, Iterator)
+        return _resize(self, tuple(size) if is_iterator else size, *arguments, **keywords)
 
     def point(self, lut: Any, mode: str | None = None) -> Any:
-        if callable(lut) and not isinstance(lut, PIL.Image.ImagePointHandler) and self._state():
+        is_function = callable(lut) and not isinstance(lut, PIL.Image.ImagePointHandler)
+        if is_function and _stock_method(self, "point") and state_of(self):
             lut = [lut(level) for level in range(256)] * len(self.mode)
-        return LazyPil.point_by_table(self, lut, mode) if isinstance(self, LazyPil) else self.point(lut, mode)
+        return _point(self, lut, mode)
 
-    def _state(self) -> State | None:
-        """None if its pixels may no longer be its picture's, as after `close`, or a `seek` in its file."""
+    def thumbnail(self, *arguments: Any, **keywords: Any) -> None:
+        if method := _stock_method(self, "thumbnail"):
+            return method(InPlace(self), *arguments, **keywords)
+        return materialize(self).thumbnail(*arguments, **keywords)
+
+    def paste(self, im: Any, box: Any = None, mask: Any = None) -> None:
+        is_blank = type(vars(self).get(FILLER)) is Canvas and _PIXELS not in vars(self)
+        is_usual = isinstance(im, LazyPil) and mask is None and (box is None or type(box) is tuple)
+        if is_blank and is_usual and _stock_method(self, "paste"):
+            source = im if im.mode == self.mode else im.convert(self.mode)
+            if (result := derive(source, _paste_onto, self, (0, 0) if box is None else box)) is not None:
+                return assign_pixels(self, result)
+        return materialize(self).paste(im, box, mask)
+
+    def load(self) -> Any:
+        return _PixelAccess(self) if state_of(self) else materialize(self).load()
+
+    def __exit__(self, *exception: object) -> None:
         own = vars(self)
-        if _PIXELS in own or STATE not in own:
-            return None
-        return own[STATE] if self._real_class is PIL_IMAGE or self._is_as_made() else None
+        if own.get(_FIRST, _BLANK).get("tile"):
+            own["fp"] = None  # but the file stays open, since it may yet have to be decoded
+        else:
+            getattr(type(self), "_real_class", type(self)).__exit__(self, *exception)
 
     def _is_as_made(self) -> bool:
-        """Whether its picture still says all that there is to say about it."""
+        """Returns whether its picture can take its place."""
         own = vars(self)
-        first, expected = own[_FIRST], _info_of(own[STATE].described)
-        is_same = len(own) == len(first) + 2 and all(map(operator.is_, map(own.get, first), first.values()))
-        return (
-            is_same
-            and own["info"].keys() == expected.keys()
-            and all(own["info"][key] is value for key, value in expected.items())
-        )
+        picture, changed = own[STATE].described, _changed_names(own)
+        if picture.original is picture.source:
+            return not changed
+        if picture.original is not None:  # a file
+            is_unedited = changed <= _FILE_STATE and not ("_exif" in changed and _has_edited_exif(self))
+            return is_unedited and state_of(self) is not None and self._has_info_of(picture)
+        if _FIRST in own or not changed <= _METADATA or _has_edited_exif(self):
+            return False
+        return self._has_info_of(picture)
 
-    def _with_pixels(self) -> Any:
-        own = vars(self)
-        if (state := own.get(STATE)) is not None:
-            real = state.compute()
-            with state.call.lock:
-                if own.pop(STATE, None) is None:
-                    return self  # another thread has just done it
-                first = own.pop(_FIRST)
-                if real is state.described.original:  # whatever is done to either is done to both
-                    vars(real).update(
-                        item for item in own.items() if first.get(item[0], first) is not item[1]
-                    )
-                    self.__dict__ = vars(real)
-                else:
-                    own.setdefault(_PIXELS, vars(real)[_PIXELS])
-        self.__class__ = getattr(type(self), "_real_class", type(self))
-        return self
+    def _has_info_of(self, picture: Picture) -> bool:
+        info, expected = self.info, info_of(picture)
+        return list(info) == list(expected) and all(map(operator.is_, info.values(), expected.values()))
 
     def __getattr__(self, name: str) -> Any:
-        if name != _PIXELS:
+        if name not in _WITHHELD:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return getattr(LazyPil._with_pixels(self), name)
+        return getattr(materialize(self), name)
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, PIL_IMAGE):
-            return False
-        return self._with_pixels() == (other._with_pixels() if isinstance(other, LazyPil) else other)
+        return isinstance(other, PIL_IMAGE) and materialize(self) == materialize(other)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._with_pixels().__reduce_ex__(protocol)
+        return materialize(self).__reduce_ex__(protocol)
+
+
+def _has_edited_exif(image: Any) -> bool:
+    """Returns whether the object that `getexif` returned now differs from what `info` holds."""
+    if image._exif is None:
+        return False
+    fresh = PIL_IMAGE()
+    fresh.info = image.info
+    return dict(image._exif) != dict(fresh.getexif())
