@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import Any
 
 import PIL
-import PIL.Image
 import PIL.ImageFont
 import torchvision
 from torchvision import transforms as v1
@@ -29,12 +28,12 @@ MISSING: list[str] = []
 
 
 def _absent(name: str) -> type:
-    """A class of which nothing is an instance."""
+    """Returns a placeholder class, of which nothing is an instance."""
     return type(name, (), {})
 
 
 def optional_class(module: Any, name: str) -> Any:
-    """A class that older releases lack, or that is deprecated."""
+    """Returns the module's class, or a placeholder if this release lacks it."""
     return getattr(module, name, None) or _absent(name)
 
 
@@ -89,11 +88,11 @@ is_rotated_format: Callable[[Any], bool] = getattr(tv_tensors, "is_rotated_bound
 TENSORS_HAVE_LANCZOS = TORCHVISION >= (0, 27)
 ELASTIC_SWAPS_SIDES = TORCHVISION < (0, 26)  # it divides the shift along x by the height
 MASKS_HAVE_NEAREST_EXACT = "interpolation" in inspect.signature(v2.functional.resize_mask).parameters
-PILLOW_EXPORTS_PIXELS = hasattr(PIL.Image.Image, "__arrow_c_array__")
+PILLOW_EXPORTS_PIXELS = PILLOW >= (11, 3)  # 11.2 has the Arrow export too, but leaks each exported image
 
 
 def pillow_resizes_height_first(height: int, width: int, new_height: int, new_width: int) -> bool:
-    """The order of Pillow's two passes, which changes the rounding."""
+    """Returns whether Pillow's vertical pass comes first. The order changes the rounding."""
     if PILLOW >= (13, 0):
         return (new_height < height) & (height - new_height > 2 * (width - new_width))
     return PILLOW >= (12, 2) and (new_height < height) & (height > 100 * width)
