@@ -1,4 +1,4 @@
-"""Files before they are decoded: the forms in which they come, and how their faults are told."""
+"""Undecoded files: their types, how their bytes are read, and the errors that name them."""
 
 import io
 import math
@@ -26,7 +26,7 @@ class Encoded(NamedTuple):
     name: Name
     height: int
     width: int
-    # A progressive JPEG is. libjpeg smooths one that lacks scans, which goes differently at a window's edges.
+    # True for a progressive JPEG: libjpeg smooths one that lacks scans, differently at a window's edges.
     is_decoded_whole: bool
 
     @property
@@ -38,7 +38,7 @@ class Encoded(NamedTuple):
         return torch.uint8
 
     def allows_window(self, width: int) -> bool:
-        """Whether decoding just a window of this width gives the bits that decoding the whole file does."""
+        """Returns whether decoding only a window of this width gives the same pixels as a full decode."""
         return width >= _NARROWEST_WINDOW and not self.is_decoded_whole
 
 
@@ -59,6 +59,7 @@ class Deferred(NamedTuple):
     is_read: bool = False  # it holds the file's contents, and not just a path
 
     def load(self) -> Pixels | Encoded:
+        """Runs `decode`, and raises if the result lacks the promised shape or dtype."""
         found = self.decode()
         if isinstance(found, PIL.Image.Image):
             shape: tuple[int, ...] = (len(found.getbands()), found.height, found.width)
@@ -75,11 +76,12 @@ File = Encoded | Deferred
 def deferred_clip(
     frames: Callable[[Sequence[int]], Iterator[np.ndarray]], name: Name, shape: tuple[int, ...], library: str
 ) -> Deferred:
+    """Returns an undecoded uint8 clip of this (T, C, H, W), whose HWC frames come from `frames`."""
     return Deferred(lambda: stacked(frames(range(shape[0])), shape), name, shape, library, frames)
 
 
 def stacked(frames: Iterable[np.ndarray], shape: Sequence[int]) -> torch.Tensor:
-    """A clip of this (T, C, H, W), with the channels interleaved as the frames have them."""
+    """Stacks HWC frames into a uint8 clip of this (T, C, H, W), with channels-last strides."""
     clip = np.empty((shape[0], *shape[2:], shape[1]), np.uint8)
     for row, frame in zip(clip, frames, strict=True):
         row[:] = frame
@@ -87,10 +89,12 @@ def stacked(frames: Iterable[np.ndarray], shape: Sequence[int]) -> torch.Tensor:
 
 
 def decoded_size(file: File) -> int:
+    """Returns the number of bytes that the file's pixels take."""
     return math.prod(file.shape) * file.dtype.itemsize
 
 
 def is_file(item: object) -> bool:
+    """Returns whether the item is a path, bytes, an open file, or a 1-D uint8 tensor or array."""
     if isinstance(item, torch.Tensor):
         return type(item) is torch.Tensor and item.ndim == 1 and item.dtype == torch.uint8
     if isinstance(item, np.ndarray):
@@ -101,6 +105,7 @@ def is_file(item: object) -> bool:
 
 
 def read(item: FileItem) -> bytes:
+    """Returns all of the file's bytes. An open file is read from its start."""
     if isinstance(item, str | os.PathLike):
         with open(item, "rb", buffering=0) as file:
             return file.readall()
@@ -117,6 +122,7 @@ def read(item: FileItem) -> bytes:
 
 
 def name_of(item: object, sample_index: int | None = None) -> Name:
+    """Returns the item's path for error messages, or `sample_index` if it has none."""
     if not isinstance(item, str | os.PathLike):
         item = getattr(item, "filename", None) or getattr(item, "name", None)
     return os.fsdecode(item) if isinstance(item, str | os.PathLike) else sample_index
@@ -132,7 +138,7 @@ class UnknownImageError(BadFileError, PIL.UnidentifiedImageError):
 
 
 def failure(name: Name, problem: object, kind: type[Exception] = BadFileError) -> Exception:
-    """`repr` keeps a path's control characters and undecodable bytes from reaching a terminal."""
+    """Returns a "cannot decode" error that names the file. Control characters in it are escaped."""
     subject = (
         "the file" if name is None else f"sample {name} of the batch" if type(name) is int else repr(name)
     )
@@ -142,13 +148,16 @@ def failure(name: Name, problem: object, kind: type[Exception] = BadFileError) -
 
 
 def printable(text: str) -> str:
+    """Returns the text with its unprintable characters escaped."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def is_too_large(height: int, width: int) -> bool:
+    """Returns whether an image of this size exceeds PIL's MAX_IMAGE_PIXELS."""
     return PIL.Image.MAX_IMAGE_PIXELS is not None and height * width > PIL.Image.MAX_IMAGE_PIXELS
 
 
 def too_large(name: Name) -> Exception:
+    """Returns the DecompressionBombError for a file that exceeds MAX_IMAGE_PIXELS."""
     problem = "it claims more pixels than PIL.Image.MAX_IMAGE_PIXELS allows"
     return failure(name, problem, PIL.Image.DecompressionBombError)

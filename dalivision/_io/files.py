@@ -20,12 +20,12 @@ LARGEST_HELD_FILE = 2**19
 
 
 def open_file(item: FileItem, name: Name, reading: Reading) -> File | Pixels:
-    """The file, left for DALI to decode if it can be trusted with it."""
+    """Opens one image file. Returns it undecoded if its header gives its shape, and otherwise its pixels."""
     return _open(item, name, reading, as_function(jpeg_headers))
 
 
 def open_files(items: Sequence[FileItem], reading: Reading, threads: int) -> list[File | Pixels]:
-    """`open_file` for a batch of items of one type. Paths are read side by side."""
+    """Applies `open_file` to a batch of items of one type. Paths are read in parallel."""
     check = as_function(jpeg_headers)
     block, sizes = _read_paths(items, threads) if isinstance(items[0], str | os.PathLike) else _join(items)
     bounds, data = [0, *itertools.accumulate(sizes)], np.frombuffer(block, np.uint8).data
@@ -41,6 +41,8 @@ def open_files(items: Sequence[FileItem], reading: Reading, threads: int) -> lis
 
 
 def _open(item: FileItem, name: Name, reading: Reading, check: Callable[..., int]) -> File | Pixels:
+    """Opens one file. Of a large file at a path it reads only the header, and the rest on `load`."""
+
     def open_whole() -> File | Pixels:
         data = read(item)
         return inspect(data, name, *_headers(data, [0, len(data)], check), reading)  # type: ignore[call-arg, arg-type]
@@ -60,6 +62,7 @@ def _open(item: FileItem, name: Name, reading: Reading, check: Callable[..., int
 def _headers(
     block: bytes | np.ndarray, bounds: list[int], check: Callable[..., int]
 ) -> list[JpegHeader | None]:
+    """Returns the header of each file in the block, or None where it is not a JPEG that DALI may decode."""
     headers = np.zeros(len(bounds) - 1, HEADER)
     data_at = block if isinstance(block, bytes) else block.ctypes.data
     check(data_at, np.array(bounds).tobytes(), len(headers), headers.ctypes.data)
@@ -67,13 +70,13 @@ def _headers(
 
 
 def _join(items: Sequence[FileItem]) -> tuple[bytes, list[int]]:
-    """The files end to end, and their sizes. Large ones are left out, with a size of 0."""
+    """Returns the files' bytes concatenated, and their sizes. Large files are skipped, with a size of 0."""
     contents = [read(item) if len(item) <= LARGEST_HELD_FILE else b"" for item in items]  # type: ignore[arg-type]
     return b"".join(contents), list(map(len, contents))
 
 
 def _read_paths(items: Sequence[FileItem], threads: int) -> tuple[bytes | np.ndarray, list[int]]:
-    """As `_join`. A file with anything amiss is left out too, for Python to meet and to name."""
+    """Reads the paths into one block, as `_join` does. Unreadable files are skipped: `_open` raises later."""
     names = np.frombuffer(os.fsencode("\0".join(["", *map(os.fsdecode, items), ""])), np.uint8)  # type: ignore[arg-type]
     starts = np.flatnonzero(names == 0)[:-1] + 1
     if len(starts) != len(items):

@@ -1,11 +1,12 @@
-"""PIL's reading of image files, which is the reference; and which files DALI is trusted with."""
+"""Inspects and decodes image files. PIL is the reference, and DALI gets the files on which it agrees."""
 
 import contextlib
 import functools
 import io
 import os
+import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import IO, Any, NamedTuple, NoReturn
 
 import numpy as np
 import PIL.Image
@@ -13,8 +14,7 @@ import PIL.ImageOps
 import torch
 from PIL.PngImagePlugin import PngImageFile
 
-from .._base.errors import warn_once
-from . import cache, depth
+from . import cache
 from .encoded import (
     Deferred,
     Encoded,
@@ -30,21 +30,25 @@ from .encoded import (
     read,
     too_large,
 )
-from .frames import Pixels, as_tensor, can_export
+from .formats import jpeg2000, stored, tiff
+from .formats.raster import MissingExtraError, Raster, unknown_range_error
+from .frames import Pixels, as_pil, as_tensor, can_export
 
 CHANNELS = {"RGB": 3, "L": 1}
 _ORIENTATION, _QUARTER_TURNS = 0x0112, (5, 6, 7, 8)
 _END_OF_PNG = b"IEND\xaeB`\x82"
+_DEEP_JPEG = re.compile(rb"\xff\xd8.*?\xff[\xc1-\xc3]\0[\x0b\x11]([\x09-\x10])", re.DOTALL)  # a frame's bits
 # Loading does not change the size or the mode that PIL finds in the headers of these.
 _TRUE_HEADERS = frozenset({"JPEG", "MPO", "PNG", "WEBP", "BMP", "GIF", "PPM", "AVIF", "JPEG2000", "TIFF"})
 _DTYPES = dict.fromkeys(["L", "P", "LA", "RGB", "RGBA", "CMYK"], torch.uint8)  # by PIL's modes
-_DTYPES |= dict.fromkeys(["I;16", "I;16L", "I;16B"], torch.uint16)
+_DEFERRED_DTYPES = (torch.uint8, torch.uint16, torch.int16, torch.float32)  # which the backends read
+_REREAD_FORMATS = frozenset({"JPEG", "MPO", "PNG", "TIFF", "PPM", "AVIF", "JPEG2000"})
 
 Source = FileBytes | str  # a file's contents, or its path
 
 
 class Reading(NamedTuple):
-    """The options of a `Decode`, which is the `owner`."""
+    """The options of a `Decode`. The `owner` is that transform."""
 
     mode: str = "RGB"
     min_size: int | None = None
@@ -53,17 +57,18 @@ class Reading(NamedTuple):
     owner: object = None
 
     @property
-    def options(self) -> tuple[object, ...]:
-        """Those that the pixels depend on."""
-        return self.mode, self.min_size, bool(self.apply_exif_orientation)
+    def keeps_values(self) -> bool:
+        """Whether the result has the file's stored values, and not 8-bit RGB or grey."""
+        return self.mode not in CHANNELS
 
     @property
     def suits_dali(self) -> bool:
+        """Whether DALI's decoder can honour these options."""
         return self.mode == "RGB" and self.min_size is None and self.cache is None
 
 
 class JpegHeader(NamedTuple):
-    """Vouches that the file is a plain, sound JPEG. Phones put more behind its `length` bytes."""
+    """The header of a well-formed RGB or grey JPEG. Phones append other data after its `length` bytes."""
 
     height: int
     width: int
@@ -72,34 +77,37 @@ class JpegHeader(NamedTuple):
 
 
 def inspect(source: Source, name: Name, header: JpegHeader | None, reading: Reading) -> File | Pixels:
-    """What is known of the file without decoding it. If that is too little, it is decoded now."""
+    """Returns the undecoded file if its header gives its shape and dtype, and otherwise its pixels."""
     if header and not reading.apply_exif_orientation and not is_too_large(header.height, header.width):
         if reading.suits_dali:
             return _encoded(source, name, header)
         if reading.mode in CHANNELS:
-            shape = (CHANNELS[reading.mode], *_drafted(header.height, header.width, reading.min_size))
-            return _deferred(source, name, reading, shape, torch.uint8)
+            size = _draft_size(header.height, header.width, reading.min_size)
+            return _deferred(source, name, reading, (CHANNELS[reading.mode], *size), torch.uint8)
     with _opened(source, name, reading) as image:
-        _warn_of_lost_depth(image, reading)
-        turn = _orientation(image) if reading.apply_exif_orientation or image.format == "TIFF" else 1
-        if reading.suits_dali and turn == 1 and not isinstance(source, str):
-            if header:
-                return _encoded(source, name, header)
-            if _is_plain_png(image, source):
-                return Encoded(source, name, image.height, image.width, False)
-        is_foreseen = image.format in _TRUE_HEADERS and (turn == 1 or image.format != "TIFF")
-        dtype = torch.uint8 if reading.mode in CHANNELS else _DTYPES.get(image.mode)
-        if reading.mode == "unchanged":
-            dtype = torch.uint16 if depth.has_low_bytes(image) else depth.widened_from(image) or dtype
-        if is_foreseen and dtype:
-            size = image.size if turn in _QUARTER_TURNS else image.size[::-1]
-            shape = (CHANNELS.get(reading.mode, len(image.getbands())), *size)
-            return _deferred(source, name, reading, shape, dtype)
-    return decode(source, name, reading)
+        if isinstance(image, Raster):
+            turn, shape, library = image.orientation, image.shape, image.library
+            dtype: torch.dtype | None = image.torch_dtype
+        else:
+            turn = _orientation(image) if reading.apply_exif_orientation or image.format == "TIFF" else 1
+            if reading.suits_dali and turn == 1 and not isinstance(source, str):
+                if header:
+                    return _encoded(source, name, header)
+                if _is_plain_png(image, source):
+                    return Encoded(source, name, image.height, image.width, False)
+            is_foreseen = image.format in _TRUE_HEADERS and (turn == 1 or image.format != "TIFF")
+            shape = (len(image.getbands()), image.height, image.width) if is_foreseen else None
+            library, dtype = "PIL", torch.uint16 if _is_16_bit(image) else _DTYPES.get(image.mode)
+    dtype = dtype if reading.keeps_values else torch.uint8
+    if shape is None or dtype not in _DEFERRED_DTYPES:
+        return decode(source, name, reading)
+    channels, height, width = shape
+    size = (width, height) if turn in _QUARTER_TURNS else (height, width)
+    return _deferred(source, name, reading, (CHANNELS.get(reading.mode, channels), *size), dtype, library)
 
 
-def _drafted(height: int, width: int, min_size: int | None) -> tuple[int, int]:
-    """The size at which PIL decodes a JPEG."""
+def _draft_size(height: int, width: int, min_size: int | None) -> tuple[int, int]:
+    """Returns the size at which PIL decodes a JPEG after `draft`."""
     if min_size is None:
         return height, width
     scale = max(each for each in (1, 2, 4, 8) if each == 1 or each * min_size <= min(height, width))
@@ -107,16 +115,21 @@ def _drafted(height: int, width: int, min_size: int | None) -> tuple[int, int]:
 
 
 def _deferred(
-    source: Source, name: Name, reading: Reading, shape: tuple[int, ...], dtype: torch.dtype
+    source: Source,
+    name: Name,
+    reading: Reading,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    library: str = "PIL",
 ) -> Deferred:
     locator = None
     if reading.cache is not None and not isinstance(source, str):
-        locator = cache.locator(reading.cache, source, reading.options, shape, dtype)
+        locator = cache.locator(reading.cache, source, _cache_options(source, reading), shape, dtype)
     return Deferred(
         functools.partial(decode, source, name, reading),
         name,
         shape,
-        "PIL",
+        library,
         None,
         dtype,
         locator,
@@ -124,34 +137,74 @@ def _deferred(
     )
 
 
+def _cache_options(data: FileBytes, reading: Reading) -> tuple[object, ...]:
+    """Returns what the file's cache key depends on, besides its contents.
+
+    Earlier releases cached wrong pixels for some files. Those get a revision, so that such entries are never
+    read, while the entries of JPEGs and of converted 8-bit files stay valid.
+    """
+    start = bytes(data[:25])
+    is_8_bit = start.startswith((b"RIFF", b"BM", b"GIF")) or (start[1:4] == b"PNG" and start[24:] != b"\x10")
+    is_unrevised = start.startswith(b"\xff\xd8") or (is_8_bit and not reading.keeps_values)
+    options = reading.mode, reading.min_size, bool(reading.apply_exif_orientation)
+    return options if is_unrevised else (*options, 2)
+
+
 def decode(source: Source, name: Name, reading: Reading) -> Pixels:
-    """A CHW tensor, or a PIL image whose memory the kernels can read."""
+    """Decodes the file, or fetches it from the cache. Returns a CHW tensor or an exportable PIL image."""
     if reading.cache is None:
         return _decode(source, name, reading)
     data = read(source) if isinstance(source, str) else source
-    return cache.fetch(reading.cache, data, reading.options, lambda: as_tensor(_decode(data, name, reading)))
+    options = _cache_options(data, reading)
+    return cache.fetch(reading.cache, data, options, lambda: as_tensor(_decode(data, name, reading)))
 
 
 def converted(image: PIL.Image.Image, reading: Reading) -> torch.Tensor:
-    """For an image that the caller has loaded."""
-    _warn_of_lost_depth(image, reading)
-    return as_tensor(_pixels(image.copy() if "transparency" in image.info else image, reading))
+    """Returns the caller's PIL image as a CHW tensor. Raises if PIL is known to have changed its values."""
+    try:
+        if reading.keeps_values:
+            stored.check_single_frame(image, "pass its path or its bytes, or image.copy() for this one")
+            _check_file_of(image)
+        dtype = tiff.loaded_dtype(image, reading.keeps_values) if image.format == "TIFF" else None
+        loses_info = "transparency" in image.info and not (reading.keeps_values or _is_16_bit(image))
+        pixels = as_tensor(_pixels(image.copy() if loses_info else image, reading))
+    except Exception as error:
+        _raise_named(error, name_of(image), reading)
+    return pixels if dtype is None else torch.from_numpy(pixels.numpy().astype(dtype))
+
+
+def _check_file_of(image: Any) -> None:
+    """Raises if the image comes from a file whose stored values PIL does not give."""
+    if image.format in (None, "JPEG", "MPO", "TIFF"):
+        return
+    if getattr(image, "tile", None) and getattr(image, "fp", None):
+        is_changed = stored.open_raster(image, image.fp) is not None
+    elif image.tell() == 0 and os.path.isfile(getattr(image, "filename", "")):
+        with open(image.filename, "rb") as file:  # loading has discarded what the header said
+            is_changed = isinstance(_open(file, Reading("unchanged")), Raster)
+    else:
+        return
+    if is_changed:
+        raise ValueError("PIL does not read its values as they are stored; pass its path or its bytes")
 
 
 def unread_contents(image: PIL.Image.Image) -> bytes | None:
-    """The file of an image that `PIL.Image.open` has returned, if nothing has been done with it since."""
+    """Returns the file's bytes if the image is fresh from `PIL.Image.open`: not loaded, sought or reduced."""
     is_untouched = (
-        getattr(image, "tile", None) and image.tell() == 0 and not getattr(image, "decoderconfig", ())
+        image.format in _REREAD_FORMATS
+        and getattr(image, "tile", None)
+        and image.tell() == 0
+        and not getattr(image, "decoderconfig", ())
+        and not (image.format == "JPEG2000" and (isinstance(image.reduce, int) or image.layers))  # type: ignore[attr-defined]
     )
     file = getattr(image, "fp", None)
-    is_usual = is_untouched and (image.format in ("JPEG", "MPO", "PNG") or depth.has_low_bytes(image))
-    return read(file) if is_usual and file else None
+    return read(file) if is_untouched and file else None
 
 
 def open_frames(
     items: Sequence[FileItem], sample_index: int | None, reading: Reading
 ) -> Deferred | torch.Tensor:
-    """A file for each frame of a clip."""
+    """Returns a (T, C, H, W) clip from one image file for each frame. A uint8 clip is not decoded yet."""
     names = [name_of(item, sample_index) for item in items]
     sources: list[Source] = [os.fsdecode(x) if isinstance(x, str | os.PathLike) else read(x) for x in items]
 
@@ -159,7 +212,8 @@ def open_frames(
         for index in indices:
             frame = as_tensor(decode(sources[index], names[index], reading))
             if (frame.shape, frame.dtype) != (shape, dtype):
-                raise failure(names[index], f"it is {tuple(frame.shape)}, and the first frame {shape}")
+                found = f"{tuple(frame.shape)} of {frame.dtype}"
+                raise failure(names[index], f"it is {found}, and the first frame {shape} of {dtype}")
             yield frame.permute(1, 2, 0).numpy()
 
     first = inspect(sources[0], names[0], None, reading)
@@ -177,6 +231,7 @@ def _encoded(data: Source, name: Name, header: JpegHeader) -> Encoded:
 
 
 def _is_plain_png(image: PIL.Image.Image, data: FileBytes) -> bool:
+    """Returns whether the file is a complete, still, opaque 8-bit PNG, which DALI decodes as PIL does."""
     if not isinstance(image, PngImageFile) or image.is_animated or data[-len(_END_OF_PNG) :] != _END_OF_PNG:
         return False
     return bool(image.tile) and image.tile[0][3] in ("RGB", "L") and "transparency" not in image.info
@@ -186,68 +241,91 @@ def _orientation(image: PIL.Image.Image) -> int:
     return image.getexif().get(_ORIENTATION, 1)
 
 
-def _warn_of_lost_depth(image: PIL.Image.Image, reading: Reading) -> None:
-    if reading.mode in CHANNELS and image.mode[0] in "IF":
-        warn_once(
-            reading.owner,
-            "an image has more than 8 bits, and Decode cuts its values off at 255, as PIL does. "
-            'Decode(mode="unchanged") keeps them.',
-        )
-    elif (
-        reading.mode == "unchanged"
-        and depth.is_cut_to_bytes(image)
-        and not (depth.has_low_bytes(image) or depth.is_garbled(image))
-    ):
-        warn_once(
-            reading.owner,
-            "PIL reads only 8 of the 16 bits in a TIFF that is loaded, planar or premultiplied.",
-        )
+def _is_16_bit(image: PIL.Image.Image) -> bool:
+    """Returns whether the image is grey from 0 to 65535. PIL holds some such files as int32."""
+    if image.mode == "I":
+        return image.format in ("PNG", "PPM")
+    return image.mode.startswith("I;16") and image.format != "FITS"  # whose values are signed
 
 
 def _decode(source: Source, name: Name, reading: Reading) -> Pixels:
     with _opened(source, name, reading) as image:
-        if reading.mode != "unchanged":
+        if not isinstance(image, Raster):
             return _pixels(image, reading)
-        if depth.is_garbled(image):
-            raise ValueError("PIL cannot read 16-bit planes that are stored apart; save them interleaved")
-        is_deep, stored = depth.has_low_bytes(image), depth.widened_from(image)
-        pixels = _pixels(image, reading)
-    if not is_deep:
-        return pixels if stored is None else as_tensor(pixels).to(stored)
-    with _opened(source, name, reading) as image:
-        channels = depth.choose_low_bytes(image)
-        low = as_tensor(_pixels(image, reading)).numpy()[channels]
-    return torch.from_numpy(as_tensor(pixels).numpy().astype(np.uint16) << 8 | low)
+        pixels = image.load()
+    if len(pixels) == CHANNELS.get(reading.mode, len(pixels)):
+        return pixels
+    return as_tensor(as_pil(pixels.contiguous(), {}), reading.mode)
 
 
 def _pixels(image: PIL.Image.Image, reading: Reading) -> Pixels:
-    if reading.apply_exif_orientation and _orientation(image) != 1:
+    """Loads the image, and returns it in the reading's orientation and mode."""
+    is_16_bit = _is_16_bit(image)
+    if image.mode[0] in "IF" and not (is_16_bit or reading.keeps_values):
+        raise unknown_range_error("floats" if image.mode == "F" else "signed integers")
+    # PIL turns a TIFF as it loads it.
+    if reading.apply_exif_orientation and image.format != "TIFF" and _orientation(image) != 1:
         image = PIL.ImageOps.exif_transpose(image)
     image.load()
+    if reading.keeps_values:
+        return as_tensor(image).to(torch.uint16) if is_16_bit else as_tensor(image)
+    if is_16_bit:  # PIL would clip it at 255
+        image = PIL.Image.fromarray((as_tensor(image).numpy()[0] >> 8).astype(np.uint8))
     image.info.pop("transparency", None)  # it changes no value, and PIL would warn of that
-    mode = reading.mode if reading.mode in CHANNELS else None
-    return image if image.mode == mode and can_export(image) else as_tensor(image, mode)
+    return image if image.mode == reading.mode and can_export(image) else as_tensor(image, reading.mode)
+
+
+def _open(file: IO[bytes], reading: Reading) -> PIL.Image.Image | Raster:
+    """Reads the header. Returns a PIL image if PIL gives the right pixels, and otherwise a raster."""
+    signature = file.read(8)
+    for reader in (tiff, jpeg2000):
+        if signature.startswith(reader.SIGNATURES):
+            file.seek(0)
+            return reader.open_raster(file, reading.keeps_values) or _open_with_pil(file, reading)
+    image = _open_with_pil(file, reading)
+    if not reading.keeps_values or (raster := stored.open_raster(image, file)) is None:
+        return image
+    return raster._replace(orientation=_orientation(image)) if reading.apply_exif_orientation else raster
+
+
+def _open_with_pil(file: IO[bytes], reading: Reading) -> PIL.Image.Image:
+    try:
+        image = PIL.Image.open(file)
+    except PIL.UnidentifiedImageError:
+        file.seek(0)
+        if found := _DEEP_JPEG.match(file.read(2**16)):
+            raise ValueError(f"it is a JPEG of {ord(found[1])} bits, and PIL reads only those of 8") from None
+        raise
+    if is_too_large(*image.size):
+        raise PIL.Image.DecompressionBombError
+    if reading.min_size is not None:
+        image.draft(None if reading.keeps_values else reading.mode, (reading.min_size,) * 2)
+    return image
 
 
 @contextlib.contextmanager
-def _opened(source: Source, name: Name, reading: Reading) -> Iterator[PIL.Image.Image]:
-    """Opens the header, and puts the file's name on whatever goes wrong with it."""
+def _opened(source: Source, name: Name, reading: Reading) -> Iterator[PIL.Image.Image | Raster]:
+    """Yields the file as `_open` returns it. Errors inside the block are raised with the file's name."""
+    if not isinstance(source, str) and not source:
+        raise failure(name, "it is empty", UnknownImageError)
     with open(source, "rb") if isinstance(source, str) else io.BytesIO(source) as file:
         try:
-            image = PIL.Image.open(file)
-            if is_too_large(*image.size):
-                raise PIL.Image.DecompressionBombError
-            if reading.min_size is not None:
-                image.draft(reading.mode if reading.mode in CHANNELS else None, (reading.min_size,) * 2)
-            yield image
-        except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
-            raise too_large(name) from None
-        except PIL.UnidentifiedImageError:
-            problem = "it is not an image that PIL knows"
-            if getattr(reading.owner, "key", None) is None:
-                problem += ". If the image is another item, name it with key="
-            raise failure(name, problem if source else "it is empty", UnknownImageError) from None
-        except (MemoryError, UserWarning):
-            raise
-        except Exception as error:  # PIL's plugins raise all sorts
-            raise failure(name, error) from error
+            yield _open(file, reading)
+        except Exception as error:  # the decoders raise all sorts
+            _raise_named(error, name, reading)
+
+
+def _raise_named(error: Exception, name: Name, reading: Reading) -> NoReturn:
+    """Re-raises a decoder's error with the file's name, as an OSError if the file is at fault."""
+    if isinstance(error, MemoryError | UserWarning):
+        raise error
+    if isinstance(error, PIL.Image.DecompressionBombError | PIL.Image.DecompressionBombWarning):
+        raise too_large(name) from None
+    if isinstance(error, MissingExtraError):  # on_error="skip" must not skip every such file
+        raise failure(name, error, ImportError) from None
+    if isinstance(error, PIL.UnidentifiedImageError):
+        problem = "it is not an image that PIL knows"
+        if getattr(reading.owner, "key", None) is None:
+            problem += ". If the image is another item, name it with key="
+        raise failure(name, problem, UnknownImageError) from None
+    raise failure(name, error) from error

@@ -25,7 +25,6 @@ __all__ = ["PHOTO"]  # until its importers take it from tests.support.files
 
 
 @CPU_LOWERINGS
-@pytest.mark.filterwarnings("ignore:an image has more than 8 bits")
 @pytest.mark.parametrize("name", FILES)
 def test_pixels_are_pils(name, operators, tmp_path):
     path = tmp_path / "снимок 猫.JPEG"  # whatever it holds
@@ -47,7 +46,6 @@ def test_pixels_are_pils(name, operators, tmp_path):
 
 
 @CPU_LOWERINGS
-@pytest.mark.filterwarnings("ignore:an image has more than 8 bits")
 def test_a_batch_of_all_kinds(operators):
     recipe = [Decode(), v2.RandomCrop((40, 50)), v2.RandomHorizontalFlip(), v2.RandomInvert()]
     samples = [(data, number) for number, data in enumerate(FILES.values())] * 4

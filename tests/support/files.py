@@ -9,6 +9,7 @@ import PIL.Image
 import pytest
 import torch
 
+import dalivision
 from tests.support.inputs import as_pil, noise, photo
 
 # nvJPEG does not promise libjpeg's bits, so the CUDA path has a test of its own.
@@ -22,16 +23,52 @@ def encode(image, kind="JPEG", **options):
 
 
 def by_pil(data):
+    """Returns PIL's RGB pixels, except that 16-bit grey is scaled and not clipped."""
     with PIL.Image.open(io.BytesIO(data)) as image:
+        if image.mode[0] == "I":
+            return torch.from_numpy((np.array(image) >> 8).astype(np.uint8)).repeat(3, 1, 1)
         return torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1)
+
+
+def assert_decodes_to(item, expected, **options):
+    """Checks the CHW or HW array against Decode on its own, in a Compose's call and in a batch."""
+    decode = dalivision.Decode(**options)
+    compose = dalivision.Compose([decode], num_threads=2)
+    for result in (decode(item), compose(item), *compose.batch([item] * 2)):
+        np.testing.assert_array_equal(result.numpy(), expected, strict=True)
+
+
+def assert_refused(item, message, kind=OSError, **options):
+    decode = dalivision.Decode(**options)
+    compose = dalivision.Compose([decode], num_threads=2)
+    for call in (decode, compose, lambda each: compose.batch([each] * 2)):
+        with pytest.raises(kind, match=message):
+            call(item)
+
+
+def random_values(shape, dtype, bits=None):
+    """Returns seeded values over the dtype's whole range, or over that of `bits` unsigned bits."""
+    generator, dtype = np.random.default_rng(0), np.dtype(dtype)
+    if dtype.kind in "fc":
+        return generator.normal(0, 100, shape).astype(dtype)
+    if bits or dtype.kind == "b":
+        return generator.integers(2 ** (bits or 1), size=shape).astype(dtype)
+    return generator.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+
+
+def opened(data, loads=False):
+    image = PIL.Image.open(io.BytesIO(data))
+    if loads:
+        image.load()
+    return image
 
 
 def png_chunk(kind, body):
     return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
 
 
-def raw_png(width, height, depth, rows, extra=b""):
-    header = png_chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, 2, 0, 0, 0))
+def raw_png(width, height, depth, rows, extra=b"", color_type=2):
+    header = png_chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, color_type, 0, 0, 0))
     pixels = png_chunk(b"IDAT", zlib.compress(b"".join(b"\0" + row for row in rows)))
     return b"\x89PNG\r\n\x1a\n" + header + extra + pixels + png_chunk(b"IEND", b"")
 

@@ -1,0 +1,1 @@
+"""Readers for the image files whose values PIL would rescale, truncate or drop."""
