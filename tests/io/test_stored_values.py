@@ -3,6 +3,7 @@
 import shutil
 import struct
 import sys
+import zlib
 
 import numpy as np
 import PIL.features
@@ -94,6 +95,16 @@ def test_png_channels(count, bits):
         assert_decodes_to(png(values, bits, extra), values, mode="unchanged")
         assert_decodes_to(opened(png(values, bits, extra)), values, mode="unchanged")
     assert_refused(png(values, bits)[:-60], "cannot decode", mode="unchanged")
+
+
+def test_an_interlaced_16_bit_png():
+    values = bands(3, 16)
+    grids = [(0, 0, 8, 8), (0, 4, 8, 8), (4, 0, 8, 4), (0, 2, 4, 4), (2, 0, 4, 2), (0, 1, 2, 2), (1, 0, 2, 1)]
+    passes = [interleaved(values)[y::rows, x::columns].astype(">u2") for y, x, rows, columns in grids]
+    pixels = zlib.compress(b"".join(b"\0" + row.tobytes() for each in passes for row in each))
+    header = png_chunk(b"IHDR", struct.pack(">II5B", WIDTH, HEIGHT, 16, 2, 0, 0, 1))
+    data = GREY_PNG[:8] + header + png_chunk(b"IDAT", pixels) + png_chunk(b"IEND", b"")
+    assert_decodes_to(data, values, mode="unchanged")
 
 
 @pytest.mark.parametrize("bits", [1, 2, 4])
