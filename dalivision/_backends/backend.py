@@ -21,7 +21,7 @@ class Group(NamedTuple):
 
     Attributes:
         table: the samples' values for the columns in the steps.
-        outputs: tensors to write the results to. They are contiguous, or have their channels last.
+        outputs: tensors to write the results to. They may be any views that `can_write_into` accepts.
     """
 
     picture: Picture

@@ -39,7 +39,10 @@ def addresses_of(tensors: Sequence[torch.Tensor] | torch.Tensor) -> Sequence[int
 def locate(sources: Any, selection: Sequence[int] | None, window: Crop, table: Table) -> Memory:
     """For sources of one dtype and with the same leading dims. Only `window` of each frame may be read."""
     if isinstance(sources, torch.Tensor):
-        strides, frames = sources.stride()[-3:] * table.count, _frames_of(sources, 1, selection) * table.count
+        strides, frames = (
+            sources.stride()[-3:] * table.count,
+            frame_offsets(sources, 1, selection) * table.count,
+        )
         return Memory(addresses_of(sources), strides, sources.itemsize, frames, {}, sources)
     if set(map(type, sources)) == {torch.Tensor} and sources[0].ndim == 3:  # with no loop
         strides = tuple(itertools.chain.from_iterable(map(torch.Tensor.stride, sources)))
@@ -51,7 +54,7 @@ def locate(sources: Any, selection: Sequence[int] | None, window: Crop, table: T
             area = area if source.allows_window(area[3]) else (0, 0, source.height, source.width)
             files[index] = source, area
         elif isinstance(source, torch.Tensor):
-            frames += _frames_of(source, 0, selection)
+            frames += frame_offsets(source, 0, selection)
         address, *own, keep_alive = _of_source(source, area)
         locator: Any = keep_alive if type(source) is Deferred else None
         addresses.append(address)
@@ -81,7 +84,8 @@ def _of_source(source: Any, window: Window) -> tuple[int, int, int, int, object]
     return address - top * strides[1] - left * strides[2], strides[0], strides[1], strides[2], copy
 
 
-def _frames_of(tensor: torch.Tensor, first_dim: int, selection: Sequence[int] | None) -> list[int]:
+def frame_offsets(tensor: torch.Tensor, first_dim: int, selection: Sequence[int] | None) -> list[int]:
+    """Returns the selected frames' byte offsets over the dims from `first_dim`, or [] without such dims."""
     if tensor.ndim == first_dim + 3:
         return []
     offsets, size = [0], tensor.itemsize
