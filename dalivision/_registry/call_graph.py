@@ -7,10 +7,10 @@ patch is found even if it is older than our import, and one that no call reaches
 
 import dis
 import functools
+import operator
 import sys
 import types
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any, TypeGuard
 
 import PIL.Image
@@ -30,14 +30,14 @@ _IMPORTABLE = sys.stdlib_module_names | {"torch"}
 
 
 class CallGraph:
-    """What a call of a library's class or function can reach. `unhook` maps our own hooks to originals."""
+    """Collects what a call of a library's class or function can reach."""
 
-    def __init__(self, root: Any, unhook: Callable[[Any], Any]) -> None:
+    def __init__(self, root: Any) -> None:
         self.patches: list[str] = []  # the qualified names of what has been replaced
         self.reached: dict[Any, set[str]] = defaultdict(set)  # the names of callables, by class or module
         self.functionals: list[object] = []  # the reached keys of v2's kernel registry
         self.attributes = set(ENTRY_POINTS)  # each name that the root's methods may read from `self`
-        self._root, self._unhook, self._followed = root, unhook, set[object]()
+        self._root, self._followed = root, set[object]()
         owners = root.__mro__[:-1] if isinstance(root, type) else [root]
         self._libraries = {_package(owner.__module__) for owner in owners} - {"torch", "dalivision"}
         self._libraries |= {"torchvision", "PIL"}
@@ -48,10 +48,12 @@ class CallGraph:
             self._follow(root)
 
     def _visit_method(self, cls: type, name: str) -> None:
-        base, value = self._resolve(cls, name)
+        """Records `cls.name` if it is a method, and follows it if it is stock or reports it as a patch."""
+        base = next((each for each in cls.__mro__[:-1] if name in vars(each)), None)
         # A name such as `to` or `type` is that of a tensor's method, not the module's.
         if base is None or (base is torch.nn.Module and name not in ENTRY_POINTS):
             return
+        value = _unwrap(vars(base)[name])
         # Translators read plain data just as the class does, and PIL's properties compute no pixels.
         is_method = callable(value) if cls is PIL.Image.Image else is_code(value)
         if not is_method or name in self.reached[cls]:
@@ -62,18 +64,10 @@ class CallGraph:
         homes = (package, "torch") if package == "dalivision" else (package,)  # we use torch's decorators
         if _home(value) in homes and (has_its_name or base is torch.nn.Module):
             self._follow(value, cls)
-            if "super" in _names_in(value.__code__)[0]:
+            if "super" in _names_in(_real_code(value))[0]:
                 self._visit_method(base.__mro__[1], name)
         else:
             self.patches.append(f"{base.__name__}.{name}")
-
-    def _resolve(self, cls: type, name: str) -> tuple[type | None, Any]:
-        """Returns the class that defines an attribute, and its value. A hook on a subclass defines none."""
-        owner = value = None
-        for base in reversed(cls.__mro__[:-1]):
-            if name in vars(base) and (own := self._unhook(_unwrap(vars(base)[name]))) is not value:
-                owner, value = base, own
-        return owner, value
 
     def _follow(self, function: Any, cls: type | None = None) -> None:
         """Visits all that a stock function names. `cls` is the class of its `self`, if it is a method."""
@@ -81,7 +75,7 @@ class CallGraph:
         if not self._is_library(own) or own.__name__ in _OPAQUE or (function, cls) in self._followed:
             return
         self._followed.add((function, cls))
-        global_names, attributes = _names_in(function.__code__)
+        global_names, attributes = _names_in(_real_code(function))
         if cls is self._root:
             self.attributes.update(attributes)
         for name in global_names:
@@ -100,15 +94,17 @@ class CallGraph:
             for module in modules:
                 self._visit_global(module, name)
         if "aug_fn" in attributes:  # timm's AugmentOp holds a function from this table
-            for operation in map(self._unhook, vars(own).get("NAME_TO_OP", {}).values()):
+            for operation in vars(own).get("NAME_TO_OP", {}).values():
                 if _home(operation) == home:
                     self._follow(operation)
 
     def _is_library(self, value: object) -> TypeGuard[types.ModuleType]:
+        """Returns whether `value` is a module of torchvision, of PIL or of the root's own library."""
         return isinstance(value, types.ModuleType) and _package(value.__name__) in self._libraries
 
     def _visit_global(self, module: types.ModuleType, name: str) -> None:
-        value = self._unhook(vars(module).get(name))
+        """Records a module's function, and follows it if it is stock or reports it as a patch."""
+        value = vars(module).get(name)
         is_enhancer = module.__name__ == "PIL.ImageEnhance" and name in _ENHANCERS
         is_function = callable(value) and not isinstance(value, type) and not name[0].isupper()
         if not (is_enhancer or is_function) or name in self.reached[module]:
@@ -125,15 +121,16 @@ class CallGraph:
             self.patches.append(f"{module.__name__}.{name}")
 
     def _visit_kernels(self, functional: Any) -> None:
+        """Follows a v2 functional's registered kernels for pixels, and reports any that is not stock."""
         if functional not in KERNEL_REGISTRY or functional in self.functionals:
             return
         self.functionals.append(functional)
         for kind in PIXEL_TYPES:
             if kind not in KERNEL_REGISTRY[functional]:
                 continue
-            kernel = self._unhook(KERNEL_REGISTRY[functional][kind])
-            while _home(kernel) == "torchvision" and hasattr(kernel, "__wrapped__"):
-                kernel = self._unhook(kernel.__wrapped__)
+            kernel = KERNEL_REGISTRY[functional][kind]
+            while _home(kernel) == "torchvision" and (inner := getattr(kernel, "__wrapped__", None)):
+                kernel = inner
             # A kernel's name has its functional's words, as in `get_image_size` for `get_size`.
             words = set(functional.__name__.split("_"))
             if _home(kernel) == "torchvision" and words <= set(kernel.__name__.split("_")):
@@ -148,6 +145,7 @@ def is_code(value: object) -> bool:
 
 
 def _unwrap(method: object) -> object:
+    """Returns the function inside a static or class method, and any other value as it is."""
     return method.__func__ if isinstance(method, staticmethod | classmethod) else method
 
 
@@ -166,6 +164,12 @@ def _home(function: object) -> str | None:
 
 def _package(module: str) -> str:
     return module.partition(".")[0]
+
+
+def _real_code(function: Any) -> types.CodeType:
+    """Returns a function's own code, even while a hook for lazy images has swapped it."""
+    code, attributes = operator.attrgetter("__code__", "__dict__")(function)  # atomic, as the swap is
+    return attributes["_unhooked"].__code__ if "_unhooked" in attributes else code
 
 
 @functools.cache

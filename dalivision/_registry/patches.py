@@ -16,34 +16,18 @@ from torch.nn.modules import module as module_hooks
 
 from .._base.versions import KERNEL_REGISTRY
 from .call_graph import ENTRY_POINTS as ENTRY_POINTS
-from .call_graph import PIXEL_TYPES, CallGraph, is_code
+from .call_graph import CallGraph, is_code
 
 _PARAMETER_METHODS = ("get_params", "make_params")
 _LOOKUP_METHODS = ("__getattr__", "__getattribute__")
 call = getattr(operator, "call", lambda function, value: function(value))  # Python 3.10 lacks it
-
-_hooks: dict[int, tuple[object, object]] = {}  # by a hook's id: the hook, which pins the id, and its original
-
-
-def mark_hook(hook: object, original: object) -> None:
-    """Records that dalivision's own `hook` stands for `original`, so that installing it is no patch.
-
-    Call it before the hook is first installed. A user's wrapper around the hook is still a patch, and so is
-    an `original` that was one. For a static method, pass the plain functions.
-    """
-    _hooks[id(hook)] = hook, original_of(original)
-
-
-def original_of(value: Any) -> Any:
-    """Returns what a hook of ours stands for. Any other value is returned as it is."""
-    return _hooks[id(value)][1] if id(value) in _hooks else value
 
 
 class _Snapshot:
     """The code that a library's class or function can reach, as it was when its call graph was walked."""
 
     def __init__(self, root: Any) -> None:
-        graph = CallGraph(root, original_of)
+        graph = CallGraph(root)
         self.patch = next(iter(graph.patches), None)
         self.methods = frozenset({*graph.reached[root], "_compiled_call_impl"})
         self._attributes = frozenset({*graph.attributes, *_LOOKUP_METHODS})
@@ -54,25 +38,18 @@ class _Snapshot:
             (operator.attrgetter if isinstance(owner, type) else operator.itemgetter)(*names)
             for owner, names in reached.items()
         ]
-        if graph.functionals:
+        self._values = list(map(call, self._getters, self._owners))
+        for functional in graph.functionals:
             self._owners.append(KERNEL_REGISTRY)
-            self._getters.append(operator.itemgetter(*graph.functionals))
-        values = _copy(list(map(call, self._getters, self._owners)))
-        self._unhooked = _without_hooks(values)
-        self._equivalents: tuple[object, ...] = (values,)  # the latest two, as with hooks and without
+            self._getters.append(operator.itemgetter(functional))
+            self._values.append(dict(KERNEL_REGISTRY[functional]))  # a copy, to compare the live dict with
 
     def is_current(self, _: object = None) -> bool:
-        """Returns whether all that it reached is still in place, or stands behind a hook of ours."""
+        """Returns whether all that it reached is still in place."""
         try:
-            values = list(map(call, self._getters, self._owners))
+            return list(map(call, self._getters, self._owners)) == self._values
         except (AttributeError, KeyError):  # something has been deleted
             return False
-        if values in self._equivalents:
-            return True
-        if _without_hooks(values := _copy(values)) != self._unhooked:
-            return False
-        self._equivalents = values, self._equivalents[0]
-        return True
 
     def overrides_in(self, subclass: type) -> dict[str, type]:
         """Returns the methods and properties of a subclass that a call reaches, and the class of each."""
@@ -86,20 +63,6 @@ class _Snapshot:
                     ):
                         overrides[name] = base
         return overrides
-
-
-def _copy(values: Any) -> Any:
-    """Returns a copy of the getters' results that does not alias the registry's dicts of kernels."""
-    if type(values) in (list, tuple):
-        return type(values)(map(_copy, values))
-    return values.copy() if type(values) is dict else values
-
-
-def _without_hooks(values: Any) -> Any:
-    """Returns the getters' results with originals for hooks, and only the kernels that we replace."""
-    if type(values) is dict:
-        values = [values.get(kind) for kind in PIXEL_TYPES]
-    return list(map(_without_hooks, values)) if type(values) in (list, tuple) else original_of(values)
 
 
 _snapshots: dict[object, _Snapshot] = {}  # by a library's class or function
@@ -132,16 +95,14 @@ def patch_of(transform: object, translated: type) -> str | None:
 
 def overrides_parameters(subclass: type, translated: type) -> bool:
     """Returns whether a subclass has its own `get_params` or `make_params`. Call `patch_of` first."""
-    for name in _snapshots[translated].methods.intersection(_PARAMETER_METHODS):
-        if original_of(getattr(subclass, name)) is not original_of(getattr(translated, name)):
-            return True
-    return False
+    names = _snapshots[translated].methods.intersection(_PARAMETER_METHODS)
+    return any(getattr(subclass, name) is not getattr(translated, name) for name in names)
 
 
 def watched(identity: Any) -> Iterator[tuple[Callable[[Any], object], object]]:
     """Yields pairs `(getter, argument)` for a transform's class, or for a transform that is a function.
 
-    The last verdict of `patch_of` holds while each `getter(argument)` keeps its value. Our hooks change none.
+    The last verdict of `patch_of` holds while each `getter(argument)` keeps its value.
     """
     for root in getattr(identity, "__mro__", [identity]):
         if snapshot := _snapshots.get(root):

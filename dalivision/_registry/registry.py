@@ -1,4 +1,4 @@
-"""Which function translates which class, and whether it may translate a given transform."""
+"""Maps transform classes to their translators, and decides whether a given transform may be translated."""
 
 import functools
 import operator
@@ -15,31 +15,33 @@ from torchvision.transforms import v2
 
 from .._base.options import Transform
 from . import releases
-from .patches import original_of, overrides_parameters, patch_of
+from .patches import overrides_parameters, patch_of
 
-# It gets the transform and a `Tracer`.
+# A translator takes a transform and a `Tracer`, and records the transform's steps on the tracer.
 Translator = TypeVar("Translator", bound=Callable[[Any, Any], None])
 Check = Callable[[Any], bool]
 
 
 class Api(Enum):
-    """Which of torchvision's two sets of transforms a class is from."""
+    """Whether a transform has v1's semantics (one image) or v2's (a whole sample)."""
 
     V1 = 1
     V2 = 2
 
 
 class Rule(NamedTuple):
+    """A translator, and the conditions under which it applies."""
+
     translate: Callable[[Any, Any], None]
     api: Api
-    needs_picture: bool  # if the sample has none that can take steps, torchvision gets the transform
-    opens_sample: bool  # which loads its PIL images
+    needs_picture: bool  # a sample without a supported image makes it fall back to torchvision
+    opens_sample: bool  # the sample is flattened, and its PIL images loaded, before the translator runs
     expects: Mapping[str, Check]  # what the translator assumes about the transform's attributes
 
 
 # For a subclass that overrides `get_params` or `make_params`, and nothing else that a call reaches.
 OWN_DRAWS = Rule(lambda transform, tracer: tracer.call_with_own_draws(), Api.V2, False, False, {})
-KnownRules = dict[int, tuple[Transform, Rule | None]]  # transforms and their rules, by the former's ids
+KnownRules = dict[int, tuple[Transform, Rule | None]]  # a cache of `rule_of`, by the transform's id
 RULES: dict[type, Rule] = {}
 _CONTAINERS = tuple(
     getattr(api, name)
@@ -52,10 +54,11 @@ _NAMED_RULES: dict[tuple[str, str], Rule] = {}  # by the module and the name of 
 def translates(
     *classes: type, needs_picture: bool = True, opens_sample: bool = True, **expects: Check
 ) -> Callable[[Translator], Translator]:
-    """Registers a translator for these classes, and for subclasses of torchvision's that only add to them.
+    """Returns a decorator that registers a translator for these classes.
 
-    Any other keyword is the name of an attribute, and a check that it has a value which the translator can
-    handle. A transform that fails one, most likely after an edit, is left to torchvision.
+    It also serves subclasses of torchvision's that override nothing which a call reaches. Any other keyword
+    is the name of an attribute, with a predicate for the values that the translator can handle. A transform
+    that fails one, most likely after an edit, falls back to torchvision.
     """
 
     def register(translate: Translator) -> Translator:
@@ -72,12 +75,15 @@ def translates(
 
 
 def acts_on(*kinds: object) -> dict[str, Any]:
-    """For `translates`: a v2 class is expected to transform leaves of just these kinds."""
+    """Returns a keyword for `translates`, which requires a v2 class's `_transformed_types` to be `kinds`."""
     return {"_transformed_types": functools.partial(operator.eq, kinds)}
 
 
 def translates_named(*names: str, needs_picture: bool = True) -> Callable[[Translator], Translator]:
-    """The same for the classes and functions of another library, which are like v1's and not imported."""
+    """Returns a decorator that registers a translator for classes or functions, by their dotted names.
+
+    It is for libraries that we never import, such as timm. Their transforms have v1's semantics.
+    """
 
     def register(translate: Translator) -> Translator:
         for module, _, name in (each.rpartition(".") for each in names):
@@ -88,9 +94,9 @@ def translates_named(*names: str, needs_picture: bool = True) -> Callable[[Trans
 
 
 def rule_of(transform: Transform) -> Rule | None:
-    """The transform's translator, as long as the transform is still the thing that was translated.
+    """Returns the transform's rule, or None if it has none, is patched, or has an unsupported attribute.
 
-    This is the one place that decides whether a transform is native.
+    This is the one place that decides whether a transform is translated.
     """
     cls = translated = type(transform)
     if (rule := RULES.get(cls)) is None:
@@ -105,7 +111,7 @@ def rule_of(transform: Transform) -> Rule | None:
 
 
 def translated_class(cls: type) -> type:
-    """The nearest class of torchvision's that it derives from and that has a translator, or else itself."""
+    """Returns the nearest torchvision class in the MRO that has a translator, or else `cls` itself."""
     for base in cls.__mro__:
         if base in RULES or (base.__module__, base.__qualname__) in _NAMED_RULES:
             return base if base.__module__.startswith("torchvision.") else cls
@@ -113,7 +119,7 @@ def translated_class(cls: type) -> type:
 
 
 def registered_rule(transform: Transform) -> Rule | None:
-    """The translator of its class or of a base, whatever has been done to any of them since."""
+    """Returns the rule that is registered for the transform's class or base, without checking for patches."""
     known: Any = transform
     if type(transform) is not types.FunctionType:
         known = type(transform)
@@ -122,11 +128,12 @@ def registered_rule(transform: Transform) -> Rule | None:
     module, name = key = known.__module__, known.__qualname__
     if (rule := _NAMED_RULES.get(key)) is None:
         return None
-    is_that = releases.is_checked(module) and original_of(getattr(sys.modules[module], name, None)) is known
+    is_that = releases.is_checked(module) and getattr(sys.modules[module], name, None) is known
     return rule if is_that else None
 
 
 def odd_attribute(transform: Transform, rule: Rule) -> str | None:
+    """Returns the name of the first attribute whose value the translator cannot handle, or None."""
     for name, check in rule.expects.items():
         if not check(getattr(transform, name, None)):
             return name
@@ -134,11 +141,12 @@ def odd_attribute(transform: Transform, rule: Rule) -> str | None:
 
 
 def identity_of(transform: Transform) -> Any:
-    """Its class, or itself if it is a function."""
+    """Returns the transform's class, or the transform itself if it is a function."""
     return transform if type(transform) is types.FunctionType else type(transform)
 
 
 def is_of_unchecked_release(transform: Transform) -> bool:
+    """Returns whether we translate this transform, but not in the installed release of its library."""
     known = identity_of(transform)
     return (known.__module__, known.__qualname__) in _NAMED_RULES and not releases.is_checked(
         known.__module__
@@ -146,7 +154,7 @@ def is_of_unchecked_release(transform: Transform) -> bool:
 
 
 def members(transform: Transform) -> Iterable[Transform]:
-    """What it holds, if it is a container that we know."""
+    """Returns the child transforms of a known container, such as Compose, and nothing for any other."""
     if rule := RULES.get(type(transform)):
         if rule.needs_picture:
             return ()
@@ -159,21 +167,21 @@ def members(transform: Transform) -> Iterable[Transform]:
 
 
 def walk(transforms: Iterable[Transform]) -> Iterator[Transform]:
-    """The transforms, and all that their known containers hold."""
+    """Yields each transform, followed by all that it contains, depth first."""
     for transform in transforms:
         yield transform
         yield from walk(members(transform))
 
 
 def is_transparent(transforms: Iterable[Transform]) -> bool:
-    """Whether all are torchvision's and native, and none writes to its input."""
+    """Returns whether all the transforms and their children are stock, translated and not in place."""
     return all(type(t) in RULES and rule_of(t) and not vars(t).get("inplace") for t in walk(transforms))
 
 
 def is_v1(cls: type) -> bool:
-    """Whether the class takes a lone image: it is v1's, timm's or open_clip's, or derives from one."""
+    """Returns whether the class takes one image: it is v1's, timm's or open_clip's, or derives from one."""
     modules = (base.__module__ for base in cls.__mro__)
-    return any(
+    return not issubclass(cls, v2.Transform) and any(
         module in releases.CHECKED or (module.startswith("torchvision.transforms.") and ".v2." not in module)
         for module in modules
     )

@@ -1,6 +1,6 @@
-"""The modules of other libraries whose transforms we translate, in each form that we have checked.
+"""The releases of timm's and open_clip's modules that our translators have been checked against.
 
-We never import them. A translator copies what their code does, so it serves only while that is the same.
+We never import them. A translator mirrors their code, so it applies only to source that we know.
 """
 
 import functools
@@ -22,6 +22,7 @@ CHECKED = {
 
 @functools.cache
 def is_checked(module: str) -> bool:
+    """Returns whether the source of this imported module is that of a checked release."""
     try:
         return digest_of(inspect.getsource(sys.modules[module])) in CHECKED[module].split()
     except (KeyError, OSError):  # a frozen program has no sources
@@ -29,5 +30,5 @@ def is_checked(module: str) -> bool:
 
 
 def digest_of(source: str) -> str:
-    """A file may lack its last newline, which `inspect.getsource` adds."""
+    """Returns a short hash of source code. It ignores the last newline, which `inspect.getsource` may add."""
     return hashlib.sha256(f"{source.rstrip()}\n".encode()).hexdigest()[:12]

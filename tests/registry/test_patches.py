@@ -6,6 +6,7 @@ import gc
 import pickle
 import random
 import sys
+import types
 import weakref
 from unittest import mock
 
@@ -152,44 +153,14 @@ def test_a_kernel_that_a_transform_does_not_use_leaves_it_native():
         assert_parity([FLIP(1)], as_pil(IMAGES[0]), strict=True)
 
 
-def passing_on(function):
-    return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
-
-
-@pytest.mark.parametrize(
-    ("transform", "owner", "name"),
-    [
-        (v1.Resize(8), v1.functional, "resize"),
-        (v1.Resize(8), v1.Resize, "forward"),
-        (v1.Resize(8), v1.Resize, "__call__"),  # which it inherits
-        (v1.Resize(8), Image, "resize"),
-        (FLIP(), F, "horizontal_flip"),
-        (FLIP(), FLIP, "forward"),
-        (FLIP(), v2.Transform, "__call__"),
-    ],
-)
-def test_our_own_hook_is_no_patch_and_drops_no_plan(transform, owner, name, monkeypatch):
-    def watched_values():
-        return [getter(argument) for getter, argument in watched]
-
-    original = getattr(owner, name)
-    patches.mark_hook(hook := passing_on(original), original)
+def test_a_patch_behind_a_hook_for_lazy_images_is_found(monkeypatch):
+    real = types.FunctionType(v1.functional.resize.__code__, vars(v1.functional))
+    monkeypatch.setattr(v1.functional.resize, "__code__", blank.__code__)
+    monkeypatch.setattr(v1.functional.resize, "_unhooked", real, raising=False)
     monkeypatch.setattr(patches, "_snapshots", {})
-    with mock.patch.object(owner, name, hook):
-        assert rule_of(transform)  # it is first examined with the hook in place
-        watched = list(patches.watched(type(transform)))
-        before = watched_values()
-    assert watched_values() == before
-    with mock.patch.object(patches, "CallGraph", side_effect=AssertionError("it was examined again")):
-        assert rule_of(transform)
-        with mock.patch.object(owner, name, hook):
-            assert rule_of(transform)
-            assert watched_values() == before
-    patches.mark_hook(hook_of_a_patch := passing_on(users := passing_on(original)), users)
-    for patch in (passing_on(hook), hook_of_a_patch):
-        with mock.patch.object(owner, name, patch):
-            assert watched_values() != before
-            assert not rule_of(transform)
+    assert rule_of(v1.Resize(8))
+    with mock.patch.object(Image, "resize", blank):
+        assert not rule_of(v1.Resize(8))
 
 
 def test_no_users_subclass_is_kept_alive_by_the_checks():
