@@ -1,17 +1,23 @@
 """Which bound holds for which transform, input and lowering."""
 
+import copy
+
 import numpy as np
 import PIL.Image
 import torch
+from torch.utils._pytree import tree_flatten
 from torchvision.transforms import v2
 
-from dalivision._base.versions import resizes_bytes_in_fixed_point
+import dalivision
+from dalivision._base.versions import check_interpolation, resizes_bytes_in_fixed_point
+from tests.support.catalogue import CASES, RESIZE_KINDS, Case
 from tests.support.oracle import (
     BUILTIN,
     IDENTICAL,
     LOWERINGS,
     ONE_LEVEL,
     Bound,
+    RngStates,
     assert_same,
     attempt,
     both,
@@ -32,7 +38,7 @@ def check(case, value, lowering, seed, is_photo=True, **options):
     ours, theirs = both([case.transform], value, lowering=lowering, seed=seed, may_refuse=True, **options)
     if theirs is None:
         return None
-    errors = []
+    errors, value = [], _first_image(value)
     for mine, other in image_pairs(ours, theirs):
         error = error_of(mine, other)
         levels = error * (255 / case.scale if other.dtype.kind == "f" else 1)
@@ -42,6 +48,49 @@ def check(case, value, lowering, seed, is_photo=True, **options):
         else:
             _check_builtin(case, value, other, error, levels, lowering, seed, is_photo)
     return errors
+
+
+def checking(transform, lowering):
+    """Returns a function that runs `transform` alone in that lowering, and holds the call to the contract.
+
+    A container stays torchvision's, with each of its members checked.
+    """
+    if isinstance(transform, torch.nn.Sequential):
+        transform = v2.Compose(list(transform))
+    if hasattr(transform, "transforms") and type(transform).__module__.startswith("torchvision."):
+        container = copy.copy(transform)
+        vars(container)["transforms"] = [checking(each, lowering) for each in transform.transforms]
+        return container
+
+    def run(*inputs):
+        value, seed = inputs if len(inputs) > 1 else inputs[0], RngStates()
+        check(_case_for(transform, value), value, lowering, seed, is_photo=False)
+        seed.restore()
+        return dalivision.Compose([transform], **LOWERINGS[lowering])(value)
+
+    return run
+
+
+def _case_for(transform, value):
+    """Returns the transform with its row of the contract, and with the scale of the floats in `value`."""
+    known = [case for case in CASES if type(case.transform) is type(transform)]
+    kinds, mode = {case.kind for case in known}, check_interpolation(getattr(transform, "interpolation", 0))
+    kind = next((case.kind for case in known if case.transform is transform), None)
+    if kind is None and "bilinear resize" in kinds:
+        kind = RESIZE_KINDS[mode]
+    elif kind is None and "nearest warp" in kinds and RESIZE_KINDS[mode] == "nearest resize":
+        kind = "nearest warp"
+    elif kind is None:
+        kind = next((each for each in ("chain", "preset") if each in kinds), "blend")
+    image = _first_image(value)
+    is_float = torch.is_tensor(image) and image.is_floating_point() and image.numel()
+    magnitude = max(1, image.nan_to_num(0, 0, 0).abs().max().item()) if is_float else 1
+    return Case(transform, kind, magnitude * max((case.scale for case in known), default=1))
+
+
+def _first_image(sample):
+    leaves = tree_flatten(sample)[0]
+    return next((x for x in leaves if isinstance(x, PIL.Image.Image) or getattr(x, "ndim", 0) > 2), sample)
 
 
 def _check_kernels(case, value, other, error, levels, lowering, seed):
@@ -74,9 +123,7 @@ def _check_builtin(case, value, other, error, levels, lowering, seed, is_photo):
     if case.kind.startswith("nearest"):
         _check_ties(case, value, error, lowering, seed)
     elif case.kind == "chain":
-        # A level's difference before a threshold, or a tie in a warp, is magnified by what follows.
-        assert np.median(levels) <= 1.001
-        assert levels.mean() < 1.5
+        _check_builtin_chain(case, levels, is_photo)
     elif case.kind == "cubic resize":
         assert not is_photo or min(other.shape[-2:]) < 64 or levels.mean() < 0.5
         _check_slope(case, value, lowering, seed)
@@ -84,6 +131,15 @@ def _check_builtin(case, value, other, error, levels, lowering, seed, is_photo):
         assert levels[..., 1:-1, 1:-1].max(initial=0) <= 1.001
     else:
         assert error.max(initial=0) <= limit_of(BUILTIN, other, case.scale)
+
+
+def _check_builtin_chain(case, levels, is_photo):
+    """A threshold magnifies a level's difference, and a tie in a warp may move a row or a column."""
+    is_resize = "Resize" in case.name  # timm's or open_clip's, which may draw a cubic filter
+    assert not is_photo or levels.mean() < 0.5
+    for bound, share in ((1, 0.85), (8, 0.995)) if is_resize else ((1, 0.97), (2, 0.995)):
+        lines = 0 if is_photo or not levels.size else sum(levels.size // side for side in levels.shape[-2:])
+        assert (levels > bound + 0.001).sum() <= (1 - share) * levels.size + lines
 
 
 def _check_slope(case, value, lowering, seed):

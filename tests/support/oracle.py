@@ -49,7 +49,21 @@ class Outcome(NamedTuple):
     state: tuple
 
 
+class RngStates:
+    """The present states of the three global RNGs, which `seed_all` takes in place of a seed."""
+
+    def __init__(self):
+        self.states = torch.get_rng_state(), random.getstate(), np.random.get_state()
+
+    def restore(self):
+        setters = torch.set_rng_state, random.setstate, np.random.set_state
+        for set_state, state in zip(setters, self.states, strict=True):
+            set_state(state)
+
+
 def seed_all(seed):
+    if isinstance(seed, RngStates):
+        return seed.restore()
     # torch.manual_seed formats a traceback for each kind of device that is not in use, which is slow.
     (torch.manual_seed if torch.cuda.is_available() else torch.default_generator.manual_seed)(seed)
     random.seed(seed)
@@ -169,7 +183,8 @@ def assert_same(ours, theirs):
 def assert_batch_ends_as_the_loop(compose, samples, seed):
     """Uncollated, `batch` ends as a loop over torchvision's Compose, and has the bits of a loop over ours.
 
-    Most values are within a level of torchvision's, which is all that holds for any chain of transforms.
+    With our kernels, nearly all values are within a level of torchvision's. DALI's operators differ by more
+    in resizes and at ties, which later steps spread, so there each transform is held to its own bound.
     """
     batched = attempt(lambda: compose.batch(samples, collate=False), [], seed)
     with mock.patch(
@@ -180,12 +195,21 @@ def assert_batch_ends_as_the_loop(compose, samples, seed):
     for other in (theirs, looped):
         assert (type(batched.error), batched.state) == (type(other.error), other.state), other.error
     assert_same(batched.value, looped.value)
-    pairs = image_pairs(batched.value, theirs.value)
-    if compose.operators == "builtin":  # whose contract exempts a resize's outermost ring
-        pairs = [[each[..., 1:-1, 1:-1] for each in pair] for pair in pairs]
-    if levels := [_levels_apart(*pair) for pair in pairs]:
-        share = 0.995 if compose.operators == "auto" else 0.5
-        assert (np.concatenate(levels) > 1.001).sum() <= (1 - share) * sum(map(len, levels))
+    levels = np.concatenate(
+        [[], *(_levels_apart(*pair) for pair in image_pairs(batched.value, theirs.value))]
+    )
+    if compose.operators == "auto":
+        assert (levels > 1.001).sum() <= 0.005 * len(levels)
+    elif (levels > 1.001).any():
+        from tests.support import contract  # which imports this module
+
+        lowering = "cuda-builtin" if compose.device else "builtin"
+        stepwise = v2.Compose([contract.checking(each, lowering) for each in compose.transforms])
+        outcome = attempt(lambda: list(map(stepwise, samples)), [], seed)
+        if outcome.error:
+            raise outcome.error
+        # DALI rounds once for a conversion and Normalize together, and twice for the two apart.
+        assert_close(batched.value, outcome.value, Bound(0, 1e-6), scale=1000)
 
 
 def _levels_apart(mine, other):
