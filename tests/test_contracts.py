@@ -1,8 +1,9 @@
 """Each private name of DALI, Numba, torch or torchvision that the package uses still means what it did."""
 
-import ast
 import ctypes
+import importlib
 import inspect
+import io
 import re
 from pathlib import Path
 
@@ -28,6 +29,7 @@ from dalivision._backends.dali import pool
 from dalivision._base import versions
 from dalivision._io import frames
 from tests.support.inputs import as_pil, photo
+from tests.support.private_names import foreign_private_names
 
 BILINEAR, QUARTER_TURN = v1.InterpolationMode.BILINEAR, [0.0, 1.0, 0.0, -1.0, 0.0, 0.0]
 
@@ -125,8 +127,68 @@ def a_wrapper_has_a_shape_and_asks_for_its_values():
             return (wrapper.shape, asked.item(), real.sum().item()) == ((2, 3), 7, 2)
 
 
+def each_batch_passes_a_hook():
+    seen = []
+
+    class Watching(torch.utils.data.dataloader._MultiProcessingDataLoaderIter):
+        def _process_data(self, data, *others):
+            seen.append((data.tolist(), [worker.is_alive() for worker in self._workers]))
+            return super()._process_data(data, *others)
+
+    batches = Watching(torch.utils.data.DataLoader(range(99), 2, num_workers=1))
+    return next(batches).tolist() == [0, 1] and seen == [([0, 1], [True])]
+
+
+def it_tells_how_bytes_are_resized():
+    def interpolate(image):
+        return torch.nn.functional.interpolate(image[None], (30, 40), mode="bilinear", antialias=True)[0]
+
+    as_bytes, as_floats = interpolate(photo()), interpolate(photo().float()).round().byte()
+    expected = as_bytes if _geometry._do_native_uint8_resize_on_cpu(BILINEAR) else as_floats
+    return functional.resize(photo(), [30, 40]).equal(expected)
+
+
+def the_runtime_can_be_switched_off():
+    def allocate():
+        return np.zeros(3).sum()
+
+    with pytest.raises(numba.TypingError):
+        numba.njit(_nrt=False)(allocate)()
+    return numba.njit(_nrt=False)(lambda: 7)() == 7
+
+
+def pil_keeps_its_state_in_attributes():
+    """Older releases have `im` and `mode` without the underscore."""
+    image = PIL.Image.new("L", (4, 3))
+    state = {name.lstrip("_"): value for name, value in vars(image).items()}
+    return (vars(image)["_size"], state["mode"], state["im"]) == ((4, 3), "L", image.im)
+
+
+def reading_metadata_sets_only_known_attributes():
+    PIL.Image.new("L", (4, 3)).save(file := io.BytesIO(), "PNG")
+    image = PIL.Image.open(file)
+    state = vars(image)
+    was_unread = (state["_exif"], state["_text"], state["_exclusive_fp"], state["_fp"]) == (
+        None,
+        None,
+        False,
+        file,
+    )
+    image.readonly = 7
+    is_kept = state.get("_readonly", state.get("readonly")) == 7
+    return was_unread and is_kept and image.getexif() is state["_exif"] and image.text is state["_text"]
+
+
+def modules_keep_their_members_in_dicts():
+    state = vars(torch.nn.Sequential(norm := torch.nn.BatchNorm1d(1)))
+    return state["_modules"] == {"0": norm} and (
+        "weight" in vars(norm)["_parameters"] and "running_mean" in vars(norm)["_buffers"]
+    )
+
+
 CONTRACTS = {
     "_MultiProcessingDataLoaderIter _base_seed _try_put_index _worker_queue_idx_cycle": workers_take_turns,
+    "_process_data _workers": each_batch_passes_a_hook,
     "_index_sampler": lambda: list(torch.utils.data.DataLoader(range(3), 2)._index_sampler) == [[0, 1], [2]],
     "_iterator": lambda: (
         "self._iterator._reset(self)" in inspect.getsource(torch.utils.data.DataLoader.__iter__)
@@ -142,6 +204,7 @@ CONTRACTS = {
         numba.cfunc("void()")(lambda: None)._library.serialize_using_object_code()[1] == "object"
     ),
     "_optimize_final_module _final_module _shared_module": helpers_can_skip_the_optimizer,
+    "_nrt": the_runtime_can_be_switched_off,
     "_getvalue": lambda: callable(numba.core.cgutils._StructProxy._getvalue),
     "_python_dispatch _schema": lambda: (
         hasattr(torch.utils._python_dispatch, "TorchDispatchMode")
@@ -168,6 +231,9 @@ CONTRACTS = {
     "_new": lambda: (
         (image := PIL.Image.new("L", (4, 3), 7))._new(image.im.crop((0, 0, 2, 1))).tobytes() == b"\7\7"
     ),
+    "_exif _exclusive_fp _fp _readonly _text": reading_metadata_sets_only_known_attributes,
+    "_im _mode _size": pil_keeps_its_state_in_attributes,
+    "_parameters _buffers _modules": modules_keep_their_members_in_dicts,
     "_current_level": dual_level,
     "_is_in_bad_fork": lambda: torch.cuda._is_in_bad_fork() is False,
     "_forward_hooks _forward_pre_hooks": hooks_are_recorded,
@@ -193,8 +259,10 @@ CONTRACTS = {
     "_parse_pad_padding": lambda: _geometry._parse_pad_padding([1, 2, 3, 4]) == [1, 3, 2, 4],
     "_center_crop_parse_output_size": lambda: _geometry._center_crop_parse_output_size([3]) == [3, 3],
     "_compute_resized_output_size": lambda: _geometry._compute_resized_output_size((3, 5), 4, None) == [4, 6],
-    "_do_native_uint8_resize_on_cpu": lambda: (
-        _geometry._do_native_uint8_resize_on_cpu(BILINEAR) in (True, False)
+    "_do_native_uint8_resize_on_cpu": it_tells_how_bytes_are_resized,
+    "_apply_op": lambda: (
+        "_apply_op" in v1.RandAugment.forward.__code__.co_names
+        and v1.autoaugment._apply_op(photo(), "Invert", 0.0, BILINEAR, None).equal(255 - photo())
     ),
     "_get_inverse_affine_matrix": lambda: all(
         np.allclose(module._get_inverse_affine_matrix([0, 0], 90, [0, 0], 1, [0, 0]), QUARTER_TURN)
@@ -228,20 +296,31 @@ def test_private_name(names):
 
 
 def test_no_private_name_is_used_without_a_contract():
-    used, own = set(), set()
-    for path in Path(dalivision.__file__).parent.rglob("*.py"):
-        own.update(path.with_suffix("").parts)
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and not node.level:
-                used.update([*node.module.split("."), *(alias.name for alias in node.names)])
-            elif isinstance(node, ast.Attribute) and getattr(node.value, "id", None) != "self":
-                used.add(node.attr)
-            elif isinstance(node, ast.Attribute | ast.FunctionDef):  # self._name, or def _name
-                own.add(getattr(node, "attr", None) or node.name)
-            elif isinstance(node, ast.Constant) and path.stem == "versions":
-                used.update(str(node.value).split("."))
-    private = {name for name in used - own if name.startswith("_") and not name.endswith("__")}
-    assert private - {"_replace", "_make", "_getframe"} <= set(" ".join(CONTRACTS).split())
+    of_python = {"_replace", "_make", "_fields", "_asdict", "_getframe"}
+    ours = {"_forgiven", "_is_batched", "_unhooked"}  # which are set through dicts, unseen by the scan
+    pinned = {*" ".join(CONTRACTS).split(), "_convert_to_rgb"}  # open_clip's source is pinned by its hash
+    assert sorted(foreign_private_names(dalivision) - of_python - ours - pinned) == []
+
+
+def test_the_scan_finds_each_way_to_use_a_private_name(tmp_path, monkeypatch):
+    (tmp_path / "scanned").mkdir()
+    (tmp_path / "scanned/__init__.py").write_text("""
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
+
+class Mixin:
+    def count(self):
+        return len(self._workers) + self._own
+
+class Epoch(Mixin, _MultiProcessingDataLoaderIter):
+    def _process_data(self, other):
+        self._own = other._attribute, getattr(other, "_by_string"), other._own, self._helper()
+
+    def _helper(self):
+        pass
+""")
+    monkeypatch.syspath_prepend(tmp_path)
+    expected = "_MultiProcessingDataLoaderIter _workers _process_data _attribute _by_string"
+    assert foreign_private_names(importlib.import_module("scanned")) == set(expected.split())
 
 
 @pytest.mark.skipif(not versions.PILLOW_EXPORTS_PIXELS, reason="this Pillow has no Arrow interface")
@@ -262,6 +341,6 @@ def test_one_module_makes_every_call_to_torchs_cuda():
 
 def test_translators_reach_the_sample_only_through_their_tracer():
     rules = Path(dalivision.__file__).parent / "_rules"
-    sources = {path.name: path.read_text() for path in rules.glob("*.py")}
+    sources = {path: path.read_text() for path in rules.rglob("*.py")}
     assert len(sources) > 10
     assert not [name for name, text in sources.items() if re.search(r"\bs\.sample\b", text)]
