@@ -10,9 +10,9 @@ from torchvision.transforms import InterpolationMode as Mode
 from torchvision.transforms import v2
 
 import dalivision
-from tests.rules.test_properties import resizes, seeds, sizes, windows
 from tests.support.inputs import as_pil, detection_sample, if_present, noise, photo
 from tests.support.oracle import assert_parity, assert_same, attempt, both
+from tests.support.strategies import resizes, seeds, sizes, windows
 
 pytestmark = pytest.mark.usefixtures("cuda_kernels_too")
 

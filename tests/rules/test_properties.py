@@ -4,14 +4,13 @@ import pytest
 import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode as Mode
 from torchvision.transforms import v2
 
 import dalivision
 from tests.support import contract
-from tests.support.catalogue import CASES, RESIZE_KINDS, Case
+from tests.support.catalogue import CASES, Case
 from tests.support.inputs import as_pil, noise
 from tests.support.oracle import (
     EACH_LOWERING,
@@ -22,34 +21,9 @@ from tests.support.oracle import (
     attempt,
     in_torchvision,
 )
+from tests.support.strategies import apis, resizes, seeds, sizes, windows
 
 pytestmark = pytest.mark.usefixtures("cuda_kernels_too")
-
-sides = st.one_of(st.integers(1, 9), st.integers(1, 100), st.sampled_from([15, 16, 17, 31, 32, 33, 64]))
-sizes = st.tuples(sides, sides)
-apis = st.sampled_from([v2, v2, v1])
-seeds = st.integers(0, 2**16)
-
-
-@st.composite
-def resizes(draw):
-    api, mode = draw(apis), draw(st.sampled_from(list(RESIZE_KINDS)))
-    cls = draw(st.sampled_from([api.Resize, api.RandomResizedCrop]))
-    return Case(cls(draw(sizes), interpolation=mode, antialias=draw(st.booleans())), RESIZE_KINDS[mode])
-
-
-@st.composite
-def windows(draw):
-    api, padding = draw(apis), draw(st.tuples(*[st.integers(-3, 12)] * 4))
-    mode = draw(st.sampled_from(["constant", "edge", "reflect", "symmetric"]))
-    options = [
-        api.CenterCrop(draw(sizes)),
-        api.Pad(padding, fill=1, padding_mode=mode),
-        api.RandomCrop(draw(sizes), padding, pad_if_needed=draw(st.booleans()), padding_mode=mode),
-        api.RandomHorizontalFlip(1),
-        api.RandomVerticalFlip(1),
-    ]
-    return Case(draw(st.sampled_from(options)), "exact")
 
 
 @st.composite

@@ -15,8 +15,8 @@ from torchvision.transforms import v2
 
 import dalivision
 from dalivision._registry import releases
-from tests.io.test_decode import JPEG
 from tests.support import old_timm, scenarios
+from tests.support.files import JPEG
 from tests.support.inputs import as_pil, noise, photo
 from tests.support.oracle import (
     assert_batch_ends_as_the_loop,

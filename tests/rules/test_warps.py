@@ -9,9 +9,9 @@ from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode as Mode
 from torchvision.transforms import v2
 
-from tests.rules.test_properties import apis, seeds, sizes
 from tests.support.inputs import as_pil, detection_sample, noise, photo
 from tests.support.oracle import ONE_LEVEL, assert_parity, both
+from tests.support.strategies import apis, seeds, sizes
 
 pytestmark = pytest.mark.usefixtures("cuda_kernels_too")
 
