@@ -1,1 +1,1 @@
-"""The DataLoader: fetching samples, transforming them a batch ahead, and resuming."""
+"""The DataLoader: fetches samples, transforms them a batch ahead, and resumes from a saved state."""

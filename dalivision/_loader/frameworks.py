@@ -1,4 +1,4 @@
-"""The two cases in which the loader has to know who is calling it. Neither framework has a hook for them."""
+"""Detects Lightning and accelerate among the loader's callers. Neither tells a loader that it is there."""
 
 import copy
 import sys
@@ -8,7 +8,7 @@ ENDLESS = sys.maxsize
 
 
 def lightning_epoch_length(loader: object) -> int | None:
-    """How many batches Lightning takes in an epoch, if it is Lightning that saves or loads this loader.
+    """Returns how many batches Lightning takes in an epoch if it is saving or loading `loader`, or else None.
 
     No one rule can serve: given a state saved after batch 8 of 10, a plain loop needs the last two, while
     Lightning with `limit_train_batches=8` needs a whole new epoch, and both make the same calls.
@@ -27,5 +27,9 @@ def lightning_epoch_length(loader: object) -> int | None:
 
 
 def is_read_by_accelerate() -> bool:
-    """Whether accelerate is reading the property that calls this, to build a loader of its own from ours."""
+    """Returns whether accelerate is reading the property that calls this, to build its own loader from ours.
+
+    No one rule can serve: users must find their own object in `loader.dataset`, while accelerate, which
+    keeps nothing else of ours that could catch a dataset's errors, needs a wrapper there.
+    """
     return sys._getframe(2).f_globals.get("__name__", "").startswith("accelerate.")

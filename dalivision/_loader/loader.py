@@ -2,8 +2,9 @@
 
 import collections
 import itertools
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, cast
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from multiprocessing.context import BaseContext
+from typing import Any, Literal, cast
 
 import torch
 from torch.utils import data
@@ -11,12 +12,14 @@ from torch.utils import data
 from .._base.options import Transform, check_flag
 from .._io.items import check_key
 from .._registry.registry import walk
-from . import frameworks, resuming, samplers, usage_warnings
+from . import frameworks, resuming, snapshots, usage_warnings
 from .epochs import Epoch, EpochIterator, Handover
-from .fetching import Fetcher, Position, start_after
+from .fetching import Fetcher, Position, next_epoch_start
 from .resuming import Progress
 from .skipping import SkipErrorsDataset, Skips, Tally
-from .streams import ResumableStream, has_state
+from .snapshots import Snapshot
+from .stages import Stage, TransformStage
+from .streams import ResumableStream, is_stateful_stream
 from .transforming import BatchTransform
 from .transport import pack
 
@@ -25,7 +28,7 @@ class DataLoader(data.DataLoader):
     """torch's DataLoader, with `transform` applied to each batch in the main process.
 
     Workers, if any, only fetch samples. The next batch's pixels are computed while the model works
-    on this one. All draws are made on the caller's thread, so a seed gives the same batches.
+    on this one. The RNG is used only on the caller's thread, so a seed gives the same batches.
 
     Args:
         dataset: a dataset that does not transform its samples. Other arguments are torch's.
@@ -49,14 +52,34 @@ class DataLoader(data.DataLoader):
     def __init__(
         self,
         dataset: Any,
-        *args: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: data.Sampler[Any] | Iterable[Any] | None = None,
+        batch_sampler: data.Sampler[list[Any]] | Iterable[list[Any]] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Literal["fork", "forkserver", "spawn"] | BaseContext | None = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
         transform: Transform | None = None,
         key: Hashable = None,
-        on_error: str = "raise",
+        on_error: Literal["raise", "skip"] = "raise",
         unpack: bool = False,
-        **kwargs: Any,
     ) -> None:
-        super().__init__(dataset, *args, **kwargs)
+        super().__init__(
+            dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn, pin_memory,
+            drop_last, timeout, worker_init_fn, multiprocessing_context, generator,
+            prefetch_factor=prefetch_factor, persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device, in_order=in_order,
+        )  # fmt: skip
         if transform is not None and not callable(transform):
             raise TypeError(
                 f"transform must be a Compose or another callable, not {type(transform).__name__}"
@@ -78,14 +101,18 @@ class DataLoader(data.DataLoader):
         self._forget_epochs()
 
     def _forget_epochs(self) -> None:
-        self._fetcher: Fetcher | None = None
-        self._progress: Handover | None = None
-        self._stream = ResumableStream(self.dataset) if has_state(self.dataset) else None
+        """Sets the attributes that a pickle leaves out to those of a loader that has not been iterated."""
+        self._fetcher: Fetcher | None = None  # it is kept only for its persistent workers
+        self._handover: Handover | None = None  # of the latest epoch
+        self._loaded: tuple[Progress | None, Snapshot | None] | None = None  # for the next epoch to take up
+        self._rewind: Snapshot | None = None  # taken at the start of an `iter` that has not returned
+        self._origins = snapshots.checksums(self)
+        self._stream = ResumableStream(self.dataset) if is_stateful_stream(self.dataset) else None
 
     def __getstate__(self) -> dict[str, object]:
         # So a pickle holds no private name.
-        cleared = dict.fromkeys(["_iterator", "_fetcher", "_progress", "_stream"])
-        return {**vars(self), "collate_fn": self._own_collate_fn(), **cleared}
+        cleared = ["_iterator", "_fetcher", "_handover", "_loaded", "_rewind", "_origins", "_stream"]
+        return {**vars(self), "collate_fn": self._own_collate_fn(), **dict.fromkeys(cleared)}
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update({"key": None, "on_error": "raise", "unpack": False, "skipped": [], **state})
@@ -93,9 +120,9 @@ class DataLoader(data.DataLoader):
 
     @property
     def dataset(self) -> Any:
-        """accelerate's loader fetches from this directly, so accelerate gets one that skips bad files."""
-        forgives = frameworks.is_read_by_accelerate() and self.batch_sampler is not None
-        return self._forgiving_dataset() if forgives else vars(self)["dataset"]
+        """The dataset. accelerate fetches from it directly, so it gets a wrapper that skips bad files."""
+        wraps = frameworks.is_read_by_accelerate() and self.batch_sampler is not None
+        return self._skipping_dataset() if wraps else vars(self)["dataset"]
 
     @dataset.setter
     def dataset(self, dataset: Any) -> None:
@@ -103,7 +130,7 @@ class DataLoader(data.DataLoader):
 
     @property
     def pin_memory(self) -> bool:
-        """Results on a GPU cannot be pinned, by us or by a loader that a framework builds from this one."""
+        """Whether batches are pinned. It is False if the transform's results are on a GPU."""
         if not vars(self)["pin_memory"]:
             return False
         devices = [getattr(each, "device", None) for each in walk([cast(Transform, self.transform)])]
@@ -115,7 +142,7 @@ class DataLoader(data.DataLoader):
 
     @property
     def collate_fn(self) -> Callable[[Any], Any]:
-        """It transforms too, so that a loader which a framework builds from this one still does."""
+        """The transform and the given `collate_fn` in one, for frameworks that build their own loader."""
         if self.transform is None:
             return vars(self)["collate_fn"]
         function = self._batch_transform(self._new_skips(Tally()))
@@ -126,24 +153,28 @@ class DataLoader(data.DataLoader):
     def collate_fn(self, function: Callable[[Any], Any]) -> None:
         vars(self)["collate_fn"] = function
 
-    def _forgiving_dataset(self) -> Any:
-        forgives = self.on_error == "skip" and not isinstance(self.dataset, data.IterableDataset)
-        return SkipErrorsDataset(self.dataset, self.batch_sampler is not None) if forgives else self.dataset
+    def _skipping_dataset(self) -> Any:
+        """Returns the dataset, wrapped to catch its file errors if it is map-style and they are skipped."""
+        wraps = self.on_error == "skip" and not isinstance(self.dataset, data.IterableDataset)
+        return SkipErrorsDataset(self.dataset, self.batch_sampler is not None) if wraps else self.dataset
 
     def _new_skips(self, tally: Tally) -> Skips | None:
+        """Returns an epoch's counter of skipped samples, or None if bad files raise."""
         return Skips(self.skipped, tally) if self.on_error == "skip" else None
 
     def _batch_transform(self, skips: Skips | None) -> BatchTransform:
+        """Returns the callable that transforms and collates a batch of samples."""
         transform, is_batched = cast(Transform, self.transform), self.batch_sampler is not None
         return BatchTransform(transform, self._own_collate_fn(), self.key, is_batched, skips, self.unpack)
 
     def _own_collate_fn(self) -> Callable[[Any], Any]:
+        """Returns the user's `collate_fn`, without the transform that the property adds."""
         function = vars(self)["collate_fn"]
         is_ours = type(function) is BatchTransform and self.transform is not None
         return function.collate_fn if is_ours else function
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the loader stands in its latest epoch. Save it along with `torch.get_rng_state()`.
+        """Returns the position after the last batch received. Save it along with `torch.get_rng_state()`.
 
         Example:
             >>> loader = dalivision.DataLoader(range(6), 2)
@@ -154,16 +185,19 @@ class DataLoader(data.DataLoader):
             >>> list(later)
             [tensor([2, 3]), tensor([4, 5])]
         """
-        if self._progress is None:
-            return resuming.saved(self, None, self.skipped)
-        progress = self._progress.progress
-        if not progress.is_over and frameworks.lightning_epoch_length(self) == frameworks.ENDLESS:
-            # Where Lightning knows no length, it holds one batch that the model has not seen yet.
-            progress = self._progress.latest[0]
-        return resuming.saved(self, progress, self.skipped)
+        progress, rewind = self._loaded or (None, None)
+        if self._loaded is None and self._handover is not None:
+            progress = self._handover.progress
+            rewind = progress.rewind
+            if not progress.is_over and frameworks.lightning_epoch_length(self) == frameworks.ENDLESS:
+                # Where Lightning knows no length, it holds one batch that the model has not seen yet.
+                progress = self._handover.latest[0]
+                rewind = progress.rewind and (None, progress.rewind[1])
+        state = resuming.save(self, progress, self._rewind or rewind)
+        return {**state, "origins": self._origins, "skipped": list(self.skipped)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next loop over the loader go on from there, or start the next epoch if that one was over.
+        """Makes the next loop go on from a saved state, or start the next epoch if that one was over.
 
         Example:
             >>> loader = dalivision.DataLoader(range(6), 2)
@@ -171,55 +205,75 @@ class DataLoader(data.DataLoader):
             >>> len(list(loader))
             3
         """
-        progress = resuming.load(self, state)
-        self._progress = None if progress is None else Handover(progress, is_loaded=True)
-        self._fetcher = self._iterator = None
+        self._loaded = resuming.load(self, state, self._origins, frameworks.lightning_epoch_length(self))
+        self._fetcher = self._iterator = self._rewind = None
         self.skipped[:] = state["skipped"]
         # A stream ignores a state of another epoch. After an epoch's end, the next may have been set already.
-        epochs = progress and resuming.stream_epochs(self._stream, progress.position)
-        if progress and epochs and not (progress.is_over and epochs[0] > epochs[1]):
-            cast(ResumableStream, self._stream).epoch_owner().set_epoch(epochs[1])
+        if (progress := self._loaded[0]) and self._stream:
+            epochs = self._stream.compare_epochs(progress.position["workers"])
+            if epochs and not (progress.is_over and epochs[0] > epochs[1]):
+                self._stream.epoch_owner().set_epoch(epochs[1])
 
-    def __iter__(self) -> Any:
-        loaded = self._progress.progress if self._progress and self._progress.is_loaded else None
-        if loaded is None:
-            epoch = self._new_epoch(self._kept_or_new_fetcher())
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        progress, rewind = self._loaded or (None, None)
+        if rewind:
+            snapshots.restore(self, rewind)
+        self._rewind = snapshots.take(self)
+        if progress and not progress.is_over:
+            epoch = self._resume_epoch(progress._replace(rewind=rewind))
         else:
-            epoch = self._epoch_after(loaded) if loaded.is_over else Epoch.resumed(self, loaded)
-        self._progress = epoch.handover
+            epoch = self._epoch_after(progress) if progress else self._new_epoch()
+        vars(self).update(_handover=epoch.handover, _loaded=None, _rewind=None)  # one step, for Ctrl-C
         return EpochIterator(epoch)
 
-    def _new_epoch(self, fetcher: Fetcher) -> Epoch:
+    def _new_epoch(self) -> Epoch:
+        """Starts an epoch, on the persistent workers if there are any that can be reused."""
+        fetcher = None if self._iterator is None else self._fetcher
+        fetcher = fetcher if fetcher and fetcher.is_reusable() else self._new_fetcher()
         fetcher.start()
-        self._keep(fetcher)
-        return Epoch(self, fetcher, Progress(fetcher.position))
+        self._keep_workers(fetcher)
+        return Epoch(self, self._resume_fetcher, self._new_stage, Progress(fetcher.position), fetcher)
+
+    def _resume_epoch(self, progress: Progress) -> Epoch:
+        """Returns an epoch that goes on from `progress`."""
+        return Epoch(self, self._resume_fetcher, self._new_stage, progress)
 
     def _epoch_after(self, ended: Progress) -> Epoch:
-        """Streams and persistent workers carry states into the next epoch, so the last is ended again."""
-        epochs = resuming.stream_epochs(self._stream, ended.position)
-        if epochs and epochs[0] != epochs[1]:  # `set_epoch` has started the stream over
-            if self.persistent_workers:
-                return Epoch.resumed(self, Progress(start_after(ended.position)))
-            return self._new_epoch(self._new_fetcher())
-        with samplers.replaying(self, ended.position["starts"][0]):
-            fetcher = self._new_fetcher(ended.position)
-            # Of an epoch that was cut short, only the batch that a transform looks ahead to had been read.
-            count = int(self.transform is not None) if ended.is_cut_short else None
-            collections.deque(itertools.islice(fetcher, count), maxlen=0)
-        return self._new_epoch(self._kept_or_new_fetcher())
+        """Starts the epoch after `ended`. Streams and persistent workers are first brought to that end."""
+        stream = self._stream
+        epochs = stream and stream.compare_epochs(ended.position["workers"])
+        # `set_epoch` has started the stream over; or it would be read in full, and carries nothing over.
+        is_new = stream and stream.is_replayed and stream.epoch_owner() is self.dataset
+        if epochs and (epochs[0] != epochs[1] or is_new):
+            start = Progress(next_epoch_start(ended.position))
+            return self._resume_epoch(start) if self.persistent_workers else self._new_epoch()
+        stage = self._new_stage(Tally())
+        with snapshots.replaying(self, ended.position["starts"][0], keeps_all=True):
+            batches = iter(self._resume_fetcher(ended.position).fetch, object())
+            # Of an epoch that was cut short, only the batch that a transform prefetches had been read.
+            count = int(stage is not None and stage.uses_rng and stage.prefetches)
+            collections.deque(itertools.islice(batches, count if ended.is_cut_short else None), maxlen=0)
+        return self._new_epoch()
 
-    def _new_fetcher(self, position: Position | None = None) -> Fetcher:
-        is_plain, dataset = self.transform is None, self._stream or self._forgiving_dataset()
-        fetcher = Fetcher(self, dataset, self.collate_fn if is_plain else pack, is_plain and self.pin_memory)
-        if position is not None:
-            fetcher.resume(position)
-            self._keep(fetcher)
+    def _new_stage(self, tally: Tally) -> Stage | None:
+        """Returns what turns fetched batches into results, or None if they are yielded as they are."""
+        if self.transform is None:
+            return None
+        return TransformStage(self, self._batch_transform, self._new_skips(tally))
+
+    def _new_fetcher(self) -> Fetcher:
+        """Returns a fetcher that has not been started."""
+        is_plain, dataset = self.transform is None, self._stream or self._skipping_dataset()
+        return Fetcher(self, dataset, self.collate_fn if is_plain else pack, is_plain and self.pin_memory)
+
+    def _resume_fetcher(self, position: Position) -> Fetcher:
+        """Returns a new fetcher that goes on from `position`."""
+        fetcher = self._new_fetcher()
+        fetcher.resume(position)
+        self._keep_workers(fetcher)
         return fetcher
 
-    def _keep(self, fetcher: Fetcher) -> None:
+    def _keep_workers(self, fetcher: Fetcher) -> None:
+        """Keeps the fetcher for the next epoch, if its workers persist."""
         if self.persistent_workers:  # Lightning ends the workers of `_iterator`, and sets that to None
             self._fetcher, self._iterator = fetcher, fetcher.iterator
-
-    def _kept_or_new_fetcher(self) -> Fetcher:
-        fetcher = None if self._iterator is None else self._fetcher
-        return fetcher if fetcher and fetcher.can_start_again() else self._new_fetcher()

@@ -1,5 +1,6 @@
-"""A loader's saved state: what it holds, and when an epoch can go on from it."""
+"""Builds and loads a loader's `state_dict`, and decides whether an epoch can go on from it."""
 
+import itertools
 import pickle
 import warnings
 from collections.abc import Callable, Mapping
@@ -9,33 +10,36 @@ import torch
 from torch.utils import data
 
 from .._base.randomness import States
-from . import frameworks, samplers
+from . import samplers, snapshots
 from .fetching import Position
 from .skipping import Tally
-from .streams import ResumableStream, has_state
+from .snapshots import Snapshot
+from .streams import is_stateful_stream, shuffle_checksum
 
 FORMAT = 1  # keys that were added since its first release are read with a default
-State = dict[str, Any]
 
 
 class Progress(NamedTuple):
     """How far the consumer has come in an epoch."""
 
     position: Position
-    ahead: States | None = None  # the generators' states before the next batch was drawn, if it has been
+    ahead: States | None = None  # the global RNGs' states before the next batch was prefetched, if it was
     tally: Tally = Tally()
-    received: int = 0  # it is below the position's count if a whole batch was skipped
+    received: int = 0  # it is below the position's count if a whole batch was skipped or failed
     is_over: bool = False
     is_cut_short: bool = False  # it is over because Lightning's limit was reached
+    rewind: Snapshot | None = None  # taken at the start of a `next` that has not delivered its batch
 
 
-def saved(loader: data.DataLoader, progress: Progress | None, skipped: list[str]) -> State:
-    state = {"format": FORMAT, "samplers": samplers.sampler_states(loader), "skipped": list(skipped)}
+def save(loader: data.DataLoader, progress: Progress | None, rewind: Snapshot | None) -> dict[str, Any]:
+    """Returns the state of the samplers and the epoch. `rewind` is from before an interrupted call."""
+    state = {"format": FORMAT, "rank": _rank(), "rewind": rewind and rewind[0], "epoch": None}
+    state["samplers"] = (rewind and rewind[1]) or snapshots.take(loader)[1]
     if progress is None:
-        return {**state, "rank": _rank(), "epoch": None}
-    if not progress.is_over and (problem := obstacle(loader, progress.position)):
+        return state
+    if not progress.is_over and (problem := find_obstacle(loader, progress.position)):
         warnings.warn(f"this state cannot be resumed in mid-epoch: {problem}", stacklevel=3)
-    position = _with_states(progress.position, pickle.loads)
+    position = _map_worker_states(progress.position, pickle.loads)
     epoch = {
         "position": {**position, "digest": samplers.as_digest(position["digest"])},
         "ahead": progress.ahead,
@@ -50,71 +54,91 @@ def saved(loader: data.DataLoader, progress: Progress | None, skipped: list[str]
     return {**state, "epoch": epoch}
 
 
-def load(loader: data.DataLoader, state: Mapping[str, Any]) -> Progress | None:
-    """Restores the samplers, and returns where the next epoch is to start from, if not afresh."""
+def load(
+    loader: data.DataLoader, state: Mapping[str, Any], origins: list[dict[str, int]], length: int | None
+) -> tuple[Progress | None, Snapshot | None]:
+    """Restores the samplers. Returns the progress to go on from, and the snapshot to rewind to, if any.
+
+    Args:
+        origins: the checksums of the samplers' fields when the loader was made.
+        length: Lightning's epoch length, if it is the caller. It loads unasked, so nothing may stop its run.
+    """
     if not isinstance(state, Mapping) or not {"format", "samplers", "skipped", "epoch"} <= state.keys():
         raise ValueError("this is not a state that a dalivision.DataLoader's state_dict() has returned")
     if state["format"] != FORMAT:
         raise ValueError(f"the state has format {state['format']!r}, so it needs a newer dalivision")
     # A framework may give the first rank's state to all.
     is_own = (state["epoch"] or state).get("rank", 0) == _rank()
-    progress = state["epoch"] and _progress(loader, state["epoch"], is_own)
-    snapshot = None, state["samplers"]
-    samplers.restore(loader, snapshot if is_own else samplers.shared_part(loader, snapshot))
-    return progress
+    pairs = itertools.zip_longest(origins, state.get("origins", []), fillvalue=dict[str, int]())
+    alike = [{path for path, _ in ours.items() & theirs.items()} for ours, theirs in pairs]
+
+    def usable(snapshot: Snapshot) -> Snapshot:
+        return snapshots.usable_part(loader, snapshot, alike, is_own)
+
+    progress = state["epoch"] and _load_epoch(loader, state["epoch"], is_own, length, usable)
+    rewind, sampler_states = usable((state.get("rewind"), state["samplers"]))
+    snapshots.restore(loader, (None, sampler_states))
+    return progress, (rewind, []) if rewind else None
 
 
-def _progress(loader: data.DataLoader, epoch: Mapping[str, Any], is_own: bool) -> Progress | None:
-    position, ahead, is_over = _with_states(epoch["position"], pickle.dumps), epoch["ahead"], epoch["is_over"]
+def _load_epoch(
+    loader: data.DataLoader,
+    epoch: Mapping[str, Any],
+    is_own: bool,
+    length: int | None,
+    usable: Callable[[Snapshot], Snapshot],
+) -> Progress | None:
+    """Returns the saved progress, or None if the next epoch starts afresh."""
+    position, is_over = _map_worker_states(epoch["position"], pickle.dumps), epoch["is_over"]
     received, is_cut_short = epoch.get("received", position["batches"]), epoch.get("is_cut_short", False)
-    # Lightning loads unasked, so nothing here may stop its run.
-    length = frameworks.lightning_epoch_length(loader)
     if length is not None and not is_over:
         is_over = position["batches"] == epoch["layout"]["batches"]
         is_cut_short = not is_over and received >= length
         is_over |= is_cut_short
-    problem = obstacle(loader, position) or _difference(epoch["layout"], _layout(loader))
+    problem = find_obstacle(loader, position) or _find_difference(epoch["layout"], _layout(loader))
     if problem and not is_over:
         if length is None:
             raise ValueError(f"the loader cannot resume in mid-epoch: {problem}")
         warnings.warn(f"the loader starts its epoch over: {problem}", stacklevel=4)
-    is_stream = has_state(loader.dataset)
-    outlasts_epoch = loader.persistent_workers or (is_stream and not loader.num_workers)
-    if problem or (is_over and not outlasts_epoch):
+    if problem:
         return None
+    position["starts"] = list(map(usable, position["starts"]))
+    position["replay"] = "strict" if length is None else "lenient"
+    if is_over and is_own and length is None and "first" in position and _may_hide_state(loader):
+        samplers.replay_finished_epoch(loader, position)
+        position["replay"] = "done"
+    is_stream = is_stateful_stream(loader.dataset)
+    if is_over and not (loader.persistent_workers or (is_stream and not loader.num_workers)):
+        return None  # nothing outlasts the epoch
     if not is_own and is_stream and length is None:
-        raise ValueError("the state of an iterable data set is another rank's; save one for each rank")
+        raise ValueError("the state of an iterable dataset is another rank's; save one for each rank")
     if not is_own:
-        position["starts"] = [samplers.shared_part(loader, each) for each in position["starts"]]
-        ahead = samplers.shared_part(loader, (ahead, []))[0]
-        del position["seed"]
+        position.pop("seed", None)
     if not is_own or epoch["num_workers"] != loader.num_workers:
         workers = position["workers"].items()
         position["workers"] = {n: {k: x for k, x in each.items() if k != "random"} for n, each in workers}
     if not is_own or is_over:
         position["digest"] = None
     tally = Tally(*epoch.get("tally", [position["batches"] * (loader.batch_size or 1)]))
-    return Progress(position, ahead, tally, received, is_over, is_cut_short)
+    return Progress(position, usable((epoch["ahead"], []))[0], tally, received, is_over, is_cut_short)
 
 
-def _with_states(position: Position, convert: Callable[[Any], Any]) -> Position:
+def _may_hide_state(loader: data.DataLoader) -> bool:
+    """Returns whether the loader has a custom sampler, and no sampler with its own `load_state_dict`."""
+    chain = snapshots.sampler_chain(loader)[1:]
+    return any(map(snapshots.is_custom, chain)) and not any(hasattr(x, "load_state_dict") for x in chain)
+
+
+def _map_worker_states(position: Position, convert: Callable[[Any], Any]) -> Position:
+    """Returns a copy of `position` with its workers' states pickled or unpickled by `convert`."""
     pairs = position["workers"].items()
     workers = {n: {k: x if k == "count" else convert(x) for k, x in each.items()} for n, each in pairs}
     return {**position, "workers": workers}
 
 
-def stream_epochs(stream: ResumableStream | None, position: Position) -> tuple[int, int] | None:
-    """The stream's epoch now and at that position, if it has `set_epoch` and its states name their epoch."""
-    owner = stream and stream.epoch_owner()
-    states = (pickle.loads(each["dataset"]) for each in position["workers"].values() if "dataset" in each)
-    state = next(states, None)
-    is_known = owner is not None and isinstance(state, Mapping) and type(state.get("epoch")) is int
-    return (owner.epoch, state["epoch"]) if is_known else None  # type: ignore[union-attr, index]
-
-
-def obstacle(loader: data.DataLoader, position: Position) -> str | None:
-    """Why this loader cannot go on from the middle of an epoch."""
-    if isinstance(loader.dataset, data.IterableDataset) and not has_state(loader.dataset):
+def find_obstacle(loader: data.DataLoader, position: Position) -> str | None:
+    """Returns why this loader cannot resume in mid-epoch, or None if it can."""
+    if isinstance(loader.dataset, data.IterableDataset) and not is_stateful_stream(loader.dataset):
         return f"{type(loader.dataset).__name__} is iterable, and has no state_dict() and load_state_dict()"
     if loader.num_workers and not loader.in_order:
         return "with in_order=False, its batches come in no fixed order"
@@ -122,19 +146,25 @@ def obstacle(loader: data.DataLoader, position: Position) -> str | None:
 
 
 def _layout(loader: data.DataLoader) -> dict[str, int | None]:
-    is_stream = isinstance(loader.dataset, data.IterableDataset)
+    """Returns the settings that must be the same for an epoch to be resumed."""
+    workers = loader.num_workers * isinstance(loader.dataset, data.IterableDataset)
     try:
         batches = len(loader)
     except (TypeError, NotImplementedError):
         batches = None
-    return {"batches": batches, "batch_size": loader.batch_size, "workers": loader.num_workers * is_stream}
+    shuffle = shuffle_checksum(loader.dataset)
+    return {"batches": batches, "batch_size": loader.batch_size, "workers": workers, "shuffle": shuffle}
 
 
-def _difference(then: dict[str, object], now: dict[str, Any]) -> str | None:
-    changed = [f"{name}={then[name]}, and now has {now[name]}" for name in now if then[name] != now[name]]
-    return f"it had {changed[0]}" if changed else None
+def _find_difference(then: dict[str, object], now: dict[str, Any]) -> str | None:
+    """Returns a message about the first setting that differs between two layouts, or None."""
+    name = next((name for name in then if then[name] != now[name]), None)
+    if name == "shuffle":
+        return "its stream is shuffled in another order than before. Give shuffle() the same seed in each run"
+    return name and f"it had {name}={then[name]}, and now has {now[name]}"
 
 
 def _rank() -> int:
+    """Returns this process's distributed rank, or 0."""
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     return torch.distributed.get_rank() if is_distributed else 0

@@ -1,4 +1,4 @@
-"""What `on_error="skip"` leaves out, and when that is too much."""
+"""Implements `on_error="skip"`: catches file errors, names the skipped samples, and limits their share."""
 
 import dataclasses
 import logging
@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from .._io.encoded import FILE_ERRORS, printable
 
 # A run stops once this share of an epoch, or of so many samples in a row, is bad.
-_HOPELESS_SHARE, _WINDOW = 0.9, 256
+_MAX_BAD_SHARE, _WINDOW = 0.9, 256
 
 
 @dataclasses.dataclass
 class Unfetched:
-    """Stands for a sample whose file the data set itself could not read."""
+    """A placeholder for a sample whose `__getitem__` raised a file error."""
 
     problem: str
     filename: object
@@ -25,47 +25,48 @@ class Unfetched:
 
 
 class Indexed(NamedTuple):
-    """What was fetched, with its indices in the data set. Batches may arrive in any order."""
+    """Fetched samples with their dataset indices. Batches may arrive in any order."""
 
     fetched: Any
     indices: Any
 
 
 class SkipErrorsDataset:
-    """A map-style data set whose batches hold `Unfetched` where the one inside it would raise.
+    """Wraps a map-style dataset, and returns `Unfetched` for each sample that raises a file error.
 
     accelerate's loader shows it to the user, so it passes all attributes through.
     """
 
     def __init__(self, dataset: Any, is_batched: bool) -> None:
-        vars(self).update(_forgiven=dataset, _is_batched=is_batched)
+        vars(self).update(_wrapped=dataset, _is_batched=is_batched)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):  # pickle must not find the methods of the data set inside
+        if name.startswith("__"):  # pickle must not find the methods of the dataset inside
             raise AttributeError(name)
-        return getattr(self._forgiven, name)
+        return getattr(self._wrapped, name)
 
     def __setattr__(self, name: str, value: object) -> None:
-        setattr(self._forgiven, name, value)
+        setattr(self._wrapped, name, value)
 
     def __len__(self) -> int:
-        return len(self._forgiven)
+        return len(self._wrapped)
 
     def __getitem__(self, index: object) -> object:
-        return self._forgiven[index] if self._is_batched else Indexed(self._sample(index), [index])
+        return self._wrapped[index] if self._is_batched else Indexed(self._sample(index), [index])
 
     def __getitems__(self, indices: Any) -> Indexed:
         indices = indices if isinstance(indices, Sized) else list(indices)
-        if getattr(self._forgiven, "__getitems__", None):
+        if getattr(self._wrapped, "__getitems__", None):
             try:
-                return Indexed(self._forgiven.__getitems__(indices), list(indices))
+                return Indexed(self._wrapped.__getitems__(indices), list(indices))
             except FILE_ERRORS:
                 pass
         return Indexed([self._sample(index) for index in indices], list(indices))
 
     def _sample(self, index: object) -> object:
+        """Returns the sample at `index`, or `Unfetched` if its file cannot be read."""
         try:
-            return self._forgiven[index]
+            return self._wrapped[index]
         except FILE_ERRORS as error:
             return Unfetched(str(error), getattr(error, "filename", None))
 
@@ -79,7 +80,7 @@ class Tally(NamedTuple):
 
 
 class Skips:
-    """Keeps count for one epoch, and adds to the loader's list of `names`."""
+    """Counts one epoch's skipped samples, and appends their names to the loader's list `names`."""
 
     def __init__(self, names: list[str], tally: Tally) -> None:
         self._names, self._known, self._key = names, set(names), id(self)
@@ -87,7 +88,10 @@ class Skips:
         _skips_by_key[self._key] = self
 
     def note(self, faults: dict[int, Any], count: int, indices: Any) -> None:
-        """For a batch of `count` samples, which have these indices in the data set, if any."""
+        """Counts a batch of `count` samples, and logs its `faults`, keyed by row. Raises if too many are bad.
+
+        `indices` are the samples' dataset indices, or None for an iterable dataset.
+        """
         start, bad, recent = self.tally
         for row, fault in sorted(faults.items()):
             filename = getattr(fault, "filename", None)
@@ -102,24 +106,27 @@ class Skips:
         recent = tuple(n for n in (*recent, *(start + row for row in faults)) if n >= seen - _WINDOW)
         self.tally = Tally(seen, bad + len(faults), recent)
         if faults and seen >= _WINDOW:
-            self._check(len(recent), _WINDOW)
+            self._raise_if_too_many(len(recent), _WINDOW)
 
     def add(self, names: list[str]) -> None:
+        """Appends the names that are new to the loader's list."""
         self._names += [name for name in names if name not in self._known]
         self._known.update(names)
 
     def finish(self) -> None:
+        """Resets the counts at the end of an epoch. Raises if too many of its samples were bad."""
         (seen, bad, _), self.tally = self.tally, Tally()
-        self._check(bad, seen)
+        self._raise_if_too_many(bad, seen)
 
-    def _check(self, bad: int, seen: int) -> None:
-        if bad > _HOPELESS_SHARE * seen:
+    def _raise_if_too_many(self, bad: int, seen: int) -> None:
+        if bad > _MAX_BAD_SHARE * seen:
             raise OSError(
                 f"{bad} of the last {seen} files could not be read, which is too many to skip. "
                 f"Is their disk gone? The latest: {self._latest}"
             )
 
     def report(self, batch: Any, count: int) -> "_Report":
+        """Wraps a worker's batch, so that the last `count` names reach the main process with it."""
         return _Report(batch, self._key, self._names[-count:])
 
 
@@ -139,6 +146,7 @@ class _Report:
 
 
 def _receive(batch: Any, key: int, names: list[str]) -> Any:
+    """Adds a worker's names to the `Skips` with that key, and returns the batch."""
     if key in _skips_by_key:
         _skips_by_key[key].add(names)
     return batch

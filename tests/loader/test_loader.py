@@ -1,7 +1,9 @@
 """dalivision.DataLoader."""
 
 import collections
+import contextlib
 import gc
+import inspect
 import json
 import multiprocessing
 import resource
@@ -20,26 +22,17 @@ from torchvision.transforms import v2
 import dalivision
 from dalivision._driver.batch import EagerBatch
 from tests.support import SUPPORT
+from tests.support.files import BROKEN, JPEG
 from tests.support.inputs import as_pil, detection_sample, noise, photo
-from tests.support.oracle import EACH_LOWERING, LOWERINGS, assert_same, seed_all
+from tests.support.loaders import CROP, FLATS, PHOTOS, loader
+from tests.support.oracle import EACH_LOWERING, assert_same, seed_all
 from tests.support.scenarios import TWO_RANKS, launch
-
-CROP = [v2.RandomResizedCrop(16), v2.RandomHorizontalFlip()]
-# Each image is flat, at the level of its label.
-FLATS = [(torch.full((3, 20 + label, 30), label, dtype=torch.uint8), label) for label in range(23)]
-PHOTOS = [(photo(40, 50, label), label) for label in range(10)]
 
 
 class Stream(data.IterableDataset):
     def __iter__(self):
         worker = data.get_worker_info()
         return iter(FLATS[worker.id :: worker.num_workers] if worker else FLATS)
-
-
-def loader(dataset, transforms=CROP, lowering="kernels", **options):
-    return dalivision.DataLoader(
-        dataset, transform=dalivision.Compose(transforms, **LOWERINGS[lowering]), **options
-    )
 
 
 @pytest.mark.parametrize("lowering", EACH_LOWERING)
@@ -122,6 +115,53 @@ def test_breaking_out_leaks_nothing():
         assert set(multiprocessing.active_children()) <= others
     finally:
         gc.enable()
+
+
+class Failing(list):
+    def __getitem__(self, index):
+        if index == 2:
+            raise KeyError("no luck") from OSError()
+        return super().__getitem__(index)
+
+
+FAILURES = {
+    "dataset": (Failing(PHOTOS), CROP, KeyError),
+    "transform": ([*PHOTOS[:2], (photo(4, 4), 2)], [v2.RandomCrop(16)], ValueError),
+    "decoder": ([JPEG, JPEG, BROKEN["garbled PNG"]], [dalivision.Decode(), *CROP], OSError),
+}
+
+
+@pytest.mark.parametrize("is_persistent", [False, True])
+@pytest.mark.parametrize("breaks", [True, False], ids=["prefetched", "raised"])
+@pytest.mark.parametrize("name", FAILURES)
+def test_an_error_keeps_no_worker_alive(name, breaks, is_persistent):
+    def leave():
+        batches = iter(
+            loader(dataset, transforms, batch_size=2, num_workers=1, persistent_workers=is_persistent)
+        )
+        next(batches)
+        if not breaks:
+            next(batches)
+
+    (dataset, transforms, error), others = FAILURES[name], set(multiprocessing.active_children())
+    gc.disable()
+    try:
+        with contextlib.suppress(error):
+            leave()
+            assert breaks
+        assert set(multiprocessing.active_children()) <= others
+    finally:
+        gc.enable()
+
+
+def test_the_constructor_names_all_of_torchs_arguments():
+    ours, theirs = (
+        inspect.signature(each.__init__).parameters for each in (dalivision.DataLoader, data.DataLoader)
+    )
+    assert [(p.name, p.kind, p.default) for p in ours.values()][: len(theirs)] == [
+        (p.name, p.kind, p.default) for p in theirs.values()
+    ]
+    assert all(p.annotation is not p.empty for p in list(ours.values())[1:])
 
 
 def test_an_error_comes_at_its_own_batch_and_the_epoch_goes_on():

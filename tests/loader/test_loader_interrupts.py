@@ -9,16 +9,38 @@ import sys
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch.utils import data
 
 import dalivision
-from tests.loader.test_streams import WORKERS, Counting, Keeping, hugging_face, labels, with_noise
+from tests.support.loaders import WORKERS, Counting, Keeping, hugging_face, labels, reloaded, with_noise
+from tests.support.oracle import assert_same, seed_all
 
 ROWS = [{"label": label} for label in range(12)]
 LOADING = str(Path(dalivision.__file__).parent / "_loader")
+
+
+class Shuffling(data.Sampler):
+    def __init__(self):
+        self.rng, self.order = np.random.default_rng(0), list(range(12))
+
+    def __len__(self):
+        return 12
+
+    def __iter__(self):
+        self.rng.shuffle(self.order)
+        return iter(self.order)
+
+
 SETUPS = {
+    "own generator": lambda: {
+        "dataset": ROWS,
+        "shuffle": True,
+        "generator": torch.Generator().manual_seed(1),
+    },
+    "own sampler": lambda: {"dataset": ROWS, "sampler": Shuffling()},
     "shuffled": lambda: {"dataset": ROWS, "shuffle": True},
     "no transform": lambda: {"dataset": ROWS, "shuffle": True, "transform": None},
     "skipping": lambda: {
@@ -37,13 +59,16 @@ def make(name):
     return dalivision.DataLoader(**{"batch_size": 5, "transform": with_noise, **SETUPS[name]()})
 
 
-def traced_next(batches, event, stop=None):
-    """The loader's lines or bytecodes that `next` runs. Number `stop` raises KeyboardInterrupt."""
+def traced(step, event, stop=None):
+    """The loader's lines or bytecodes that `step` runs. Number `stop` raises KeyboardInterrupt."""
     steps = []
 
     def trace(frame, kind, argument):
         # Generators are left out, since Python swallows what is raised while one is finalized.
         if not frame.f_code.co_filename.startswith(LOADING) or frame.f_code.co_flags & inspect.CO_GENERATOR:
+            return None
+        is_search = frame.f_code.co_filename.endswith("snapshots.py")  # many steps, which only read
+        if is_search and frame.f_code.co_name not in ("take", "restore"):
             return None
         frame.f_trace_opcodes = event == "opcode"
         if kind in (event, "return"):
@@ -56,19 +81,35 @@ def traced_next(batches, event, stop=None):
     sys._getframe().f_trace_opcodes = True  # Python 3.12 has such events only if a frame asked before this
     sys.settrace(trace)
     try:
-        next(batches, None)
+        step()
     finally:
         sys.settrace(before)
     return steps
 
 
+def traced_next(batches, event, stop=None):
+    return traced(lambda: next(batches, None), event, stop)
+
+
+def rest_from_checkpoint(loader, new_loader):
+    """Saves as the manual says. Returns two loops over a new loader that has loaded the checkpoint."""
+    state, generator = reloaded(loader.state_dict()), torch.get_rng_state()
+    seed_all(99)
+    (resumed := new_loader()).load_state_dict(state)
+    torch.set_rng_state(generator)
+    return [*resumed, *resumed]
+
+
 @pytest.mark.parametrize(
     ("name", "received", "event", "stride"),
     [
-        ("no transform", 1, "opcode", 1),
+        ("no transform", 1, "opcode", 3),
         ("no transform", 3, "line", 1),  # this call ends the epoch
         ("shuffled", 0, "line", 5),
-        ("shuffled", 1, "line", 1),
+        ("own generator", 0, "line", 7),
+        ("own generator", 1, "line", 7),
+        ("own sampler", 0, "line", 7),
+        ("shuffled", 1, "line", 2),
         ("skipping", 2, "line", 3),
         ("skipping", 3, "line", 1),
         ("counting stream", 0, "line", 5),
@@ -80,18 +121,75 @@ def traced_next(batches, event, stop=None):
 )
 def test_an_interrupt_anywhere_in_next_loses_no_batch(name, received, event, stride, request):
     def begun():
+        seed_all(0)
         batches = iter(loader := make(name))
-        return loader, batches, labels(itertools.islice(batches, received))
+        return loader, batches, list(itertools.islice(batches, received))
 
-    steps = traced_next(begun()[1], event)
+    loader, batches, seen = begun()
+    rest = list(batches)
+    assert sorted(labels(seen + rest)) == list(range(12))
+    next_epoch, steps = list(loader), traced_next(begun()[1], event)
     assert len(steps) > 10
     for stop in range(len(steps) - 1, -1, -1 if request.config.getoption("--long") else -stride):
-        loader, batches, seen = begun()
+        loader, batches, _ = begun()
         with pytest.raises(KeyboardInterrupt):
             traced_next(batches, event, stop)
-        (resumed := make(name)).load_state_dict(loader.state_dict())
-        assert sorted(seen + labels(resumed)) == list(range(12)), steps[stop]
-        assert sorted(seen + labels(batches)) == list(range(12)), steps[stop]
+        generator = torch.get_rng_state()
+        assert_same(rest_from_checkpoint(loader, lambda: make(name)), rest + next_epoch)
+        torch.set_rng_state(generator)
+        assert_same([*batches, *loader], rest + next_epoch)
+
+
+@pytest.mark.parametrize(
+    ("name", "epochs", "stride"),
+    [("shuffled", 0, 5), ("own generator", 1, 7), ("own sampler", 2, 7), ("persistent", 1, 150)],
+)
+def test_an_interrupt_anywhere_in_iter_changes_no_batch(name, epochs, stride):
+    def begun():
+        seed_all(0)
+        loader = make(name)
+        for _ in range(epochs):
+            list(loader)
+        return loader
+
+    loader = begun()
+    expected, steps = [*loader, *loader], traced(begun().__iter__, "line")
+    for stop in range(len(steps) - 1, -1, -stride):
+        with pytest.raises(KeyboardInterrupt):
+            traced((loader := begun()).__iter__, "line", stop)
+        assert_same(rest_from_checkpoint(loader, lambda: make(name)), expected)
+
+
+@pytest.mark.parametrize("transform", [with_noise, None])
+@pytest.mark.parametrize("index", [0, 5, 11])
+def test_an_interrupt_in_getitem_changes_no_batch(index, transform):
+    class Interrupting(list):
+        stop = None
+
+        def __getitem__(self, index):
+            if index == self.stop:
+                raise KeyboardInterrupt
+            return {**super().__getitem__(index), "own": torch.rand(())}
+
+    def new_loader():
+        return dalivision.DataLoader(Interrupting(ROWS), 2, shuffle=True, transform=transform)
+
+    seed_all(0)
+    expected, seen = [*(loader := new_loader()), *loader], []
+    seed_all(0)
+    (loader := new_loader()).dataset.stop = index
+    with pytest.raises(KeyboardInterrupt):
+        seen.extend(loader)
+    assert_same(seen + rest_from_checkpoint(loader, new_loader), expected)
+
+
+def test_a_new_loop_after_an_interrupt_follows_a_new_seed():
+    seed_all(1)
+    expected = list(loader := make("shuffled"))
+    with pytest.raises(KeyboardInterrupt):
+        traced_next(iter(loader), "line", 80)
+    seed_all(1)
+    assert_same(list(loader), expected)
 
 
 def test_a_stream_that_went_on_after_an_interrupt_is_whole_in_the_next_epoch():

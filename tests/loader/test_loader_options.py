@@ -16,10 +16,10 @@ from torchvision.datasets import FakeData
 from torchvision.transforms import v2
 
 import dalivision
-from tests.io.test_decode import BROKEN, JPEG, encode
-from tests.loader.test_loader import CROP, FLATS, PHOTOS, loader
 from tests.support import scenarios
+from tests.support.files import BROKEN, JPEG, encode
 from tests.support.inputs import as_pil, noise
+from tests.support.loaders import CROP, FLATS, PHOTOS, loader
 from tests.support.oracle import assert_same, seed_all
 
 DECODING = [dalivision.Decode(), v2.RandomResizedCrop(16)]

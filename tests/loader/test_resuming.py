@@ -10,6 +10,7 @@ from torchvision.transforms import v2
 
 import dalivision
 from tests.support import STORED, scenarios
+from tests.support.files import BROKEN, JPEG
 from tests.support.inputs import noise
 from tests.support.oracle import assert_same, seed_all
 
@@ -132,6 +133,37 @@ def test_a_resumed_run_can_be_resumed(name):
         list(itertools.islice(train(loader), steps))
         torch.save({"loader": loader.state_dict(), "torch": torch.get_rng_state(), "epoch": 0}, file)
         assert_same(resume(name, file.getvalue()), rest[steps:])
+
+
+class Failing(Noisy):
+    def __getitem__(self, index):
+        sample = super().__getitem__(index)
+        if index == 5:
+            raise OSError("no luck")
+        return sample
+
+
+def with_a_bad_file():
+    return [(BROKEN["garbled PNG"] if label == 5 else JPEG, label) for label in range(22)]
+
+
+@pytest.mark.parametrize("num_workers", [0, 2])
+@pytest.mark.parametrize(
+    ("dataset", "first"), [(Failing, v2.Identity()), (with_a_bad_file, dalivision.Decode())]
+)
+def test_a_run_resumes_after_an_error_that_was_caught(dataset, first, num_workers):
+    def new_loader():
+        transform = dalivision.Compose([first, v2.RandomCrop(8)])
+        return dalivision.DataLoader(dataset(), 4, num_workers=num_workers, transform=transform)
+
+    next(batches := iter(loader := new_loader()))
+    with pytest.raises(OSError, match=r"no luck|decod"):
+        next(batches)
+    state, generator, rest = loader.state_dict(), torch.get_rng_state(), list(batches)
+    (loader := new_loader()).load_state_dict(state)
+    torch.set_rng_state(generator)
+    assert len(rest) == 4
+    assert_same(list(loader), rest)
 
 
 def test_consumed_batches_are_not_fetched_again():

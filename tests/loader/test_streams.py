@@ -1,7 +1,6 @@
 """Iterable data sets with a state of their own: Hugging Face's, litdata's, and classes that are like them."""
 
 import functools
-import io
 import itertools
 
 import pytest
@@ -9,56 +8,8 @@ import torch
 from torch.utils import data
 
 import dalivision
+from tests.support.loaders import READ, WORKERS, Counting, Keeping, hugging_face, labels, reloaded, with_noise
 from tests.support.oracle import assert_same, seed_all
-
-WORKERS = {
-    "no workers": {},
-    "workers": {"num_workers": 2},
-    "persistent": {"num_workers": 2, "persistent_workers": True},
-}
-EACH_WORKERS = pytest.mark.parametrize("workers", ["no workers", "persistent"])
-READ = []
-
-
-def own_share(count):
-    worker = data.get_worker_info()
-    return range(count)[worker.id :: worker.num_workers] if worker else range(count)
-
-
-class Keeping(data.IterableDataset):
-    """As with Hugging Face's, every pass starts from the state that was loaded."""
-
-    start = position = 0
-
-    def __iter__(self):
-        self.position = self.start
-        for label in own_share(12)[self.start :]:
-            self.position += 1
-            yield {"label": label}
-
-    def state_dict(self):
-        return {"position": self.position}
-
-    def load_state_dict(self, state):
-        self.start = self.position = state["position"]
-
-
-class Counting(data.IterableDataset):
-    """It counts its own epochs, and that part of a loaded state has to last."""
-
-    epoch = position = 0
-
-    def __iter__(self):
-        while self.position < len(own_share(12)):
-            self.position += 1
-            yield {"label": 100 * self.epoch + own_share(12)[self.position - 1]}
-        self.epoch, self.position = self.epoch + 1, 0
-
-    def state_dict(self):
-        return {"epoch": self.epoch, "position": self.position}
-
-    def load_state_dict(self, state):
-        vars(self).update(state)
 
 
 class Wrapping(data.IterableDataset):
@@ -75,37 +26,12 @@ class Wrapping(data.IterableDataset):
         self.inner.load_state_dict(state["inner"])
 
 
-def rows(shards):
-    for shard in shards:
-        for label in range(3 * shard, 3 * shard + 3):
-            READ.append(label)
-            yield {"label": label}
-
-
-def hugging_face():
-    datasets = pytest.importorskip("datasets")
-    return datasets.IterableDataset.from_generator(rows, gen_kwargs={"shards": [0, 1, 2, 3]})
-
-
-def with_noise(row):
-    return {**row, "noise": torch.rand(())}
-
-
 def make(stream, workers="no workers", batch_size=4, transform=with_noise):
     return dalivision.DataLoader(stream, batch_size, transform=transform, **WORKERS[workers])
 
 
 def new_loader(stream, *arguments):
     return make(stream(), *arguments)
-
-
-def labels(batches):
-    return [label for batch in batches for label in batch["label"].tolist()]
-
-
-def reloaded(state):
-    torch.save(state, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 def train(loader, first_epoch, sets_epoch):
@@ -154,26 +80,61 @@ def test_a_stream_is_resumed_in_the_epoch_that_was_set(workers, stops):
     assert_resumes(functools.partial(new_loader, hugging_face, workers), stops, sets_epoch=True)
 
 
-@EACH_WORKERS
-def test_a_shuffled_stream_has_its_later_epochs_whole(workers):
-    """Hugging Face saves no shuffle buffer, so the rest of a resumed epoch may lack rows."""
+def table():
+    return pytest.importorskip("datasets").Dataset.from_dict({"label": range(40)}).to_iterable_dataset(4)
 
-    def shuffled():
-        return make(hugging_face().shuffle(seed=1, buffer_size=2), workers, transform=None)
 
-    def epoch(loader, number):
-        loader.dataset.set_epoch(number)
-        return labels(loader)
+def shuffled(seed=1):
+    return table().shuffle(seed=seed, buffer_size=10)
 
-    first, second = shuffled(), shuffled()
-    seen = labels(itertools.islice(first, 2))
+
+def with_datasets(function, *streams, **options):
+    return getattr(pytest.importorskip("datasets"), function)(list(streams), **options)
+
+
+HUGGING_FACE = {
+    "shuffled": shuffled,
+    "shuffled generator": lambda: hugging_face().shuffle(seed=1, buffer_size=5),
+    "shuffled, mapped": lambda: (
+        shuffled().map(dict).filter(lambda row: row["label"] % 7).with_format("torch")
+    ),
+    "shuffled, wrapped": lambda: Wrapping(shuffled()),
+    "shuffled, interleaved": lambda: with_datasets("interleave_datasets", table(), shuffled()),
+    "mapped in batches": lambda: table().map(dict, batched=True, batch_size=7),
+    "filtered": lambda: table().filter(lambda row: row["label"] % 3),
+    "skipped and taken": lambda: table().skip(3).take(30),
+    "repeated": lambda: hugging_face().repeat(3),
+    "concatenated": lambda: with_datasets("concatenate_datasets", table(), table()),
+    "interleaved": lambda: with_datasets(
+        "interleave_datasets", table(), table(), probabilities=[0.3, 0.7], seed=1
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HUGGING_FACE)
+def test_a_hugging_face_stream_resumes_with_each_row_once(name):
+    for stops in ([1], [2, 1], [5], [11]):
+        assert_resumes(functools.partial(new_loader, HUGGING_FACE[name]), stops)
+
+
+@pytest.mark.parametrize("sets_epoch", [False, True])
+@pytest.mark.parametrize("workers", WORKERS)
+def test_a_shuffled_stream_resumes_in_any_epoch(workers, sets_epoch):
+    assert_resumes(functools.partial(new_loader, shuffled, workers), [3, 8, 4], sets_epoch)
+
+
+def test_replaying_a_stream_is_logged(caplog):
+    first, second = make(shuffled()), make(shuffled())
+    list(itertools.islice(first, 2))
     second.load_state_dict(first.state_dict())
-    rest = epoch(second, 0)
-    assert rest
-    assert not set(seen) & set(rest)
-    expected = [epoch(first, 1), epoch(first, 0)]
-    assert [epoch(second, 1), epoch(second, 0)] == expected
-    assert expected[0] != expected[1]
+    assert len(labels(second)) == 32
+    assert "its first 8 samples are read again" in caplog.text
+
+
+def test_a_stream_that_is_shuffled_by_another_seed_is_refused():
+    next(iter(first := make(shuffled(seed=None))))
+    with pytest.raises(ValueError, match=r"Give shuffle\(\) the same seed"):
+        make(shuffled(seed=None)).load_state_dict(first.state_dict())
 
 
 def test_the_rest_of_an_epoch_needs_no_call_of_set_epoch():

@@ -1,16 +1,17 @@
-"""Trains through accelerate and Lightning, as one rank and as two, and checks what the model gets."""
+"""The checks of tests/loader/test_frameworks.py. They are apart from it, since these imports are slow."""
 
 import functools
 import gc
 import multiprocessing
 import os
-import sys
 import tempfile
+import time
 import warnings
 
 import accelerate
 import datasets
 import lightning
+import numpy as np
 import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -45,7 +46,7 @@ def assert_is_an_epoch(labels):
     assert sorted(label for share in shares for label in share) == list(range(24)), shares
 
 
-def with_accelerate():
+def accelerate_gives_each_sample_once(folder):
     for settings in ({}, {"dispatch_batches": True}, {"split_batches": True}):
         configuration = accelerate.DataLoaderConfiguration(**settings)
         accelerator = accelerate.Accelerator(cpu=True, dataloader_config=configuration)
@@ -68,7 +69,7 @@ class Unreadable(list):
         return super().__getitem__(index)
 
 
-def accelerate_skips_a_data_sets_own_error():
+def accelerate_skips_a_datasets_own_error(folder):
     for options in ({}, {"num_workers": 2}):
         ours = loader(dataset=(dataset := Unreadable(SAMPLES)), on_error="skip", **options)
         prepared = accelerate.Accelerator(cpu=True).prepare(ours)
@@ -83,7 +84,7 @@ def accelerate_skips_a_data_sets_own_error():
         assert (len(prepared.dataset), prepared.dataset[1][1], dataset.note) == (24, 1, prepared.dataset.note)
 
 
-def accelerate_pins_no_cuda_tensors():
+def accelerate_pins_no_cuda_tensors(folder):
     on_gpu = dalivision.Compose([v2.Pad(1)], device="cuda")
     for transform, pins in ((on_gpu, False), (v2.Compose([on_gpu]), False), (v2.Pad(1), True), (None, True)):
         ours = dalivision.DataLoader(SAMPLES, 4, transform=transform, pin_memory=True)
@@ -112,7 +113,7 @@ def trainer(**options):
     return lightning.Trainer(accelerator="cpu", devices=ranks(), **quiet, **options)
 
 
-def with_lightning(folder):
+def lightning_gives_each_sample_once(folder):
     share, first, second = 24 // ranks(), Model(), Model()
     steps = share // 4 + 2  # into the second epoch
     saving = ModelCheckpoint(folder, "stopped", every_n_train_steps=steps)
@@ -151,6 +152,60 @@ def lightning_leaves_each_rank_its_own_generator(folder):
 
     unbroken = fit(callbacks=[ModelCheckpoint(folder, "{step}", every_n_train_steps=2, save_top_k=-1)])
     assert fit(f"{folder}/step=2.ckpt") == unbroken[2:]
+
+
+class Permuting(torch.utils.data.Sampler):
+    def __init__(self, permutation):
+        self.permutation = permutation
+
+    def __len__(self):
+        return 32
+
+    def __iter__(self):
+        permutation = getattr(self.permutation, "permutation", self.permutation)
+        return iter(permutation(32).tolist())
+
+
+def fit_with_sampler(sampler, path=None, kind=dalivision.DataLoader, **options):
+    run = trainer(max_epochs=3, limit_val_batches=0, **options)
+    run.fit(model := Recorder(), kind(range(32), 4, sampler=sampler), ckpt_path=path)
+    return model.seen
+
+
+def lightning_resumes_a_samplers_own_rng(folder):
+    """On two ranks, the sampler is inside Lightning's DistributedSamplerWrapper."""
+    samplers = [
+        lambda: Permuting(np.random.default_rng(0)),
+        lambda: torch.utils.data.WeightedRandomSampler(
+            [1] * 32, 32, generator=torch.Generator().manual_seed(0)
+        ),
+    ]
+    for number, sampler in enumerate(samplers):
+        saving = ModelCheckpoint(f"{folder}/{number}", "{step}", every_n_train_steps=2, save_top_k=-1)
+        unbroken = fit_with_sampler(sampler(), callbacks=[saving])
+        for step in (8, 10):
+            assert fit_with_sampler(sampler(), f"{folder}/{number}/step={step}.ckpt") == unbroken[step:]
+
+
+def lightning_treats_a_hidden_rng_as_with_torchs_loader(folder):
+    def sampler():
+        rng = np.random.default_rng(0)
+        return Permuting(lambda count: rng.permutation(count))
+
+    fit_with_sampler(
+        sampler(), callbacks=[ModelCheckpoint(folder, "saved", every_n_train_steps=10)], max_steps=10
+    )
+    with warnings.catch_warnings(record=True) as given:
+        warnings.simplefilter("always")
+        ours = fit_with_sampler(sampler(), f"{folder}/saved.ckpt")
+    checkpoint, plain = torch.load(f"{folder}/saved.ckpt"), f"{folder}/{os.getpid()}.ckpt"
+    checkpoint["loops"]["fit_loop"]["state_dict"] = {}
+    torch.save(checkpoint, plain)
+    theirs = fit_with_sampler(sampler(), plain, torch.utils.data.DataLoader)
+    assert len(ours) == len(theirs)
+    if os.environ.get("RANK", "0") == "0":  # the checkpoint has only its indices to compare with
+        assert ours == theirs
+        assert any("starts its epoch over" in str(each.message) for each in given)
 
 
 def unbroken_and_resumed(folder, new_loader, checkpoints, **options):
@@ -204,7 +259,7 @@ def lightning_starts_over_where_it_cannot_resume(folder):
     assert any("starts its epoch over" in str(each.message) for each in given)
 
 
-def lightning_ends_persistent_workers():
+def lightning_ends_persistent_workers(folder):
     ours = loader(num_workers=2, persistent_workers=True)
     for _ in range(2):
         trainer(max_epochs=2).fit(model := Model(), ours)
@@ -212,28 +267,27 @@ def lightning_ends_persistent_workers():
         assert not multiprocessing.active_children()
 
 
-def run_rank(rank, count, folder):
+def run_rank(rank, count, check, folder):
     numbers = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
     if count > 1:
         os.environ.update({name: str(number) for name, number in numbers.items()})
         os.environ.update(GROUP_RANK="0", TORCHELASTIC_RUN_ID="test")  # the rest of what torchrun sets
+        os.environ.update(GLOO_SOCKET_IFNAME="lo")
         dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=count)
-    with_accelerate()
-    with_lightning(folder)
-    if count > 1:
-        lightning_leaves_each_rank_its_own_generator(folder)
-    else:
-        accelerate_skips_a_data_sets_own_error()
-        accelerate_pins_no_cuda_tensors()
-        lightning_resumes_under_its_limits(folder)
-        lightning_resumes_a_stream(folder)
-        lightning_starts_over_where_it_cannot_resume(folder)
-        lightning_ends_persistent_workers()
+    check(folder)
 
 
-if __name__ == "__main__":
+def run(name, count, folder, timeout=300):
+    """Runs the check of that name on `count` ranks, which are forks of this process."""
     gc.freeze()  # or Lightning's collections walk all that the imports made
     torch.set_num_threads(1)
-    for count in (1, 2):  # ranks are forked, since the imports take longer than the checks
-        arguments = count, tempfile.mkdtemp(dir=sys.argv[1])
-        torch.multiprocessing.start_processes(run_rank, arguments, count, start_method="fork")
+    arguments, deadline = (count, globals()[name], folder), time.monotonic() + timeout
+    context = torch.multiprocessing.start_processes(
+        run_rank, arguments, count, join=False, start_method="fork"
+    )
+    try:
+        while not context.join(1):
+            assert time.monotonic() < deadline, "it hangs"
+    finally:
+        for process in context.processes:
+            process.kill()
