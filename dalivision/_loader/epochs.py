@@ -69,6 +69,7 @@ class Epoch(Iterator[Iterator[Any]]):
     ) -> None:
         self.loader, self._resume_fetcher, self._new_stage = loader, resume_fetcher, new_stage
         self.handover = Handover(progress)
+        self._fields: snapshots.Fields = []  # kept, since finding them for each batch would be slow
         if fetcher is None:
             self._resume(progress)
         else:
@@ -97,7 +98,9 @@ class Epoch(Iterator[Iterator[Any]]):
             raise StopIteration
         is_interrupted, self._expected = self._expected is not before, None
         if before.rewind is None:
-            before = before._replace(rewind=snapshots.take(self.loader, with_indices=False))
+            if before.received < 2 or not self._fields:  # a sampler may make its RNG for its first batch
+                self._fields = snapshots.find_fields(self.loader, with_indices=False)
+            before = before._replace(rewind=snapshots.take_fields(self._fields))
             self.handover.latest = before, before, []
         else:
             snapshots.restore(self.loader, before.rewind)

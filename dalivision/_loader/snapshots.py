@@ -29,6 +29,15 @@ class _Field(NamedTuple):
     name: Any
     value: Any
 
+    def current_value(self) -> Any:
+        """Returns the attribute's value now. An item of a container is taken to be the same object."""
+        is_item = isinstance(self.owner, list | tuple | dict) and type(self.value) is not int
+        now = None if is_item else getattr(self.owner, self.name, None)
+        return now if type(now) is type(self.value) else self.value
+
+
+Fields = list[dict[str, _Field]]
+
 
 def sampler_chain(loader: data.DataLoader) -> list[Any]:
     """Returns the loader, its batch sampler, that one's sampler, and so on."""
@@ -47,7 +56,7 @@ def is_custom(sampler: object) -> bool:
     return is_sampler and package not in ("torch", "builtins", "numpy")
 
 
-def _find_fields(loader: data.DataLoader, with_indices: bool) -> list[dict[str, _Field]]:
+def find_fields(loader: data.DataLoader, with_indices: bool) -> Fields:
     """Returns the fields of each object of `sampler_chain`, by attribute path."""
     chain = sampler_chain(loader)
     seen = {id(loader.dataset), *map(id, chain)}
@@ -141,15 +150,20 @@ def _set(field: _Field, state: Any) -> None:
 
 def take(loader: data.DataLoader, with_indices: bool = True) -> Snapshot:
     """Returns a snapshot of the global RNGs and the loader's samplers. Index lists may be slow to copy."""
-    fields = _find_fields(loader, with_indices)
-    return randomness.global_states(), [{path: _get(x.value) for path, x in each.items()} for each in fields]
+    return take_fields(find_fields(loader, with_indices))
+
+
+def take_fields(fields: Fields) -> Snapshot:
+    """Returns a snapshot of the global RNGs and of fields that were found earlier, as they are now."""
+    states = [{path: _get(field.current_value()) for path, field in each.items()} for each in fields]
+    return randomness.global_states(), states
 
 
 def restore(loader: data.DataLoader, snapshot: Snapshot) -> None:
     """Restores the global RNGs and the loader's samplers from a snapshot."""
     if snapshot[0] is not None:
         randomness.set_global_states(snapshot[0])
-    for fields, states in zip(_find_fields(loader, True), snapshot[1], strict=False):
+    for fields, states in zip(find_fields(loader, True), snapshot[1], strict=False):
         for path in fields.keys() & states.keys():
             _set(fields[path], states[path])
 
@@ -166,7 +180,7 @@ def replaying(loader: data.DataLoader, start: Snapshot, keeps_all: bool = False)
             for path, field in fields.items()
             if path in then and (keeps_all or field.name == "epoch" or randomness.is_rng(field.value))
         }
-        for fields, then in zip(_find_fields(loader, keeps_all), start[1], strict=False)
+        for fields, then in zip(find_fields(loader, keeps_all), start[1], strict=False)
     ]
     kept = start[0] and randomness.global_states(), states
     try:
@@ -202,7 +216,7 @@ def usable_part(loader: data.DataLoader, snapshot: Snapshot, alike: list[set[str
             for path, x in then.items()
             if path not in fields or is_usable(fields[path], x, path in paths)
         }
-        for fields, then, paths in zip(_find_fields(loader, True), snapshot[1], alike, strict=False)
+        for fields, then, paths in zip(find_fields(loader, True), snapshot[1], alike, strict=False)
     ]
     if snapshot[0] and not (
         is_own or randomness.has_seed_of(torch.default_generator, snapshot[0]["torch"][0])

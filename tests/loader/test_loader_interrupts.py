@@ -68,7 +68,7 @@ def traced(step, event, stop=None):
         if not frame.f_code.co_filename.startswith(LOADING) or frame.f_code.co_flags & inspect.CO_GENERATOR:
             return None
         is_search = frame.f_code.co_filename.endswith("snapshots.py")  # many steps, which only read
-        if is_search and frame.f_code.co_name not in ("take", "restore"):
+        if is_search and frame.f_code.co_name not in ("take", "take_fields", "restore"):
             return None
         frame.f_trace_opcodes = event == "opcode"
         if kind in (event, "return"):
