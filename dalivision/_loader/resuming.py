@@ -33,7 +33,7 @@ class Progress(NamedTuple):
 
 def save(loader: data.DataLoader, progress: Progress | None, rewind: Snapshot | None) -> dict[str, Any]:
     """Returns the state of the samplers and the epoch. `rewind` is from before an interrupted call."""
-    state = {"format": FORMAT, "rank": _rank(), "rewind": rewind and rewind[0], "epoch": None}
+    state: dict[str, Any] = {"format": FORMAT, "rank": _rank(), "rewind": rewind and rewind[0], "epoch": None}
     state["samplers"] = (rewind and rewind[1]) or snapshots.take(loader)[1]
     if progress is None:
         return state

@@ -7,7 +7,7 @@ integers such as an epoch, and lists of indices that they may shuffle in place.
 import contextlib
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -41,7 +41,7 @@ Fields = list[dict[str, _Field]]
 
 def sampler_chain(loader: data.DataLoader) -> list[Any]:
     """Returns the loader, its batch sampler, that one's sampler, and so on."""
-    chain, owner = [], loader
+    chain, owner = [], cast(Any, loader)
     while owner is not None:
         chain.append(owner)
         inner = getattr(owner, "batch_sampler", None)
@@ -145,7 +145,7 @@ def _set(field: _Field, state: Any) -> None:
         if type(value) is list:
             value[:] = order.tolist()
         else:
-            np.asarray(value).flat = order
+            np.asarray(value).flat[:] = order
 
 
 def take(loader: data.DataLoader, with_indices: bool = True) -> Snapshot:

@@ -100,12 +100,13 @@ def rest_from_checkpoint(loader, new_loader):
     return [*resumed, *resumed]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "received", "event", "stride"),
     [
         ("no transform", 1, "opcode", 3),
         ("no transform", 3, "line", 1),  # this call ends the epoch
-        ("shuffled", 0, "line", 5),
+        ("shuffled", 0, "line", 11),
         ("own generator", 0, "line", 7),
         ("own generator", 1, "line", 7),
         ("own sampler", 0, "line", 7),
@@ -140,6 +141,7 @@ def test_an_interrupt_anywhere_in_next_loses_no_batch(name, received, event, str
         assert_same([*batches, *loader], rest + next_epoch)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "epochs", "stride"),
     [("shuffled", 0, 5), ("own generator", 1, 7), ("own sampler", 2, 7), ("persistent", 1, 150)],

@@ -127,6 +127,7 @@ def test_skipping_leaves_out_only_the_bad_samples(recipe, num_workers, tmp_path,
         assert all((images == 10 * labels.view(-1, 1, 1, 1)).all() for images, labels in epoch)
     assert batches.skipped == [str(dataset[label][0]) for label in (*broken, 17)]
     logged = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
+    logged = [line for line in logged if line.startswith("skipping")]  # kernels may be compiled meanwhile
     assert [name in line for name, line in zip(batches.skipped, logged, strict=True)] == [True] * 7
 
 
