@@ -13,10 +13,9 @@ from unittest import mock
 import torch
 
 import dalivision
-from dalivision._api import compose, pipeline
 from dalivision._backends.cpu import running
 from dalivision._backends.cpu.backend import Kernels
-from dalivision._trace.tracer import Tracer
+from dalivision._driver import run as driver
 
 from .files import write_folder
 from .table import our_call
@@ -42,8 +41,10 @@ def split(call, value, is_batch, rounds):
 
     with contextlib.ExitStack() as stack:
         for phase, owner, name in (
-            ("drawing", compose, "draw") if is_batch else ("drawing", Tracer, "trace"),
-            ("drawing", pipeline, "drawn_alone"),
+            *(
+                ("drawing", driver, name)
+                for name in ("try_cached_plan", "_open_files", "_draw", "_trace_each")
+            ),
             ("lowering", Kernels, "write"),
             ("running", running, "run"),
         ):

@@ -1,41 +1,49 @@
 """The public Compose."""
 
-import sys
-import traceback
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import PIL.Image
 import torch
+from torchvision import transforms as v1
+from torchvision.transforms import v2
 
-from .. import _lazy as lazy
-from .._base.options import Options, Settings, Transform, changed_options, check_flag, resolve, set_options
-from .._driver.batch import draw
+from .._base.about import PublicModule
+from .._base.options import changed_options, check_flag, marking, resolve
+from .._driver.request import Request, Select, expand, running_compose
+from .._driver.run import run
 from .._explain.explain import Explanation, explain
 from .._explain.preview import preview
-from .._random.rng import Rng
-from .._registry.patches import ENTRY_POINTS, patch_of
+from .._lazy.session import current_session
+from .._registry.patches import patch_of
 from .._registry.registry import translates
 from .._trace.fallback import Fallback
-from .._trace.sample import as_one_value
+from .._trace.sample import sample_of
 from .._trace.tracer import Tracer
-from .pipeline import for_own_code, list_of, run_own_code, run_sample
+from .transform_list import TransformList, call_list
 
 
-class Compose(torch.nn.Module, Options):
-    """Stands in for torchvision's `Compose`, v1 or v2: the same results for the same seed, sooner.
+class Compose(TransformList, v2.Compose, v1.Compose):
+    """Replaces torchvision's `Compose`, v1 or v2, and gives the same results for the same seed.
 
     Args:
-        transforms: torchvision transforms, containers, `weights.transforms()` presets or any
-            callables. The list is kept as `.transforms` and read afresh at each call. An existing
-            Compose, such as timm's, stands for its list, without its options.
-        device: where to run, and where the results live. None follows the input.
-        num_threads: CPU threads. None follows `torch.get_num_threads()`.
-        batch_size: the most samples in one DALI run. It never limits the input.
-        operators: "builtin" uses DALI's own operators in place of our kernels.
-        strict: raise `UnsupportedTransform` where torchvision would take over.
-        lazy: give your own callables images whose pixels are computed only if they ask for them.
-        memory_format: with `torch.channels_last`, images of four dims are written so, a batch's too.
+        transforms: torchvision transforms, containers, `weights.transforms()` presets or any callables. The
+            list is kept as `.transforms` and read at each call, so edits take effect. Another Compose, such
+            as timm's, stands for its list. One of ours also passes on each option that is not given here.
+        device: "cpu", "cuda", "cuda:1", "gpu" or a `torch.device`. Images, masks, boxes, key points and the
+            label tensors beside boxes come back on it; PIL results stay on the host. None follows the input.
+        num_threads: CPU threads. None means `torch.get_num_threads()`, or 1 in a DataLoader worker.
+            Elsewhere, if torch has one thread, as under `torchrun`, it means the rank's share of the cores.
+        batch_size: the most samples or chunks in one DALI run. It never limits the input.
+        operators: "builtin" uses DALI's own operators in place of our kernels. They are slower, and have
+            looser error bounds.
+        strict: raise `UnsupportedTransform` where a transform would fall back to torchvision.
+        lazy: give your own callables lazy images, so that their calls are fused with the other transforms.
+        memory_format: with `torch.channels_last`, each 4-D image result is written in that format, and so is
+            a collated batch. Masks keep theirs.
+        decoder: on a GPU, "exact" decodes files on the CPU, to the same bits as on any device. "nvjpeg"
+            decodes JPEGs on the GPU, whose pixels differ slightly.
 
     Example:
         >>> t = dalivision.Compose([v2.RandomResizedCrop(32), v2.ToDtype(torch.float32, scale=True)])
@@ -43,7 +51,7 @@ class Compose(torch.nn.Module, Options):
         torch.Size([3, 32, 32])
     """
 
-    __module__ = "dalivision"  # pickles then hold no private name
+    __module__ = PublicModule(__name__)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Compose":
         # v1's Compose is no module, so its subclasses may set attributes first, or never call `__init__`.
@@ -51,34 +59,31 @@ class Compose(torch.nn.Module, Options):
         torch.nn.Module.__init__(self)
         return self
 
-    def __init__(
-        self,
-        transforms: Sequence[Transform] | Transform,
-        *,
-        device: str | torch.device | None = None,
-        num_threads: int | None = None,
-        batch_size: int | None = None,
-        operators: str = "auto",
-        strict: bool = False,
-        lazy: bool = False,
-        memory_format: torch.memory_format = torch.contiguous_format,
-    ) -> None:
-        self.transforms = list_of(transforms)
-        set_options(self, device, num_threads, batch_size, operators, strict, lazy, memory_format)
+    functools.update_wrapper(__new__, TransformList.__init__, (), ())  # for `inspect.signature`
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        for name in ("__call__", "forward"):
+            method = getattr(cls, name)
+            if method is not getattr(Compose, name) and hasattr(method, "__code__"):
+                setattr(cls, name, _as_user_code(method))
 
     def _call_impl(self, *inputs: object, **keywords: Any) -> Any:
-        """With `lazy`, a subclass's own `forward` is given lazy images, as any other callable is."""
-        if type(self) is not Compose and inputs and not keywords and _wants_lazy_images(self):
-            return run_own_code(self, super()._call_impl, *as_one_value(inputs))
-        return super()._call_impl(*inputs, **keywords)
+        has_own_code = self._forward_hooks or self._forward_pre_hooks or "forward" in vars(self)
+        call = torch.nn.Module._call_impl
+        return (_as_user_code(call) if has_own_code else call)(self, *inputs, **keywords)
+
+    def _is_unpatched(self) -> bool:
+        """Returns whether a call would run nothing but its list: no hook, and no method of a subclass."""
+        return not patch_of(self, Compose)
 
     @torch.compiler.disable
     def forward(self, *inputs: object, img: object = None, generator: torch.Generator | None = None) -> Any:
-        """Transforms one sample with one draw, which all its frames, masks and boxes share.
+        """Transforms one sample with one draw of parameters, which its frames, masks and boxes share.
 
         Args:
             img: v1's name for the one input.
-            generator: what to draw from, in place of torch's global generator.
+            generator: a CPU generator to draw from, in place of torch's global one.
 
         Example:
             >>> t = dalivision.Compose([v2.RandomHorizontalFlip(p=1)])
@@ -87,7 +92,7 @@ class Compose(torch.nn.Module, Options):
         """
         if img is not None and inputs:
             raise TypeError("Compose got its input twice: by position, and as img=")
-        return run_sample(self, *as_one_value(inputs if img is None else (img,)), generator)
+        return call_list(self, self.transforms, inputs if img is None else (img,), generator)
 
     @torch.compiler.disable
     def batch(
@@ -101,9 +106,9 @@ class Compose(torch.nn.Module, Options):
         """Transforms each sample with a draw of its own: `default_collate([t(s) for s in samples])`.
 
         Args:
-            samples: a tensor of shape (N, ..., C, H, W), or a sequence of whatever `t` takes.
+            samples: a tensor of shape (N, ..., C, H, W), or a sequence of whatever `t` takes, of any sizes.
             collate: False returns the list of results, which may then differ in size.
-            generator: what to draw from, in place of torch's global generator.
+            generator: a CPU generator to draw from, in place of torch's global one.
             unpack: pass each sample as `t(*sample)`, for transforms that take `(image, target)`.
 
         Example:
@@ -112,34 +117,32 @@ class Compose(torch.nn.Module, Options):
             >>> images.shape, labels
             (torch.Size([2, 3, 16, 16]), tensor([4, 9]))
         """
-        check_flag("unpack", unpack)
-        transforms, settings = recipe_of(self)
-        drawn = draw(transforms, samples, settings, Rng(generator), unpack=unpack)
-        return drawn.collated() if collate else drawn.each()
+        select = Select.EACH_ITEM if check_flag("unpack", unpack) else None
+        return run(Request(*expand(self), samples, "batch" if collate else "list", generator, select))
 
     def explain(self, *inputs: object) -> Explanation:
-        """The plan for this input: what runs where, what is fused, and what falls back and why.
+        """Reports how this input would be transformed: what runs where, what is fused, and what falls back.
 
-        It leaves the input and the random state alone. Print the result, or show it in Jupyter; its
-        wording and layout may change between releases.
+        It leaves the input and the RNG alone. Print the result, or show it in Jupyter; its wording and layout
+        may change between releases.
 
         Example:
             >>> t = dalivision.Compose([v2.Resize(40), v2.CenterCrop(32)])
             >>> "resize+crop" in str(t.explain(torch.rand(3, 48, 64)))
             True
         """
-        return explain(*recipe_of(self), *as_one_value(inputs))
+        return explain(*expand(self), sample_of(inputs))
 
     def preview(self, *inputs: object, n: int = 8) -> PIL.Image.Image:
-        """A contact sheet of the input and `n` draws, with Normalize undone and annotations drawn.
+        """Returns a contact sheet of the input and `n` random results, with their annotations drawn.
 
-        It leaves the input and the random state alone. Its layout may change between releases.
+        It undoes Normalize, and leaves the input and the RNG alone. Its layout may change between releases.
 
         Example:
             >>> dalivision.Compose([v2.RandomRotation(30)]).preview(torch.rand(3, 48, 64), n=4).mode
             'RGB'
         """
-        return preview(*recipe_of(self), *as_one_value(inputs), n)
+        return preview(*expand(self), sample_of(inputs), n)
 
     def extra_repr(self) -> str:
         lines = [f"    {transform}" for transform in self.transforms]
@@ -148,38 +151,29 @@ class Compose(torch.nn.Module, Options):
         return "\n".join(lines)
 
 
-def recipe_of(transform: Transform) -> tuple[Sequence[Transform], Settings]:
-    """The list that a call of the transform comes to, and the settings that it runs with.
+def _as_user_code(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a subclass's `forward` or `__call__`.
 
-    That is a Compose's own list, unless a hook or a subclass's code would run too. Such a Compose is called
-    like any other callable, and applies its options itself.
+    With `lazy`, it gets lazy images as any other callable does. Inside it, `self.batch` runs the list.
     """
-    if not isinstance(transform, Compose):
-        return [transform], resolve(Compose([transform]))
-    if patch_of(transform, Compose) and not _is_being_called(transform):
-        return [transform], for_own_code(resolve(transform))
-    return transform.transforms, resolve(transform)
+    marked = marking(running_compose, method)
 
+    @functools.wraps(method)
+    def wrapper(self: Compose, /, *inputs: Any, **keywords: Any) -> Any:
+        is_outermost = running_compose.get() is not self and current_session() is None
+        if is_outermost and inputs and not keywords and (settings := resolve(self)).lazy:
+            code, settings = functools.partial(marked, self), settings._replace(device=None, strict=False)
+            return torch.compiler.disable(run)(Request([code], settings, [sample_of(inputs)]))
+        return marked(self, *inputs, **keywords)
 
-def _wants_lazy_images(compose: Compose) -> bool:
-    return resolve(compose).lazy and bool(patch_of(compose, Compose)) and not lazy.is_in_use()
-
-
-def _is_being_called(compose: Compose) -> bool:
-    """A `forward` of its own that calls `self.batch` means the list, and not itself again."""
-    return any(
-        frame.f_code.co_name in ENTRY_POINTS
-        and frame.f_code.co_argcount
-        and frame.f_locals.get(frame.f_code.co_varnames[0]) is compose
-        for frame, _ in traceback.walk_stack(sys._getframe())
-    )
+    return wrapper
 
 
 @translates(Compose, needs_picture=False)
 def _nested(t: Compose, s: Tracer) -> None:
     if not changed_options(t) or s.runs_as(resolve(t)):
         s.trace(t.transforms)
-    elif s.is_tracking and s.can_take_on(resolve(t)):  # calling it would lose the trail
+    elif s.is_tracking and s.can_trace_with(resolve(t)):  # calling it would lose the trail
         s.trace_with(t.transforms, resolve(t))
     else:
         reason = "it is a Compose with options of its own; as a part of the outer list, it would be fused"

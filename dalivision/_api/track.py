@@ -5,19 +5,16 @@ from typing import Any
 
 import torch
 
-from .. import _lazy as lazy
-from .._base.options import Options, Transform, changed_options, resolve
-from .._eager.batch import Batch
-from .._eager.tracer import EagerTracer
-from .._random.rng import Rng
+from .._base.about import PublicModule
+from .._base.options import Options, Transform, changed_options
 from .._registry.registry import translates
-from .._trace.sample import Sample, as_one_value
 from .._trace.tracer import Tracer
-from .pipeline import list_of
+from .geometry import Geometry
+from .transform_list import call_list, list_of, stock_copy
 
 
 class Track(torch.nn.Module):
-    """Applies a list of transforms, and gives `(result, geometry)`. The `Geometry` says where pixels went.
+    """Applies a list of transforms, and returns `(result, geometry)`. The `Geometry` says where pixels went.
 
     Where no matrix is true, as for an elastic warp, it raises `UnsupportedTransform`.
 
@@ -31,7 +28,7 @@ class Track(torch.nn.Module):
         [[0.5, 0.0, -30.0], [0.0, 0.5, -5.0], [0.0, 0.0, 1.0]]
     """
 
-    __module__ = "dalivision"
+    __module__ = PublicModule(__name__)
 
     def __init__(self, transforms: Sequence[Transform] | Transform) -> None:
         super().__init__()
@@ -40,12 +37,7 @@ class Track(torch.nn.Module):
 
     @torch.compiler.disable
     def forward(self, *inputs: Any) -> Any:
-        value, is_varargs = as_one_value(inputs)
-        settings = resolve(Options())._replace(lazy=lazy.is_in_use())  # the defaults, and the caller's `lazy`
-        tracer = EagerTracer(Sample(value, None, is_varargs), Batch(settings, Rng()))
-        tracer.transform = self
-        tracer.trace_tracked(self.transforms)
-        return tracer.finish()
+        return call_list(Options(), [stock_copy(self, Track)], inputs)
 
     def extra_repr(self) -> str:
         return "\n".join(f"    {transform}" for transform in self.transforms)
@@ -53,4 +45,4 @@ class Track(torch.nn.Module):
 
 @translates(Track, needs_picture=False)
 def _track(t: Track, s: Tracer) -> None:
-    s.trace_tracked(t.transforms)
+    s.trace_tracked(t.transforms, Geometry)

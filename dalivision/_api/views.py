@@ -4,18 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import PIL.Image
 import torch
-from torch.utils._pytree import tree_flatten, tree_unflatten
-from torchvision import tv_tensors
 
-from .._base.options import Transform
-from .._ir.picture import Picture
+from .._base.about import PublicModule
+from .._base.options import Options, Transform
 from .._registry.registry import translates
+from .._trace.targets import find_images, kind_of
 from .._trace.tracer import Tracer
-from .pipeline import check_transforms
-
-_IMAGES = (PIL.Image.Image, tv_tensors.Image, tv_tensors.Video)
+from .transform_list import call_list, check_transforms, stock_copy
 
 
 class Views(torch.nn.Module):
@@ -33,7 +29,7 @@ class Views(torch.nn.Module):
         (torch.Size([5, 3, 32, 32]), torch.Size([5, 3, 16, 16]))
     """
 
-    __module__ = "dalivision"
+    __module__ = PublicModule(__name__)
 
     def __init__(self, views: Sequence[Transform]) -> None:
         super().__init__()
@@ -42,32 +38,28 @@ class Views(torch.nn.Module):
             raise ValueError("Views needs at least one view")
         self.transforms = views
 
+    @torch.compiler.disable
     def forward(self, *inputs: Any) -> Any:
-        leaves, structure = tree_flatten(inputs if len(inputs) > 1 else inputs[0])
-        index = _find_image(leaves)
-        leaves[index] = [view(leaves[index]) for view in self.transforms]
-        return tree_unflatten(leaves, structure)
+        return call_list(Options(), [stock_copy(self, Views)], inputs)
 
     def extra_repr(self) -> str:
         return "\n".join(f"    {view}" for view in self.transforms)
 
 
 def _find_image(leaves: Sequence[object]) -> int:
-    """As in v2, a plain tensor is the image only if nothing else is."""
+    """Returns the index of the sample's one image, or raises if it has several, or annotations."""
     if len(leaves) == 1:
         return 0
-    kinds = [leaf.kind if type(leaf) is Picture else type(leaf) for leaf in leaves]
-    typed = [n for n, kind in enumerate(kinds) if issubclass(kind, (*_IMAGES, tv_tensors.TVTensor))]
-    plain = [n for n, kind in enumerate(kinds) if issubclass(kind, torch.Tensor | np.ndarray)]
-    found = typed or plain[:1]
-    if len(found) != 1 or (typed and not issubclass(kinds[typed[0]], _IMAGES)):
+    images, annotations = find_images(leaves)
+    images = images or [index for index, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray)][:1]
+    if len(images) != 1 or annotations:
         raise TypeError(
             "Views takes one image, with plain labels if any, but the sample holds: "
-            f"{', '.join(kind.__name__ for kind in kinds)}. A file needs a Decode before the Views."
+            f"{', '.join(kind_of(leaf).__name__ for leaf in leaves)}. A file needs a Decode before the Views."
         )
-    return found[0]
+    return images[0]
 
 
 @translates(Views, needs_picture=False)
 def _views(t: Views, s: Tracer) -> None:
-    s.trace_views(_find_image, t.transforms)
+    s.trace_views(_find_image(s.leaves), t.transforms)

@@ -10,8 +10,10 @@ from .._base.forks import no_fork
 from .._base.options import Settings
 from .._io.frames import CPU, Pixels, as_pil
 from .._ir.columns import ONE_SAMPLE
+from .._ir.info import info_of
 from .._ir.picture import PIL_IMAGE, Picture
 from .._ir.steps import Crop, Jpeg
+from .._ir.strides import interleaved_strides
 from .backend import Backend, Group, Schedule, Tensors
 from .loading import give_back_memory, portions, sources_of, write_loaded
 
@@ -37,44 +39,43 @@ def kernel_problem(device: torch.device) -> str | None:
     return f"The kernels cannot be used on {device}: {problem}." if problem else None
 
 
-def render(pictures: Sequence[Picture], settings: Settings, is_final: bool = False) -> list[object]:
-    """What torchvision would return for each picture. Only final results get the settings' memory format."""
-    results = list(map(_without_computing, pictures))
-    if pending := [index for index, result in enumerate(results) if result is None]:
-        groups = [_alone(pictures[index]) for index in pending]
-        for index, (tensor,) in zip(pending, compute(groups, settings, is_final=is_final), strict=True):
-            results[index] = as_kind(pictures[index], tensor)
+def render(pictures: Sequence[Picture], settings: Settings) -> list[Any]:
+    """Materializes pictures as torchvision would have returned them: with its types, views and strides."""
+    results = list(map(view_of_input, pictures))
+    if indices := [index for index, result in enumerate(results) if result is None]:
+        groups = [group_of(pictures[index]) for index in indices]
+
+        def compute() -> list[torch.Tensor]:
+            outputs = [_empty_like_torchvision(group.picture) for group in groups]
+            write([Group(*group[:3], [x]) for group, x in zip(groups, outputs, strict=True)], settings)
+            return outputs
+
+        for index, tensor in zip(indices, on_their_devices(compute, groups), strict=True):
+            results[index] = as_kind(pictures[index], _restrided(tensor, pictures[index]))
     return results
 
 
-def render_stacked(pictures: Sequence[Picture], settings: Settings) -> torch.Tensor:
-    """Pictures of one shape, dtype and device as one batch, each written straight to its row."""
-
-    def write() -> torch.Tensor:
-        batch = _empty(pictures[0], (len(pictures), *pictures[0].shape), settings.channels_last)
-        _write([Group(*group[:3], [row]) for group, row in zip(groups, batch, strict=True)], settings)
-        return batch
-
-    groups = list(map(_alone, pictures))
-    return _on_their_devices(write, groups)
+def _empty_like_torchvision(picture: Picture) -> torch.Tensor:
+    """Allocates a result with torchvision's strides if the kernels can write those, and else contiguous."""
+    if picture.kind is not PIL_IMAGE and not picture.is_mask:
+        shape, strides = picture.shape, picture.torchvision_strides()
+        if strides == interleaved_strides(shape):
+            return torch.empty_strided(shape, strides, dtype=picture.form.dtype, device=picture.device)
+    return empty(picture, picture.shape)
 
 
-def compute(
-    groups: Sequence[Group], settings: Settings, stacked: bool = False, is_final: bool = True
-) -> list[Tensors]:
-    """Each group's results: a tensor for each sample or, if they are of one size, the rows of one."""
-
-    def write() -> list[Tensors]:
-        ready = [_with_outputs(group, stacked, is_final and settings.channels_last) for group in groups]
-        _write(ready, settings)
-        return [group.outputs for group in ready]
-
-    return _on_their_devices(write, groups)
+def _restrided(tensor: torch.Tensor, picture: Picture) -> torch.Tensor:
+    """Returns the tensor, or a copy of it, with torchvision's strides."""
+    if picture.kind is PIL_IMAGE or (strides := picture.torchvision_strides()) == tensor.stride():
+        return tensor
+    stored = tensor[tuple(slice(None if stride else 1) for stride in strides)]
+    copy = torch.empty_strided(stored.shape, strides, dtype=tensor.dtype, device=tensor.device).copy_(stored)
+    return copy.expand(tensor.shape) if 0 in strides else copy
 
 
 def schedules(picture: Picture, settings: Settings) -> Iterator[tuple[Picture, Schedule]]:
     """What `render` would do for this picture alone, segment by segment."""
-    if _without_computing(picture) is None:
+    if view_of_input(picture) is None:
         segments = [_segmented(picture, settings)]
         while isinstance(earlier := segments[0].source, Picture):
             segments.insert(0, _segmented(earlier, settings))
@@ -82,15 +83,14 @@ def schedules(picture: Picture, settings: Settings) -> Iterator[tuple[Picture, S
             yield segment, _backend_of(segment, settings).schedule(segment, settings)
 
 
-def as_kind(picture: Picture, tensor: torch.Tensor, source: object = None) -> Pixels:
-    """Gives a result its type. `source` is for a picture that stands for many."""
+def as_kind(picture: Picture, tensor: torch.Tensor, source: object = None, registers: Any = ()) -> Pixels:
+    """Gives a result its type. In a plan, pass the sample's `source` and its row of `registers`."""
     if picture.kind is PIL_IMAGE:
-        source = picture.first_source if source is None else source
-        return as_pil(tensor, getattr(source, "info", {}) if picture.keeps_info else {})
+        return as_pil(tensor, info_of(picture, source, registers))
     return tensor if picture.kind is torch.Tensor else tensor.as_subclass(picture.kind)
 
 
-def _without_computing(picture: Picture) -> object:
+def view_of_input(picture: Picture) -> object:
     """The result if it is the input itself or a window of it, as in torchvision; or else None."""
     result, source = picture.original, picture.source
     if result is None:
@@ -112,36 +112,36 @@ def _without_computing(picture: Picture) -> object:
     return None if is_uploaded else cuda.moved(result, picture.device)
 
 
-def _alone(picture: Picture) -> Group:
+def group_of(picture: Picture) -> Group:
     return Group(picture, [picture.first_source], ONE_SAMPLE)
 
 
-def _on_their_devices(write: Callable[[], Result], groups: Sequence[Group]) -> Result:
+def on_their_devices(compute: Callable[[], Result], groups: Sequence[Group]) -> Result:
     gpus = [gpu for group in groups for gpu in group.picture.gpus]
     with no_fork():
         if not gpus:
-            return write()
+            return compute()
         return on_gpus(
-            write, set(gpus), not any(getattr(group.sources[0], "is_cuda", False) for group in groups)
+            compute, set(gpus), not any(getattr(group.sources[0], "is_cuda", False) for group in groups)
         )
 
 
-def _with_outputs(group: Group, stacked: bool = False, channels_last: bool = False) -> Group:
+def with_outputs(group: Group, stacked: bool = False, channels_last: bool = False) -> Group:
     picture, sources, table, _ = group
     if stacked:
-        outputs: Tensors = _empty(picture, (table.count, *map(table.first, picture.shape)), channels_last)
+        outputs: Tensors = empty(picture, (table.count, *map(table.first, picture.shape)), channels_last)
     else:
-        outputs = [_empty(picture, size, channels_last) for size in table.rows(picture.shape)]
+        outputs = [empty(picture, size, channels_last) for size in table.rows(picture.shape)]
     return Group(picture, sources, table, outputs)
 
 
-def _empty(picture: Picture, size: Sequence[int], channels_last: bool) -> torch.Tensor:
+def empty(picture: Picture, size: Sequence[int], channels_last: bool = False) -> torch.Tensor:
     is_interleaved = channels_last and len(size) == 4 and not picture.is_mask
     layout = torch.channels_last if is_interleaved else None
     return torch.empty(size, dtype=picture.form.dtype, device=picture.device, memory_format=layout)
 
 
-def _write(groups: Sequence[Group], settings: Settings) -> None:
+def write(groups: Sequence[Group], settings: Settings) -> None:
     """The passes, in order: portions of bounded memory, earlier segments, the loading of files, a backend."""
     files = sources_of(groups)
     for portion in portions(groups, files, settings):
@@ -156,7 +156,7 @@ def _write_segments(groups: Sequence[Group], settings: Settings, has_files: bool
         picture = _segmented(group.picture, settings)
         if type(source := picture.source) is Picture:
             if source not in earlier:
-                earlier[source] = _with_outputs(group._replace(picture=source))
+                earlier[source] = with_outputs(group._replace(picture=source))
             group = group._replace(picture=picture, sources=earlier[source].outputs)
         by_backend.setdefault(_backend_of(picture, settings), []).append(group)
     if earlier:

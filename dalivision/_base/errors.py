@@ -3,6 +3,8 @@
 import warnings
 import weakref
 
+from .about import PublicModule
+
 _warned: "weakref.WeakKeyDictionary[object, set[str]]" = weakref.WeakKeyDictionary()
 
 
@@ -25,15 +27,15 @@ class UnsupportedTransform(Exception):
         dalivision.UnsupportedTransform: Lambda(abs, ...) would run in torchvision: ...
     """
 
-    __module__ = "dalivision"
+    __module__ = PublicModule(__name__)
 
 
 class Declined(Exception):
-    """A translation does not cover this case, so torchvision takes it over. No other exception does that.
+    """Raised by an op for a case that it does not cover, which then falls back to torchvision.
 
     Users read the reason. After a semicolon it may give advice, but only such as keeps the result.
     """
 
 
 class NotPlannable(Exception):
-    """This batch cannot be traced once for all its samples, so each is traced in turn. Users read why."""
+    """Raised when a batch cannot share one trace, so that each sample is traced in turn. Users read why."""

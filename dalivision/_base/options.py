@@ -1,11 +1,11 @@
-"""The options of a Compose: checked when it is made, and resolved at each call."""
+"""The options of a Compose: validated when they are set, and resolved to settings at each call."""
 
-import dis
+import contextvars
 import functools
 import inspect
 import numbers
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch.utils.data import get_worker_info
@@ -14,24 +14,15 @@ from . import cuda, machine
 from .forks import is_forked_child
 
 Transform = Callable[..., Any]
-
-
-class Options:
-    """What `Compose` and `PipelineCHW` are made with. These attributes are all that their pickles hold."""
-
-    transforms: Sequence[Transform]
-    device: torch.device | None
-    num_threads: int | None
-    batch_size: int | None
-    operators: str
-    strict: bool
-    # Earlier pickles lack these.
-    lazy: bool = False
-    channels_last: bool = False  # `torch.save` cannot pickle a memory format
+Operators = Literal["auto", "builtin"]
+Decoder = Literal["exact", "nvjpeg"]
+Device = str | torch.device | None
+# Far above any machine's cores, and far below where starting threads kills the process.
+_MAX_THREADS = 1024
 
 
 class Settings(NamedTuple):
-    """The options as they stand for one call, on the caller's thread."""
+    """The options as they apply to one call, on the caller's thread."""
 
     device: torch.device | None
     threads: int
@@ -52,112 +43,42 @@ class Settings(NamedTuple):
         return min(self.threads, self.batch_size or self.threads)
 
 
-DEFAULTS = {
-    "device": None,
-    "num_threads": None,
-    "batch_size": None,
-    "operators": "auto",
-    "strict": False,
-    "lazy": False,
-    "channels_last": False,
-}
-# Far above any machine's cores, and far below where starting threads kills the process.
-_MAX_THREADS = 1024
-
-
-def set_options(
-    holder: Options,
-    device: object,
-    num_threads: object,
-    batch_size: object,
-    operators: str,
-    strict: object,
-    lazy: object,
-    memory_format: object,
-) -> None:
-    if memory_format is not torch.contiguous_format and memory_format is not torch.channels_last:
-        raise ValueError(
-            f"memory_format must be torch.contiguous_format or torch.channels_last, not {memory_format!r}"
-        )
-    if operators not in ("auto", "builtin"):
-        raise ValueError(f"operators must be 'auto' or 'builtin', not {operators!r}")
-    check_flag("strict", strict)
-    check_flag("lazy", lazy)
-    threads, batch_limit = parse_count("num_threads", num_threads), parse_count("batch_size", batch_size)
-    if (threads or 0) > _MAX_THREADS:
-        raise ValueError(f"num_threads must be at most {_MAX_THREADS}, not {num_threads}")
-    values = (
-        _parse_device(device),
-        threads,
-        batch_limit,
-        operators,
-        strict,
-        lazy,
-        memory_format is torch.channels_last,
-    )
-    vars(holder).update(zip(_attribute_names(type(holder)), values, strict=True))
-
-
-def changed_options(holder: Options) -> dict[str, object]:
-    pairs = zip(DEFAULTS.items(), _values(holder), strict=True)
-    changed = {name: value for (name, default), value in pairs if value != default}
-    if changed.pop("channels_last", False):
-        changed["memory_format"] = torch.channels_last
-    return changed
-
-
-def resolve(holder: Options) -> Settings:
-    device, threads, batch_size, operators, strict, lazy, channels_last = _values(holder)
-    present = None if device is None else _present(torch.device(device))
-    flags = (operators == "builtin", strict, lazy, channels_last)
-    return Settings(present, threads or _default_threads(), batch_size, *flags)
-
-
-def _default_threads() -> int:
-    if (threads := torch.get_num_threads()) > 1:
-        return min(threads, machine.cores())  # torch knows nothing of a container's quota
-    return machine.cores_of_rank() if get_worker_info() is None else 1
-
-
-def _values(holder: Options) -> Iterator[Any]:
-    """A subclass that never calls our `__init__` has the defaults."""
-    return map(vars(holder).get, _attribute_names(type(holder)), DEFAULTS.values())
-
-
-def _find_attribute_names(cls: type) -> list[str]:
-    """Where the options are kept. A subclass that was written for torchvision may have its own `device`."""
-    bases = [base for base in cls.__mro__ if base.__module__.split(".")[0] not in ("dalivision", "torch")]
-    members = [pair for base in bases for pair in vars(base).items()]
-    functions = [inspect.unwrap(value) for _, value in members if inspect.isfunction(value)]
-    code = [
-        each for function in filter(inspect.isfunction, functions) for each in dis.get_instructions(function)
-    ]
-    taken = {name for name, _ in members} | {each.argval for each in code if each.opname == "STORE_ATTR"}
-    return [f"_option_{name}" if name in taken else name for name in DEFAULTS]
-
-
-_attribute_names: Callable[[type], list[str]] = functools.cache(_find_attribute_names)
-
-
-def check_flag(name: str, flag: object) -> None:
+def check_flag(name: str, flag: object) -> bool:
+    """Returns `flag`, or raises TypeError if it is no bool."""
     if not isinstance(flag, bool):
         raise TypeError(f"{name} must be True or False, not {flag!r}")
+    return flag
 
 
-def parse_count(name: str, count: object) -> int | None:
+def parse_count(name: str, count: object, most: float = float("inf")) -> int | None:
+    """Returns `count` as a positive int, or None for None. Raises for anything else."""
     if count is None:
         return None
     if isinstance(count, bool) or not isinstance(count, numbers.Integral):
         raise TypeError(f"{name} must be a whole number or None, not {count!r}")
-    if int(count) < 1:
-        raise ValueError(f"{name} must be at least 1, not {count}")
+    if not 1 <= int(count) <= most:
+        raise ValueError(
+            f"{name} must be {'at least 1' if int(count) < 1 else f'at most {most}'}, not {count}"
+        )
     return int(count)
 
 
-def _parse_device(device: object) -> torch.device | None:
+def _check_choice(choices: Any, name: str, choice: object) -> object:
+    if choice not in get_args(choices):
+        raise ValueError(f"{name} must be {' or '.join(map(repr, get_args(choices)))}, not {choice!r}")
+    return choice
+
+
+def _is_channels_last(name: str, layout: object) -> bool:
+    if layout is not torch.contiguous_format and layout is not torch.channels_last:
+        raise ValueError(f"{name} must be torch.contiguous_format or torch.channels_last, not {layout!r}")
+    return layout is torch.channels_last
+
+
+def _parse_device(name: str, device: object) -> torch.device | None:
     if device is None:
         return None
-    problem = f"device must be 'cpu', 'cuda', 'cuda:N', 'gpu', such a torch.device, or None, not {device!r}"
+    problem = f"{name} must be 'cpu', 'cuda', 'cuda:N', 'gpu', such a torch.device, or None, not {device!r}"
     if not isinstance(device, str | torch.device):
         raise TypeError(problem)
     try:
@@ -169,14 +90,137 @@ def _parse_device(device: object) -> torch.device | None:
     return parsed if parsed.type == "cuda" else torch.device("cpu")
 
 
-def _present(device: torch.device) -> torch.device:
-    """`device` with its index, if this process can use it."""
+class _Option(NamedTuple):
+    attribute: str  # under which pickles hold it. `torch.save` cannot pickle a memory format
+    default: object
+    parse: Callable[[str, Any], object]
+
+
+# In the order of `Settings`.
+_OPTIONS = {
+    "device": _Option("device", None, _parse_device),
+    "num_threads": _Option("num_threads", None, functools.partial(parse_count, most=_MAX_THREADS)),
+    "batch_size": _Option("batch_size", None, parse_count),
+    "operators": _Option("operators", "auto", functools.partial(_check_choice, Operators)),
+    "strict": _Option("strict", False, check_flag),
+    "lazy": _Option("lazy", False, check_flag),
+    "memory_format": _Option("channels_last", False, _is_channels_last),
+    "decoder": _Option("decoder", "exact", functools.partial(_check_choice, Decoder)),
+}
+_ATTRIBUTES, _DEFAULTS, _ = zip(*_OPTIONS.values(), strict=True)
+_ASIDE = "_option_"  # the prefix of an option whose name a subclass uses for an attribute of its own
+_constructing: contextvars.ContextVar[object] = contextvars.ContextVar("constructing", default=None)
+
+
+class Options:
+    """Holds a list of transforms and the options to run it with, as plain attributes.
+
+    A subclass that was written for torchvision may have a `device` or a `strict` of its own. A name that it
+    defines, or assigns in its `__init__`, is its own. Assigning to any other sets the option.
+    """
+
+    transforms: Sequence[Transform]
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if (init := cls.__init__).__module__.partition(".")[0] != "dalivision" and inspect.isfunction(init):
+            cls.__init__ = marking(_constructing, init)  # type: ignore[method-assign]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in _OPTIONS and name not in _ATTRIBUTES:
+            return super().__setattr__(name, value)
+        if _constructing.get() is self or _is_own(self, name):
+            _set_aside(self, name)
+            return super().__setattr__(name, value)
+        set_options(self, {name: value}) if name in _OPTIONS else super().__setattr__(name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _OPTIONS:  # `memory_format`, or one that an older pickle lacks
+            return options_of(self)[name]
+        return getattr(super(), "__getattr__", self.__getattribute__)(name)
+
+
+def marking(current: contextvars.ContextVar[Any], method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a method so that `current` holds `self` while it runs."""
+
+    @functools.wraps(method)
+    def wrapper(self: object, /, *arguments: Any, **keywords: Any) -> Any:
+        previous = current.get()
+        try:
+            current.set(self)
+            return method(self, *arguments, **keywords)
+        finally:
+            current.set(previous)
+
+    return wrapper
+
+
+def _is_own(holder: Options, name: str) -> bool:
+    """Returns whether a subclass uses this option's name for something else."""
+    cls = type(holder)
+    return (
+        _ASIDE + name in vars(holder)
+        or hasattr(cls, name)
+        or name in getattr(cls, "__dataclass_fields__", ())
+    )
+
+
+def _set_aside(holder: Options, name: str) -> None:
+    attributes = vars(holder)
+    if _ASIDE + name not in attributes:
+        default = dict(zip(_ATTRIBUTES, _DEFAULTS, strict=True)).get(name)
+        attributes[_ASIDE + name] = attributes.pop(name, default)
+
+
+def set_options(holder: Options, values: dict[str, Any]) -> None:
+    """Validates and stores each entry of `values` that names an option."""
+    for name, (attribute, _, parse) in _OPTIONS.items():
+        if name in values:
+            vars(holder)[_ASIDE * _is_own(holder, attribute) + attribute] = parse(name, values[name])
+
+
+def _stored(holder: Options) -> list[Any]:
+    attributes = vars(holder)
+    values = map(attributes.get, _ATTRIBUTES, _DEFAULTS)
+    if type(holder).__module__ == "dalivision":
+        return list(values)
+    return [attributes.get(_ASIDE + name, value) for name, value in zip(_ATTRIBUTES, values, strict=True)]
+
+
+def options_of(holder: Options) -> dict[str, Any]:
+    """Returns all options, as the constructor takes them."""
+    options = dict(zip(_OPTIONS, _stored(holder), strict=True))
+    options["memory_format"] = torch.channels_last if options["memory_format"] else torch.contiguous_format
+    return options
+
+
+def changed_options(holder: Options) -> dict[str, Any]:
+    """Returns the options that differ from their defaults."""
+    triples = zip(options_of(holder).items(), _stored(holder), _DEFAULTS, strict=True)
+    return {name: value for (name, value), stored, default in triples if stored != default}
+
+
+def resolve(holder: Options) -> Settings:
+    """Returns the settings for a call on this thread. Raises if the device cannot be used here."""
+    device, threads, batch_size, operators, *rest = _stored(holder)
+    device = None if device is None else _usable(torch.device(device))
+    return Settings(device, threads or _default_threads(), batch_size, operators == "builtin", *rest)
+
+
+def _default_threads() -> int:
+    if (threads := torch.get_num_threads()) > 1:
+        return min(threads, machine.cores())  # torch knows nothing of a container's quota
+    return machine.cores_of_rank() if get_worker_info() is None else 1
+
+
+def _usable(device: torch.device) -> torch.device:
+    """Returns `device` with its index, or raises if this process cannot use it."""
     if device.type == "cpu":
         return device
     if is_forked_child() and (get_worker_info() is not None or cuda.was_initialized_before_fork()):
         raise RuntimeError(
-            f"device='{device}' cannot be used in a forked worker process. Give the transform to "
-            "dalivision.DataLoader(dataset, transform=...), which runs it in the main process. "
+            f"device='{device}' cannot be used in a forked worker process. Load the dataset with "
+            "dalivision.DataLoader(dataset, lazy=True), which computes pixels in the main process. "
             "If accelerate has prepared that loader, give it num_workers=0."
         )
     count = cuda.device_count()

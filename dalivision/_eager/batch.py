@@ -1,33 +1,188 @@
-"""What the samples of one call share."""
+"""Traces a request's samples one by one, and keeps them pending until all have been traced."""
 
-from .._base.options import Settings
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from .._backends.render import group_of
+from .._base.containers import Structure, flatten_around, item_of, with_item
+from .._base.options import Settings, Transform
+from .._base.versions import add_note
+from .._io.encoded import FILE_ERRORS
+from .._io.items import add_file_names
+from .._ir.picture import Picture
+from .._lazy import exchange
+from .._lazy.session import ApplyTransform, Session
 from .._random.rng import Rng
 from .._registry.registry import KnownRules
-from .._trace.sample import Sample
+from .._trace import budget
+from .._trace.sample import Arguments, Sample
+from .._trace.template import Slot, Template
+from .._trace.tracer import Observer
+from .profitability import gains_of
+from .tracer import EagerTracer
+
+_UNPACK = "To call the transforms as t(image, target), give batch or the loader unpack=True."
 
 
-class Batch:
-    """The settings, the generator, and the samples that have been traced but not yet computed.
+class EagerBatch:
+    """What the samples of one request share while they are traced.
 
-    Those have still to read the caller's memory, which foreign code may change: a user's callable, a
+    Pending samples have yet to read the caller's memory, to which user code may write: a callable, a
     transform that torchvision runs, or the iterator that yields the samples.
+
+    Attributes:
+        indices: the position in the request of each pending sample.
+        rules: a cache of `rule_of`, which is cleared whenever user code may have edited a transform.
+        is_nested: lazy code makes this call, and owns the `session`.
+        holds_copies: whether pending samples may hold pixels other than the caller's.
     """
 
-    def __init__(self, settings: Settings, draws: Rng) -> None:
-        self.settings, self.draws = settings, draws
-        self.samples: list[Sample] = []
-        self.has_run_foreign_code = False
-        self.rules: KnownRules = {}  # foreign code may edit the transforms too
-        self._snapshotted = 0
+    def __init__(
+        self,
+        settings: Settings,
+        rng: Rng,
+        apply: ApplyTransform,
+        session: Session | None = None,
+        observer: Observer | None = None,
+        tracer: type[EagerTracer] = EagerTracer,
+    ) -> None:
+        self.settings, self.rng, self.session, self.observer = settings, rng, session, observer
+        self._apply, self._tracer, self.is_nested = apply, tracer, session is not None
+        self.indices: list[int] = []
+        self.rules: KnownRules = {}
+        self.has_run_user_code = self.holds_copies = False
+        self._pending: list[tuple[list[Any], Structure | None]] = []
+        self._exposed: list[Picture] = []  # the pending pictures that may still read the caller's memory
+        self._held: list[Picture] = []
+        self._held_bytes = 0
 
-    def add(self, sample: Sample) -> None:
-        self.samples.append(sample)
+    def trace_single(self, transforms: Sequence[Transform], value: Any) -> list[Template]:
+        """Traces the sample of a call, and returns its template."""
+        return self._in_session(self._add, transforms, value, None, None)
 
-    def before_foreign_code(self) -> None:
-        """The barrier: after it, no earlier sample depends on memory that others can write to."""
-        self.has_run_foreign_code = True
+    def trace_all(
+        self,
+        transforms: Sequence[Transform],
+        samples: Any,
+        key_for: Callable[[Any], Hashable],
+        prefetches: bool,
+        faults: dict[int, Any] | None,
+    ) -> list[Template]:
+        """Traces the samples of a batch, and returns their templates. The arguments are a `Request`'s."""
+
+        def trace() -> None:
+            is_in_memory, count = isinstance(samples, list | tuple | torch.Tensor), 0
+            for index, value in enumerate(self._rows(samples) if torch.is_tensor(samples) else samples):
+                try:
+                    is_skipped = prefetches and value is None
+                    self._add(
+                        () if is_skipped else transforms, value, None if is_skipped else key_for(value), count
+                    )
+                    self.indices[-1], count = index, count + (not is_skipped)
+                except FILE_ERRORS as error:
+                    if faults is None:
+                        raise
+                    faults[index] = error.with_traceback(None)
+                except (TypeError, ValueError) as error:
+                    add_file_names(error, value)
+                    is_packed = isinstance(value, tuple | list) and type(value) is not Arguments
+                    if is_packed and "required positional argument" in str(error):
+                        add_note(error, _UNPACK)
+                    raise
+                if not is_in_memory:  # an iterator may refill a buffer
+                    self.before_user_code()
+                self._keep_within_budget()
+            if prefetches and self.has_run_user_code:  # it may run again while the batch is computed
+                self.before_user_code()
+
+        return self._in_session(trace)
+
+    def run_leading_fallbacks(
+        self, transforms: Sequence[Transform], value: Any
+    ) -> tuple[list[Transform], Any]:
+        """Calls the leading transforms that are not worth tracing. Returns the rest, and their input."""
+        listed, sample = list(transforms), Sample(value, None)
+        start = EagerTracer(sample, self).run_unprofitable(listed, gains_of(listed), 0)
+        return listed[start:], sample.value() if start else value
+
+    def open_session(self) -> Session:
+        """Returns the session for this request's lazy images, starting it on first use."""
+        if self.session is None:
+            self.session = Session(self.settings, self._apply)
+            self.session.start()
+        return self.session
+
+    def before_user_code(self) -> None:
+        """Copies what pending samples have yet to read of memory that user code could write to."""
+        self.has_run_user_code = self.holds_copies = True
         self.rules.clear()
-        for sample in self.samples[self._snapshotted :]:
-            for picture in sample.pictures():
-                picture.snapshot_input()
-        self._snapshotted = len(self.samples)
+        while self._exposed:
+            self._exposed.pop().snapshot_input()
+
+    def is_pending_on(self, image: Any) -> bool:
+        """Returns whether a pending sample has yet to read this real image."""
+        if not isinstance(image, torch.Tensor):
+            return any(picture.first_source is image for picture in self._exposed)
+        sources = (picture.first_source for picture in self._exposed)
+        return image.data_ptr() in [each.data_ptr() for each in sources if isinstance(each, torch.Tensor)]
+
+    def _in_session(self, trace: Callable[..., None], *arguments: Any) -> list[Template]:
+        """Calls `trace`, and returns the templates. A session that it started is ended in any case."""
+        try:
+            try:
+                trace(*arguments)
+                if self.session is not None and not self.is_nested:
+                    exchange.finish(self.session, [leaves for leaves, _ in self._pending])
+            finally:
+                self._close_session()
+        finally:
+            self._close_session()  # in case Ctrl-C interrupted the first try
+        return [
+            Template([Slot(group_of(x)) if type(x) is Picture else x for x in leaves], structure)
+            for leaves, structure in self._pending
+        ]
+
+    def _close_session(self) -> None:
+        if self.session is not None and not self.is_nested:
+            self.session.close()
+
+    def _add(self, transforms: Sequence[Transform], value: Any, key: Hashable, index: int | None) -> None:
+        """Traces one sample. `index` is what errors call it by."""
+        sample = Sample(value if key is None else item_of(value, key), self.settings.device)
+        if type(value) is Picture:
+            sample.open()
+        self._tracer(sample, self, index).trace(transforms)
+        has_lazy_images = self.session is not None and not self.is_nested
+        if self.settings.device is not None or (index is not None and not has_lazy_images):
+            sample.open()  # its images have to reach the device, or their rows of the batch
+        if key is not None or (has_lazy_images and not sample.is_bare):
+            result = sample.value() if key is None else with_item(value, key, sample.value())
+            leaves, structure = flatten_around(result, exchange.is_image)
+        else:
+            leaves, structure = (
+                (sample.leaves, sample.structure) if sample.is_open else ([sample.value()], None)
+            )
+        self._pending.append((leaves, structure))
+        self.indices.append(0)
+        if index is not None:
+            self._exposed += exchange.pictures_among(leaves)
+
+    def _keep_within_budget(self) -> None:
+        """Computes pending pictures early once their sources take too much memory."""
+        if self.holds_copies and self._pending:
+            latest = [x for x in exchange.pictures_among(self._pending[-1][0]) if not x.starts_from_files]
+            self._held += latest
+            self._held_bytes += budget.held_bytes(latest)
+            if self._held_bytes > budget.MAX_HELD_BYTES:
+                budget.compute_early(self._held, self.settings)
+                self._held, self._held_bytes = [], 0
+
+    def _rows(self, stacked: torch.Tensor) -> Iterator[torch.Tensor | Picture]:
+        """Yields the samples of a batch that is one tensor. They are alike, so only the first is examined."""
+        first = None
+        for row in stacked:
+            if type(row) is torch.Tensor:
+                first = first or Picture(row, self.settings.device)
+            yield row if first is None else first.with_source(row)

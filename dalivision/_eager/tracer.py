@@ -1,13 +1,12 @@
-"""The tracers that take one sample, with real numbers."""
+"""The tracers that take one sample, with concrete random parameters."""
 
 import contextlib
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torchvision import tv_tensors
 
-from .. import _lazy as lazy
 from .._backends.render import backend_for, render
 from .._base import availability, cuda
 from .._base.errors import Declined, UnsupportedTransform
@@ -20,54 +19,117 @@ from .._io.video.decode import DecodeVideo, with_clip
 from .._ir.columns import ONE_SAMPLE
 from .._ir.picture import PIL_IMAGE, Picture
 from .._ir.trail import Trail
+from .._lazy import exchange
+from .._lazy.session import Forced, Session, outside_sessions
 from .._random import samplers
+from .._random.rng import Rng
 from .._random.samplers import Sampler
-from .._registry.registry import is_transparent
-from .._trace import noise
-from .._trace.fallback import OWN_CODE, Fallback, add_hint, add_hint_for_pil_code, describe
-from .._trace.geometry import Geometry, geometry_of
-from .._trace.sample import Sample
+from .._registry.registry import KnownRules, is_transparent
+from .._trace import tracking
+from .._trace.fallback import OWN_CODE, UNPROFITABLE, Fallback, add_hint, add_hint_for_pil_code, describe
+from .._trace.sample import Sample, as_meta
 from .._trace.tracer import Body, Observer, Result, Tracer
-from .batch import Batch
+from .profitability import Gains, gains_of, unprofitable_end
 
 if availability.UNAVAILABLE_REASON is None:
     from .._io.files import open_file
     from .._random import bulk
 
 
+class Context(Protocol):
+    """What the tracers of one request share. See `EagerBatch`."""
+
+    settings: Settings
+    rng: Rng
+    observer: Observer | None
+    rules: KnownRules
+    session: Session | None
+    is_nested: bool
+    holds_copies: bool
+
+    def open_session(self) -> Session: ...
+
+    def before_user_code(self) -> None: ...
+
+    def is_pending_on(self, image: Any) -> bool: ...
+
+
 class EagerTracer(Tracer):
-    """Draws real numbers and takes one branch. It serves every sample, and every transform."""
+    """Draws concrete numbers and takes one branch. It can trace any sample through any transform."""
 
-    def __init__(
-        self, sample: Sample, batch: Batch, index: int | None = None, observer: Observer | None = None
-    ) -> None:
-        super().__init__(sample, batch.settings, observer)
-        self._batch, self._index, self._rules = batch, index, batch.rules
+    def __init__(self, sample: Sample, batch: Context, index: int | None = None) -> None:
+        super().__init__(sample, batch.settings, batch.rules, batch.observer)
+        self._batch, self._index = batch, index
 
-    def finish(self, is_final: bool = False) -> Any:
-        """Computes the sample, and returns its value as torchvision has it."""
+    def trace(self, transforms: Iterable[Transform]) -> None:
+        listed = list(transforms)
+        gains = gains_of(listed) if self.settings.may_skip_runs and not self.is_tracking else None
+        if not gains:
+            return super().trace(listed)
+        index = 0
+        while (index := self.run_unprofitable(listed, gains, index)) < len(listed):
+            self.trace_one(listed[index])
+            index += 1
+
+    def run_unprofitable(self, transforms: Sequence[Transform], gains: Gains, start: int) -> int:
+        """Calls the transforms from `start` on that are not worth tracing. Returns the next index."""
+        sample, batch = self.sample, self._batch
+        while start < len(gains) and sample.is_materialized:
+            value = as_meta(sample.value())
+            # Even finding a fallback's reason costs more than a light transform does.
+            is_direct = isinstance(value, Pixels) and not (
+                self.observer or batch.rng.generator or batch.session
+            )
+            if gains[start] is None:
+                end = start + is_direct
+            else:
+                end = unprofitable_end(transforms, gains, start, value)
+            if end <= start:
+                break
+            for transform in transforms[start:end]:
+                if is_direct:
+                    batch.before_user_code()
+                    sample.close_as(value := _call_with_hints(transform, value, gains[start] is None))
+                else:
+                    self.trace_one(transform, UNPROFITABLE)
+            start = end
+        return start
+
+    def materialize_sample(self) -> Any:
+        """Computes the sample's pictures, and returns its value as torchvision would have it."""
         sample = self.sample
         if self.settings.device is not None:
             sample.open()  # its images have to get there
         if sample.is_open:
-            sample.close_as(self._finished(sample, is_final))
+            sample.close_as(sample.with_results(self.materialize_all(sample.pictures())))
         return sample.value()
 
+    def materialize_all(self, pictures: Sequence[Picture]) -> list[Any]:
+        self._batch.holds_copies, session = True, self._batch.session
+        if session is not None:
+            return exchange.materialize(session, pictures, self._batch.is_nested, self._render)
+        return self._render(pictures)
+
+    def _render(self, pictures: Sequence[Picture]) -> list[Any]:
+        if self.observer is not None:
+            self.observer.materialized(pictures)
+        return render(pictures, self.settings)
+
     def runs_as(self, settings: Settings) -> bool:
-        return settings == self.settings or (settings.strict and self.observer is not None)
+        return super().runs_as(settings) or (settings.strict and self.observer is not None)
 
     def draw(self, sampler: Sampler, *arguments: float) -> tuple[Any, ...]:
-        return sampler.function(self._batch.draws, *arguments)
+        return sampler.function(self._batch.rng, *arguments)
 
     def draw_with(self, function: Callable[[], Result]) -> Result:
-        with no_fork(), self._batch.draws.as_global():
+        with no_fork(), self._batch.rng.as_global():
             return function()
 
     def draw_compiled(self, sampler: Sampler, *arguments: float) -> Sequence[int]:
-        return bulk.draw_alone(sampler, arguments, self._batch.draws.generator or torch.default_generator)
+        return bulk.draw_alone(sampler, arguments, self._batch.rng.generator or torch.default_generator)
 
     def draw_or_undo(self, function: Callable[[], Result], device: torch.device) -> Result:
-        generators = [self._batch.draws.generator or torch.default_generator]
+        generators = [self._batch.rng.generator or torch.default_generator]
         generators += [cuda.generator(device)] if device.type == "cuda" else []
         states = {generator: generator.get_state() for generator in generators}
         try:
@@ -89,31 +151,43 @@ class EagerTracer(Tracer):
             self.draw_with(refuse)
 
     def open_file(self, t: Decode | DecodeVideo) -> None:
-        if isinstance(t, DecodeVideo):
-            self.sample.open_as(with_clip(t, self.unopened(), self._index, self.below, self.as_picture))
-        else:
-            self.sample.open_as(with_decoded(t, self.unopened(), self._index, open_file, self.as_picture))
-
-    def unopened(self) -> Any:
-        """The sample with the caller's own objects, and with PIL images, in place of their pictures."""
+        sample, opened = self.sample, []
 
         def unwrap(leaf: Any) -> object:
-            if type(leaf) is not Picture or (leaf.original is None and leaf.kind is not PIL_IMAGE):
-                return leaf
-            return self.compute([leaf])[0] if leaf.original is None else leaf.original
+            """Decode takes the caller's own objects, and PIL images, in place of their pictures."""
+            is_wrapped = type(leaf) is Picture and (leaf.original is not None or leaf.kind is PIL_IMAGE)
+            return (
+                self.materialize(leaf)
+                if is_wrapped and leaf.original is None
+                else leaf.original
+                if is_wrapped
+                else leaf
+            )
 
-        return self.sample.value(list(map(unwrap, self.sample.leaves)))
+        def wrap(found: File | Pixels, kind: type) -> object:
+            opened.append(self._picture_of_file(found, kind))
+            return opened[0]
 
-    def as_picture(self, found: File | Pixels, kind: type) -> Picture | torch.Tensor:
+        value = sample.value(list(map(unwrap, sample.leaves)))
+        if isinstance(t, DecodeVideo):
+            value = with_clip(t, value, self._index, self.below, wrap)
+        else:
+            value = with_decoded(t, value, self._index, open_file, wrap)
+        sample.open_as(value)
+        if not any(opened[0] is x or opened[0] is getattr(x, "original", None) for x in sample.leaves):
+            sample.is_deep = True
+            sample.open_as(value)
+
+    def _picture_of_file(self, found: File | Pixels, kind: type) -> Picture | torch.Tensor:
         library = "DALI" if isinstance(found, Encoded) else getattr(found, "library", "PIL")
         if "DALI" not in library:
             self.record_fallback(Fallback(f"{library} decodes this file", by_design=True, runs_in=library))
-        takes_it = (
-            kind is not tv_tensors.Mask or backend_for(self.settings.device or CPU, self.settings).takes_masks
-        )
-        if not (takes_it and isinstance(found, File)) or (
-            kind is tv_tensors.Mask and found.dtype.itemsize > 1
-        ):
+        takes_it = isinstance(found, File)
+        if kind is tv_tensors.Mask and isinstance(found, File):
+            backend = backend_for(self.settings.device or CPU, self.settings)
+            takes_it = backend.takes_masks and found.dtype.itemsize == 1
+        if not takes_it:
+            self._batch.holds_copies = True
             return as_result(found, kind)
         picture = self.sample.picture(found)
         picture.become(kind)
@@ -124,34 +198,32 @@ class EagerTracer(Tracer):
         self.switch(choice, self.branches_of(transforms))
 
     def trace_shuffled(self, transforms: Sequence[Transform]) -> None:
-        self.trace(
-            [transforms[index] for index in self.draw_with(lambda: torch.randperm(len(transforms)).tolist())]
-        )
+        order = self.draw_with(lambda: torch.randperm(len(transforms)).tolist())
+        self.trace([transforms[index] for index in order])
 
-    def trace_views(self, find: Callable[[Sequence[object]], int], views: Sequence[Transform]) -> None:
-        leaves, index = list(self.leaves), find(self.leaves)
+    def trace_views(self, index: int, views: Sequence[Transform]) -> None:
+        leaves, results = list(self.leaves), []
         if type(image := leaves[index]) is Picture and is_transparent(views):
-            pairs = zip(image.branches(len(views)), views, strict=True)
-            leaves[index] = [self.trace_apart(*pair).value() for pair in pairs]
-        else:  # a view may need the pixels, and may even change them for the next
-            whole = self.whole(image)
-            leaves[index] = [self._finished(self.trace_apart(whole, view)) for view in views]
+            results = [
+                self.trace_apart(*pair).value()
+                for pair in zip(image.branches(len(views)), views, strict=True)
+            ]
+        elif self.settings.lazy:  # a view may write to the image, which the next one then sees
+            image = exchange.to_lazy(self._batch.open_session(), image)
+            for view in views:
+                results.append(
+                    exchange.with_lazy_images(self._batch.open_session(), self.trace_apart(image, view))
+                )
+        else:
+            image = self.materialize(image)
+            for view in views:
+                sample = self.trace_apart(image, view)
+                results.append(sample.with_results(self.materialize_all(sample.pictures())))
+        leaves[index] = results
         self.sample.open_as(self.sample.value(leaves))
 
-    def _finished(self, sample: Sample, is_final: bool = False) -> Any:
-        return (
-            sample.with_results(self.compute(sample.pictures(), is_final))
-            if sample.is_open
-            else sample.value()
-        )
-
-    def compute(self, pictures: Sequence[Picture], is_final: bool = False) -> list[Any]:
-        if self.observer is not None:
-            self.observer.computed(pictures)
-        return render(pictures, self.settings, is_final)
-
-    def geometry_of(self, trail: Trail) -> Geometry:
-        return Geometry._make(each[0] for each in geometry_of(trail, ONE_SAMPLE))
+    def geometry_of(self, trail: Trail) -> Sequence[torch.Tensor]:
+        return [each[0] for each in tracking.geometry_of(trail, ONE_SAMPLE)]
 
     def refuse_tracking(self, transform: Transform, reason: str) -> NoReturn:
         is_unfollowed = self.last_fallback and self.last_fallback.is_foreign and not self.settings.lazy
@@ -171,85 +243,112 @@ class EagerTracer(Tracer):
             )
 
     def fall_back_transform(self, fallback: Fallback) -> None:
-        try:
-            self._call_transform(fallback)
-        except AttributeError as error:
-            add_hint_for_pil_code(error)
-            raise
-
-    def _call_transform(self, fallback: Fallback) -> None:
-        transform = self.transform
+        transform, sample = self.transform, self.sample
         if fallback.is_foreign:
-            if self.settings.lazy and self._call_lazily(self._note_need):
+            if self.settings.lazy and self.call_lazily(transform, self._record_forced):
                 return
             self.record_fallback(fallback)
-        value = self.finish()
-        self._batch.before_foreign_code()
-        try:
-            with self._batch.draws.as_global():
-                self.sample.close_as(transform(*value) if self.sample.is_varargs else transform(value))
-        except (TypeError, ValueError) as error:
-            if not fallback.is_foreign:
-                add_hint(error, transform, value)
-            raise
+        value = self.materialize_sample()
+        self._batch.before_user_code()
+        with self._batch.rng.as_global():
+            sample.close_as(
+                _call_with_hints(self.as_function(transform), value, fallback.is_foreign, transform)
+            )
         if not fallback.is_foreign:
             self.record_fallback(fallback)  # afterwards, so that torchvision's own refusal comes first
 
-    def call_with_own_draws(self) -> None:
-        def note_need(where: str) -> None:
-            self._batch.before_foreign_code()  # it may write to them
-            self.record_fallback(Fallback(f"it needs pixels at {where}", by_design=True, runs_in=OWN_CODE))
-
-        call = lazy.Call(self.settings, self.compute, note_need, only_draws=True)
-        if not self._run(call, lazy.with_lazy_functionals(self.transform)):
+    def call_with_own_parameters(self) -> None:
+        if self.settings.lazy:
+            is_called = self.call_lazily(self.transform, lambda forced: self._record_forced(forced, True))
+        else:
+            session = self._batch.open_session()
+            code = exchange.with_real_images_for_parameters(self.transform, self._before_parameters)
+            is_called = self._call_in(session, code, lambda forced: self._record_forced(forced, True), False)
+        if not is_called:
             self.fall_back_transform(Fallback("the sample holds no image that can take steps"))
 
-    def _note_need(self, where: str) -> None:
-        self.record_fallback(Fallback(f"it needs pixels at {where}", is_foreign=True, runs_in=OWN_CODE))
+    def _before_parameters(self, image: Any) -> None:
+        if self._batch.is_pending_on(image):  # the subclass's code might write to it
+            self._batch.before_user_code()
 
-    def _call_lazily(self, note_need: Callable[[str], None], is_tried: bool = False) -> bool:
-        self._batch.before_foreign_code()
-        return self._run(lazy.Call(self.settings, self.compute, note_need), self.transform, is_tried)
+    def call_lazily(
+        self, code: Transform, on_forced: Callable[[Forced], None], is_trial: bool = False
+    ) -> bool:
+        """Calls user code on lazy images. Returns False, without calling it, if the sample has no image."""
+        self._batch.before_user_code()
+        return self._call_in(self._batch.open_session(), code, on_forced, True, is_trial)
 
-    def _run(self, call: lazy.Call, code: Transform, is_tried: bool = False) -> bool:
-        """Returns whether the sample had an image to make lazy. If not, nothing has been called."""
-        if (self._is_before_noise or noise.draws_noise(code)) and noise.holds_tensor(self.sample):
-            return False
-        with self._batch.draws.as_global():
-            was_called = lazy.call_with_lazy_images(code, self.sample, call)
-        if was_called and self.observer is not None:
-            self.observer.looked_inside(call.steps, call.needed_at is not None, is_tried)
-        return was_called
+    def _call_in(
+        self,
+        session: Session,
+        code: Transform,
+        on_forced: Callable[[Forced], None],
+        may_write: bool,
+        is_trial: bool = False,
+    ) -> bool:
+        first_step, first_forced = len(session.steps), len(session.forced)
+        if self._batch.is_nested:  # the outer call reports
+            on_forced, render = session.on_forced, session.render
+        else:
+            render = self._render
+        try:
+            with self._batch.rng.as_global():
+                is_called = exchange.call(
+                    session, self.as_function(code), self.sample, on_forced, render, may_write
+                )
+        except AttributeError as error:
+            add_hint_for_pil_code(error)
+            raise
+        if is_called and self.observer is not None:
+            self.observer.traced_user_code(
+                session.steps[first_step:], session.forced[first_forced:], is_trial
+            )
+        return is_called
+
+    def _record_forced(self, forced: Forced, by_design: bool = False) -> None:
+        self.record_fallback(Fallback(f"it needs pixels {forced}", by_design, not by_design, OWN_CODE))
 
 
-class EveryBranch(EagerTracer):
-    """For `explain`: it takes each branch that a draw could lead to, and goes on with one of them."""
+def _call_with_hints(function: Transform, value: Any, is_foreign: bool, transform: Any = None) -> Any:
+    """Calls a transform on real images, and adds the cure to errors that users meet while moving over."""
+    try:
+        return outside_sessions(function, value)
+    except AttributeError as error:
+        add_hint_for_pil_code(error)
+        raise
+    except (TypeError, ValueError) as error:
+        if not is_foreign:
+            add_hint(error, transform or function, value)
+        raise
 
-    is_aside = False  # whether it is in one of the others
+
+class EveryBranchTracer(EagerTracer):
+    """For `explain`: it traces each branch that a draw could lead to, and goes on with one of them."""
 
     def by_chance(self, chance: float, body: Body, coin: Sampler = samplers.coin) -> None:
         body()
 
     def fall_back_transform(self, fallback: Fallback) -> None:
-        """Without the option `lazy`, it finds out whether that would help. Code may tell, and then fail."""
-        if fallback.is_foreign and not self.settings.lazy:
+        """Without `lazy`, it first tries user code on lazy images, to learn whether the option would help."""
+        if fallback.is_foreign and not self.settings.lazy and self.observer is not None:
             self.record_fallback(fallback)
-            value, is_aside, self.is_aside = self.finish(), self.is_aside, True
-            try:
-                with contextlib.suppress(Exception):
-                    if self._call_lazily(lambda where: None, is_tried=True):
-                        self.finish()
-                        return
-            finally:
-                self.is_aside = is_aside
+            value = self.materialize_sample()
+            with self.observer.aside(), contextlib.suppress(Exception):  # the code may tell, and then fail
+                if self.call_lazily(self.transform, lambda forced: None, is_trial=True):
+                    self.sample.close_as(exchange.with_real_images(self.sample.value()))
+                    return
             self.sample.close_as(value)
         super().fall_back_transform(fallback)
 
     def switch(self, index: int, branches: Sequence[Body]) -> None:
-        before = self.sample, self.transform, self.api, self.is_aside
+        assert self.observer is not None
+        before = self.sample, self.transform, self.api
         for other in (*branches[:index], *branches[index + 1 :]):
-            self.sample, self.is_aside = before[0].copy(), True
-            with contextlib.suppress(Exception):  # its error is for the call that draws it
+            self.sample = before[0].copy()
+            with (
+                self.observer.aside(),
+                contextlib.suppress(Exception),
+            ):  # its error is for the call that draws it
                 other()
-            self.sample, self.transform, self.api, self.is_aside = before
+            self.sample, self.transform, self.api = before
         branches[index]()

@@ -6,21 +6,22 @@ import html
 import random
 import shutil
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
 
 from .._backends.backend import Schedule
 from .._backends.render import backend_for, kernel_problem, schedules
 from .._base import availability
+from .._base.containers import leaves_of
 from .._base.errors import NotPlannable
 from .._base.options import Settings, Transform
 from .._base.randomness import states_kept
-from .._driver.batch import MIN_STAGED_SAMPLES
-from .._eager.batch import Batch
-from .._eager.tracer import EveryBranch
+from .._driver.request import Request
+from .._driver.run import MIN_PLANNED_SAMPLES, run
+from .._eager.tracer import EveryBranchTracer
 from .._io.encoded import Deferred, Encoded
 from .._io.frames import CPU, copied
 from .._ir.passes import split_leading_crop
@@ -30,9 +31,10 @@ from .._random.rng import Rng
 from .._registry.registry import members
 from .._trace.fallback import OWN_CODE, Fallback, describe
 from .._trace.sample import Sample
+from .._trace.tracer import Observer
 
 if availability.UNAVAILABLE_REASON is None:
-    from .._plan.plans import Call, plan_for
+    from .._plan import plans
 
 _DRAWS_OF_OWN_CODE = 8
 
@@ -89,29 +91,35 @@ class Explanation:
         return [*self.remarks, *runs, self.batching]
 
 
-class _Notes:
-    """Watches a copy of the sample go through every branch."""
+class _Notes(Observer):
+    """Collects a row for each transform that a sample is traced through."""
 
-    def __init__(self, value: object, is_varargs: bool, settings: Settings) -> None:
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.is_aside = settings, False
         self.rows: list[_Row] = []
         self.runs: list[str] = []
         self.problems: set[str] = set()
-        self.last_computed = 0  # the row before which pixels were last needed
-        self.looks: list[tuple[bool, int]] = []  # at users' code: whether it needed pixels, and its steps
-        sample = Sample(copied(value), settings.device, is_varargs)
-        self.tracer = EveryBranch(sample, Batch(settings, Rng()), observer=self)
+        self.last_materialized = 0  # the row before which pixels were last needed
+        self.user_calls: list[tuple[int, int]] = []  # how many calls forced pixels in each, and its steps
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        was_aside, self.is_aside = self.is_aside, True
+        try:
+            yield
+        finally:
+            self.is_aside = was_aside
 
     def entered(self, transform: Transform, sample: Sample) -> None:
-        settings = self.tracer.settings
         if members(transform):
             self.rows.append(_Row(type(transform).__name__, "(container)"))
         elif availability.UNAVAILABLE_REASON:
             self.rows.append(_Row(describe(transform), "torchvision"))
         else:
-            tensors = (x for x in tree_leaves(sample.value()) if isinstance(x, Picture | torch.Tensor))
-            device = settings.device or next((x.device for x in tensors if x.device.type == "cuda"), CPU)
-            self.rows.append(_Row(describe(transform), backend_for(device, settings).name))
-            if not settings.builtin and (problem := kernel_problem(device)):
+            tensors = (x for x in leaves_of(sample.value()) if isinstance(x, Picture | torch.Tensor))
+            device = self.settings.device or next((x.device for x in tensors if x.device.type == "cuda"), CPU)
+            self.rows.append(_Row(describe(transform), backend_for(device, self.settings).name))
+            if not self.settings.builtin and (problem := kernel_problem(device)):
                 self.problems.add(problem)
 
     def fell_back(self, fallback: Fallback) -> None:
@@ -124,65 +132,64 @@ class _Notes:
         if "torchvision" not in row.masks:
             row.masks = f"Masks run in torchvision: {refusal}." if refusal else "Masks run in the kernels."
 
-    def looked_inside(self, steps: Sequence[Step], needs_pixels: bool, is_only_tried: bool) -> None:
+    def traced_user_code(self, steps: Sequence[Step], forced: Sequence[Any], is_trial: bool) -> None:
         names = " > ".join(_describe_step(step) for step in steps if type(step) is not Copy)
         row = self.rows[-1]
-        self.looks.append((needs_pixels, len(steps)))
+        self.user_calls.append((len(forced), len(steps)))
         if names:
-            row.inside = f"{'With lazy=True it would make' if is_only_tried else 'It makes'} steps: {names}."
-        elif not needs_pixels:
-            row.inside = "With lazy=True it would need no pixels." if is_only_tried else "It needs no pixels."
+            row.inside = f"{'With lazy=True it would make' if is_trial else 'It makes'} steps: {names}."
+        elif not forced:
+            row.inside = "With lazy=True it would need no pixels." if is_trial else "It needs no pixels."
 
-    def computed(self, pictures: Sequence[Picture]) -> None:
-        self.last_computed = len(self.rows)
-        if not self.tracer.is_aside:
-            self.note_runs(pictures)
+    def materialized(self, pictures: Sequence[Picture]) -> None:
+        self.last_materialized = len(self.rows)
+        if not self.is_aside:
+            self.add_runs(pictures)
 
-    def note_runs(self, pictures: Sequence[Picture]) -> None:
-        pairs = [pair for picture in pictures for pair in schedules(picture, self.tracer.settings)]
+    def add_runs(self, pictures: Sequence[Picture]) -> None:
+        """Describes how each picture would be computed."""
+        pairs = [pair for picture in pictures for pair in schedules(picture, self.settings)]
         self.runs += [_describe_run(*pair) for pair in dict(pairs).items()]  # views share a segment
 
 
-def explain(
-    transforms: Sequence[Transform], settings: Settings, value: object, is_varargs: bool
-) -> Explanation:
-    def traced(seed: int) -> _Notes:
-        notes = _Notes(value, is_varargs, settings)
+def explain(transforms: Sequence[Transform], settings: Settings, sample: object) -> Explanation:
+    """Traces a copy of the sample through every random branch, and reports what would run where."""
+
+    def trace(seed: int) -> _Notes:
+        notes = _Notes(settings)
         with states_kept(Rng().generator):
             torch.default_generator.manual_seed(seed)
             random.seed(seed)
             np.random.seed(seed)
-            notes.tracer.trace(transforms)
-        notes.note_runs(notes.tracer.sample.pictures())
+            options: dict[str, Any] = {"prefetches": True, "observer": notes, "tracer": EveryBranchTracer}
+            pending, _ = run(Request(transforms, settings, [copied(sample)], **options))
+        notes.add_runs([group.picture for group in pending.groups()])
         return notes
 
-    draws = [traced(0)]
+    draws = [trace(0)]
     remarks = sorted(draws[0].problems)
-    if draws[0].looks:
+    if draws[0].user_calls:
         remarks.append(f"Your own code took its own branches, in the busiest of {_DRAWS_OF_OWN_CODE} draws.")
         for seed in range(1, _DRAWS_OF_OWN_CODE):
             with contextlib.suppress(Exception):  # its error is for the call that draws it
-                draws.append(traced(seed))
-    notes = max(draws, key=lambda each: [sum(column) for column in zip(*each.looks, strict=True)])
-    batching = _describe_batching(transforms, copied(value), settings, notes.last_computed)
-    return Explanation(_describe_value(value), notes.rows, notes.runs, batching, remarks)
+                draws.append(trace(seed))
+    notes = max(draws, key=lambda each: [sum(column) for column in zip(*each.user_calls, strict=True)])
+    batching = _describe_batching(transforms, copied(sample), settings, notes.last_materialized)
+    return Explanation(_describe_value(sample), notes.rows, notes.runs, batching, remarks)
 
 
-def _describe_batching(
-    transforms: Sequence[Transform], value: object, settings: Settings, last_computed: int
-) -> str:
+def _describe_batching(transforms: Sequence[Transform], sample: object, settings: Settings, last: int) -> str:
+    """Returns a sentence on how `batch` traces such samples. `last` is the last row that needed pixels."""
+    because = ""
     if not availability.UNAVAILABLE_REASON:
         try:
-            plan_for(transforms, [value] * MIN_STAGED_SAMPLES, settings, Call())
+            plans.match(transforms, [sample] * MIN_PLANNED_SAMPLES, settings, None)
         except NotPlannable as refusal:
             because = f", because {refusal}"
         else:
             return "batch() traces such samples once, and draws for all of them in one compiled loop."
-    else:
-        because = ""
-    computing = f"It computes them one by one up to transform {last_computed}, and the rest together."
-    together = "It computes them together."
-    return f"batch() traces each sample in turn{because}. {computing if last_computed else together}"
+    computing = f"one by one up to transform {last}, and the rest together" if last else "together"
+    return f"batch() traces each sample in turn{because}. It computes them {computing}."
 
 
 def _describe_run(segment: Picture, schedule: Schedule) -> str:

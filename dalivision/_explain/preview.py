@@ -8,25 +8,25 @@ import numpy as np
 import PIL.Image
 import PIL.ImageDraw
 import torch
-from torch.utils._pytree import tree_leaves
 from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional
 
 from .._base import versions
+from .._base.containers import leaves_of
 from .._base.options import Options, Settings, Transform
 from .._base.randomness import states_kept
-from .._eager.batch import Batch
-from .._eager.tracer import EagerTracer
+from .._driver.request import Request
+from .._driver.run import run
 from .._io.decode import Decode
 from .._io.frames import copied
 from .._io.video.decode import DecodeVideo
-from .._ir.picture import Picture
 from .._random.rng import Rng
 from .._registry.registry import rule_of, walk
-from .._trace.fallback import Fallback
-from .._trace.sample import Sample
+from .._trace.sample import Arguments, Sample
+from .._trace.targets import find_result_images
+from .._trace.tracer import Observer
 from .annotations import annotated
 
 _TILE, _STRIP_TILE, _MAX_FRAMES = 224, 128, 8
@@ -40,40 +40,30 @@ _NORMALIZERS = (
 )
 
 
-class _Seen(list[Transform]):
-    """The transforms that a sample went through."""
+class _Seen(Observer):
+    """Records the transforms that a sample goes through."""
 
     objects: torch.Tensor | None = None  # the numbers of the boxes that are left, once some may be gone
     is_guessed = False  # whether it lists transforms that may not have run
 
+    def __init__(self) -> None:
+        self.transforms: list[Transform] = []
+
     def entered(self, transform: Transform, sample: Sample) -> None:
-        self.append(transform)
+        self.transforms.append(transform)
         if isinstance(transform, Options) and not rule_of(transform):  # a Compose with code of its own
-            self.extend(walk(transform.transforms))
+            self.transforms.extend(walk(transform.transforms))
             self.is_guessed = True
-        boxes = [x for x in tree_leaves(sample.value()) if isinstance(x, tv_tensors.BoundingBoxes)]
+        boxes = [x for x in leaves_of(sample.value()) if isinstance(x, tv_tensors.BoundingBoxes)]
         if isinstance(transform, v2.SanitizeBoundingBoxes) and boxes:
             limits = {"min_size": transform.min_size, "min_area": transform.min_area}
             _, is_kept = functional.sanitize_bounding_boxes(boxes[0], **limits)
             is_known = self.objects is not None and len(self.objects) == len(is_kept)
             self.objects = (self.objects if is_known else torch.arange(len(is_kept)))[is_kept.cpu()]  # type: ignore[index]
 
-    def fell_back(self, fallback: Fallback) -> None:
-        pass
 
-    def placed_masks(self, refusal: str | None) -> None:
-        pass
-
-    def looked_inside(self, steps: Sequence[object], needs_pixels: bool, is_only_tried: bool) -> None:
-        pass
-
-    def computed(self, pictures: Sequence[Picture]) -> None:
-        pass
-
-
-def preview(
-    transforms: Sequence[Transform], settings: Settings, value: object, is_varargs: bool, n: int
-) -> PIL.Image.Image:
+def preview(transforms: Sequence[Transform], settings: Settings, value: object, n: int) -> PIL.Image.Image:
+    """Returns a contact sheet of a sample and of `n` random results."""
     if isinstance(n, bool) or not isinstance(n, int) or n < 1:
         raise ValueError(f"n must be a whole number of draws, at least 1, not {n!r}")
     # A last ToPureTensor would only hide which tensors are boxes and masks.
@@ -81,18 +71,22 @@ def preview(
     tiles = []
     with states_kept(Rng().generator):
         for number in range(1, n + 1):
-            seen, sample = _Seen(), Sample(copied(value), settings.device, is_varargs)
-            tracer = EagerTracer(sample, Batch(settings, Rng()), observer=seen)
-            tracer.trace(shown)
-            tiles.append(_tile(f"draw {number}", tracer.finish(), seen))
-        for decoder in (transform for transform in seen if type(transform) in (Decode, DecodeVideo)):
+            seen = _Seen()
+            result = run(Request(shown, settings, [copied(value)], observer=seen))
+            tiles.append(_tile(f"draw {number}", result, seen))
+        value = tuple(value) if type(value) is Arguments else value
+        for decoder in (
+            transform for transform in seen.transforms if type(transform) in (Decode, DecodeVideo)
+        ):
             value = decoder(value)
     return _sheet([_tile("input", value, _Seen()), *tiles])
 
 
 def _tile(name: str, value: object, seen: _Seen) -> tuple[str, PIL.Image.Image]:
     """A caption, and the sample's frames side by side, with its annotations on them."""
-    leaves = [leaf.detach().cpu() if type(leaf) is torch.Tensor else leaf for leaf in tree_leaves(value)]
+    leaves = [
+        leaf.detach().cpu() if type(leaf) is torch.Tensor else leaf for leaf in leaves_of(value, deep=True)
+    ]
     frames = [frame for image in _images(leaves) for frame in _as_rgb_frames(image, seen)]
     if not frames:
         raise TypeError("preview found no image in the sample")
@@ -111,13 +105,10 @@ def _tile(name: str, value: object, seen: _Seen) -> tuple[str, PIL.Image.Image]:
 
 
 def _images(leaves: list[Any]) -> list[Any]:
-    typed = [
-        leaf for leaf in leaves if isinstance(leaf, PIL.Image.Image | tv_tensors.Image | tv_tensors.Video)
-    ]
+    """Returns the leaves to show: the images, or failing that arrays, or the first 2-D leaf."""
     plain = [leaf for leaf in leaves if type(leaf) in (torch.Tensor, np.ndarray)]
-    return (
-        typed or [leaf for leaf in plain if leaf.ndim > 2] or [leaf for leaf in plain if leaf.ndim == 2][:1]
-    )
+    images = [leaves[index] for index in find_result_images(leaves)]
+    return images or [x for x in plain if x.ndim > 2] or [x for x in plain if x.ndim == 2][:1]
 
 
 def _as_rgb_frames(image: Any, seen: _Seen) -> Iterator[torch.Tensor]:
@@ -127,7 +118,7 @@ def _as_rgb_frames(image: Any, seen: _Seen) -> Iterator[torch.Tensor]:
     if frames.shape[-1] == 3 and frames.shape[-3] > 4:  # a callable has made it HWC
         frames = frames.movedim(-1, -3)
     transform: Any
-    for transform in () if seen.is_guessed and frames.min() >= 0 else reversed(seen):
+    for transform in () if seen.is_guessed and frames.min() >= 0 else reversed(seen.transforms):
         if isinstance(transform, versions.VideoClassification):
             frames = frames.transpose(-4, -3)
         if isinstance(transform, _NORMALIZERS) and frames.is_floating_point():

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, Literal, get_args
 
 import PIL.Image
 import torch
-from torch.utils._pytree import tree_leaves
 from torchvision import tv_tensors
 
+from .._base.about import PublicModule
+from .._base.containers import leaves_of
 from .._base.options import parse_count
 from .._base.versions import KeyPoints
 from . import images
@@ -17,7 +18,8 @@ from .frames import Pixels, as_tensor
 from .images import Reading
 from .items import check_key, replace_file
 
-_MODES = ("RGB", "L", "unchanged", "mask")
+Mode = Literal["RGB", "L", "unchanged", "mask"]
+_MODES = get_args(Mode)
 _DEFAULTS = {"key": None, "mode": "RGB", "min_size": None, "cache": None, "apply_exif_orientation": False}
 _ANNOTATIONS = (tv_tensors.BoundingBoxes, tv_tensors.Mask, KeyPoints)
 Opener = Callable[[FileItem, Name, Reading], File | Pixels]
@@ -47,13 +49,13 @@ class Decode(torch.nn.Module):
         torch.Size([3, 32, 32])
     """
 
-    __module__ = "dalivision"  # pickles then hold no private name
+    __module__ = PublicModule(__name__)
 
     def __init__(
         self,
         *,
         key: Hashable = None,
-        mode: str = "RGB",
+        mode: Mode = "RGB",
         min_size: int | None = None,
         cache: str | os.PathLike[str] | None = None,
         apply_exif_orientation: bool = False,
@@ -82,6 +84,7 @@ class Decode(torch.nn.Module):
 
 
 def reading_of(t: Decode) -> Reading:
+    """Returns the options with which this transform reads a file."""
     return Reading(t.mode, t.min_size, t.apply_exif_orientation, t.cache, t)
 
 
@@ -92,10 +95,10 @@ def with_decoded(
     open_file: Opener,
     finish: Callable[[File | Pixels, type], object],
 ) -> Any:
-    """The sample with its file opened, and given to `finish` along with the type that it is to have."""
+    """Returns the sample with its file replaced by `finish(opened file, the type that it is to have)`."""
     reading = reading_of(t)
     if t.min_size is not None and any(
-        issubclass(getattr(leaf, "kind", type(leaf)), _ANNOTATIONS) for leaf in tree_leaves(sample)
+        issubclass(getattr(leaf, "kind", type(leaf)), _ANNOTATIONS) for leaf in leaves_of(sample, deep=True)
     ):
         raise ValueError(
             "min_size would shrink the image, but not its boxes, key points or masks; leave it out"
@@ -116,10 +119,11 @@ def with_decoded(
             raise failure(name, f"a mask has one channel, not {found.shape[-3]}; {cure}")
         return finish(found, tv_tensors.Mask if t.mode == "mask" else kind)
 
-    return replace_file(sample, t.key, decode, t)
+    return replace_file(sample, t.key, decode)
 
 
 def as_result(found: File | Pixels, kind: type) -> torch.Tensor:
+    """Decodes an opened file now, and returns a contiguous tensor of type `kind`."""
     pixels = found.load() if isinstance(found, Deferred) else found
     assert not isinstance(pixels, Encoded)
     tensor = as_tensor(pixels).contiguous()

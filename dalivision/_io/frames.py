@@ -9,8 +9,8 @@ from typing import Any, cast
 import numpy as np
 import PIL.Image
 import torch
-from torch.utils._pytree import tree_map
 
+from .._base.containers import map_leaves
 from .._base.versions import PILLOW_EXPORTS_PIXELS
 
 CPU = torch.device("cpu")
@@ -98,9 +98,9 @@ def as_pil(frame: torch.Tensor, info: Mapping[Any, object]) -> PIL.Image.Image:
     return image
 
 
-def copied(value: object) -> object:
-    """A sample with copies of its tensors, arrays and images."""
-    return tree_map(_copied_leaf, value)
+def copied(value: object) -> Any:
+    """Returns the sample with copies of its tensors, arrays and images."""
+    return map_leaves(_copied_leaf, value)
 
 
 def _copied_leaf(leaf: object) -> object:

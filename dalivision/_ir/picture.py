@@ -15,6 +15,7 @@ from .._io.frames import CPU, Pixels, copied
 from .columns import require
 from .passes import leading_window
 from .steps import SIXTEEN_BITS, Copy, Crop, Form, Mix, Step
+from .strides import INTERLEAVED, FunctionalCall, History, Strides, strides_after
 from .trail import Trail
 
 PIL_IMAGE = PIL.Image.Image
@@ -45,6 +46,8 @@ class Picture:
         device: where the steps run, and where the result lives.
         keeps_info: whether a PIL result gets the metadata of its source.
         original: the caller's own object, for as long as torchvision would return that same object.
+        alias: the state of the lazy image whose memory the result shares, and how many steps that has.
+        history: what `torchvision_strides` needs to know.
         owns_source: whether the source is a copy, to which nothing else can write.
         program: the lowered steps, if they hold columns and a plan keeps them for many batches.
         trail: where its pixels have come from, inside a `Track`.
@@ -52,8 +55,8 @@ class Picture:
     """
 
     __slots__ = (
-        "device", "form", "keeps_info", "kind", "lead", "original", "owns_source", "program", "selection",
-        "source", "start", "steps", "trail", "unsupported_reason",
+        "alias", "device", "form", "history", "keeps_info", "kind", "lead", "original", "owns_source",
+        "program", "selection", "source", "start", "steps", "trail", "unsupported_reason",
     )  # fmt: skip
 
     def __init__(self, value: Pixels | File, device: torch.device | None) -> None:
@@ -67,6 +70,8 @@ class Picture:
         self.start = _NO_FORM
         self.program: Any = None
         self.trail: Trail | None = None
+        self.alias: tuple[Any, int] | None = None
+        self.history: History = None
         self.owns_source = False
         self.device = device or CPU
         if isinstance(value, torch.Tensor):
@@ -93,7 +98,7 @@ class Picture:
             return f"the input's shape is {tuple(shape)}, not (..., C, H, W)"
         if 0 in shape:
             return "the input has no pixels"
-        self.start = Form(shape[-3], shape[-2], shape[-1], tensor.dtype)
+        self.start, self.history = Form(shape[-3], shape[-2], shape[-1], tensor.dtype), tensor.stride()
         if len(shape) > 3:
             self.lead = tuple(shape[:-3])
         if self.is_mask and tensor.dtype not in _MASK_DTYPES:
@@ -168,7 +173,7 @@ class Picture:
         self.steps, self.kind, self.lead, self.form = other.steps, other.kind, other.lead, other.form
         self.device, self.keeps_info, self.original = other.device, other.keeps_info, other.original
         self.unsupported_reason, self.owns_source = other.unsupported_reason, other.owns_source
-        self.trail, self.program = other.trail, None
+        self.trail, self.program, self.alias, self.history = other.trail, None, other.alias, other.history
 
     def with_source(self, source: Pixels) -> "Picture":
         """The same steps, for another source of the same form."""
@@ -204,16 +209,32 @@ class Picture:
         """Makes the result of `earlier` its source."""
         self.source = earlier
 
-    def extend(self, steps: Sequence[Step]) -> None:
+    def extend(self, steps: Sequence[Step], call: FunctionalCall | None = None) -> None:
+        """Appends steps. Without the `call` that they stand for, they keep the order of dims in memory."""
         self.steps, self.original = (*self.steps, *steps), None
+        self.history = [self.history, self.lead, self.form, steps, call]
         for step in steps:
             if self.trail is not None:
                 self.trail = self.trail.after(step, self.form)
+            if self.alias and (type(step) is not Crop or self.kind is PIL_IMAGE):
+                self.alias = None
             self.form = step.form_after(self.form)
 
     def become(self, kind: type) -> None:
+        """Changes the type of the result."""
         if kind is not self.kind:
+            if PIL_IMAGE in (kind, self.kind):
+                self.alias, self.history = None, INTERLEAVED
             self.kind, self.original, self.keeps_info = kind, None, False
+
+    def mark_contiguous(self) -> None:
+        """Records that torchvision's result so far is contiguous."""
+        self.history = None
+
+    def torchvision_strides(self) -> Strides:
+        """Returns the strides that torchvision's result would have."""
+        strides = strides_after(self.history, (*self.lead, *self.form[:3]))
+        return (*strides[:-3], *strides[-2:]) if self.is_mask else strides
 
     def keep_frames(self, times: Sequence[int]) -> None:
         """Keeps these indices of the last leading dim."""
@@ -223,11 +244,17 @@ class Picture:
         self.selection = [frames[first + time] for first in range(0, len(frames), length) for time in times]
         self.lead = (*self.lead[:-1], len(times))
         self.extend((Copy(),))
+        self.mark_contiguous()
 
     def start_segment(self, device: torch.device | None = None) -> None:
         """Makes all that has been gathered so far the source of the steps to come, which run on `device`."""
         self.source, self.start, self.steps, self.selection = self.copy(), self.form, (), None
-        self.device, self.original = device or self.device, None
+        self.device, self.original, self.alias = device or self.device, None, None
+
+    def restart_from(self, pixels: torch.Tensor, steps: Sequence[Step]) -> None:
+        """Makes its computed result, to which nothing else can write, its source."""
+        self.source, self.start = pixels.unsqueeze(-3) if self.is_mask else pixels, self.form
+        self.steps, self.selection, self.owns_source = tuple(steps), None, True
 
     def branches(self, count: int) -> list["Picture"]:
         """Pictures that each go on from this one. What has been gathered so far is computed once for all."""
@@ -248,7 +275,7 @@ class Picture:
         return new
 
     def snapshot_input(self) -> None:
-        """Copies the pixels that are yet to be read, so that other code may change them."""
+        """Copies the window of the source that is still to be read, so that user code may write to that."""
         source = self.source
         if self.owns_source or self.original is not None or self.is_view:
             return
@@ -270,8 +297,20 @@ class Picture:
             else:
                 self.source = source[..., top:bottom, left:right].clone()
 
+    @property
+    def held_bytes(self) -> int:
+        """How much more memory its source takes than its result would."""
+        source = self.first_source
+        if isinstance(source, torch.Tensor):
+            size = source.nbytes
+        elif isinstance(source, PIL_IMAGE):
+            size = source.width * source.height * (4 if source.mode == "RGB" else 1)
+        else:
+            size = len(getattr(source, "data", b""))
+        return size - self.frame_count * self.form.values * self.form.dtype.itemsize
+
     def unshare_result(self) -> None:
-        """Sees to it that the result is no view of the input."""
+        """Ensures that the result does not alias the input."""
         if self.original is not None:
             self.original = copied(self.original)
         elif self.is_view:

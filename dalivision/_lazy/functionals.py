@@ -8,25 +8,29 @@ import enum
 import functools
 import inspect
 import operator
-import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torchvision import transforms as v1
 from torchvision.transforms import functional as v1_functional
+from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as v2_functional
 
 from .._backends.render import backend_for
 from .._base.errors import Declined
-from .._base.options import Transform
 from .._ir.columns import require
+from .._ir.info import info_after
 from .._ir.picture import PIL_IMAGE, Picture
 from .._ir.steps import Step
-from .._registry.registry import Api, is_v1
+from .._registry.registry import Api, rule_of
 from .._rules.torchvision import color, convert, crops, effects, elastic, resizes, warps
 from .._trace import masks
 from .._trace.tracer import Op, v1_unwraps
 from . import disguise, pil, tensors
+from .exchange import LAZY_TYPES
+from .hooks import Function, hook
+from .session import current_session, outside_sessions
 from .state import STATE, declining
 
 Arguments = dict[str, Any]
@@ -118,6 +122,7 @@ _USUAL: list[Op] = [
     resizes.resize,
     warps.rotate,
     convert.to_dtype,
+    convert.convert_image_dtype,
 ]
 _PREPARED: dict[Op, Callable[[Picture, Arguments], None]] = {
     **dict.fromkeys([*_USUAL, *(getattr(color, name) for name in _COLOURS.split())], _as_given),
@@ -134,7 +139,7 @@ _PREPARED: dict[Op, Callable[[Picture, Arguments], None]] = {
 }
 _MAY_BE_TENSORS = frozenset({"v", "displacement", "mean", "std"})
 _OPS = {op.__name__: op for op in _PREPARED}
-_V2_OPS = {getattr(v2_functional, name): op for name, op in _OPS.items()}
+_V2_OPS = {getattr(v2_functional, name): op for name, op in _OPS.items() if name != "convert_image_dtype"}
 
 
 def _steps(op: Op, api: Api, picture: Picture, given: Arguments) -> Sequence[Step]:
@@ -147,56 +152,74 @@ def _steps(op: Op, api: Api, picture: Picture, given: Arguments) -> Sequence[Ste
     return masks.steps_of(op, picture, given)
 
 
-def _lazy_functional(op: Op, api: Api, functional: Any, real: Callable[..., Any]) -> Callable[..., Any]:
-    parameters = list(inspect.signature(functional).parameters.values())[1:]
-    names = [each.name for each in parameters]
+def _lazy_functional(op: Op, api: Api, functional: Any, real: Function) -> Function:
+    """Returns a replacement for `real` that appends the op's steps to a lazy image."""
+    parameters = list(inspect.signature(functional).parameters.values())
+    first, *names = [each.name for each in parameters]
     defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
 
-    def call(image: Any, *arguments: Any, **keywords: Any) -> Any:
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        image = arguments[0] if arguments else keywords.get(first)
         is_pil = isinstance(image, pil.LazyPil)
         if not (is_pil or isinstance(image, tensors.LazyTensor)):
-            return real(image, *arguments, **keywords)
-        if state := image._state() if is_pil else vars(image).get(STATE):
+            return real(*arguments, **keywords)
+        state = pil.state_of(image) if is_pil else vars(image).get(STATE)
+        if state and state.session.is_unpatched(functional):
             with contextlib.suppress(Declined):
-                picture, given = state.picture_for_steps(), dict(zip(names, arguments, strict=False))
-                require(len(given) == len(arguments) and given.keys().isdisjoint(keywords), "odd arguments")
+                picture, given = state.picture_for_steps(), dict(zip(names, arguments[1:], strict=False))
                 require(
-                    backend_for(picture.device, state.call.settings).takes_masks or not picture.is_mask, ""
+                    len(arguments) <= len(parameters) and given.keys().isdisjoint(keywords), "odd arguments"
                 )
-                if not (steps := declining(_steps, op, api, picture, defaults | given | keywords)):
+                require(
+                    not picture.is_mask or backend_for(picture.device, state.session.settings).takes_masks, ""
+                )
+                given = defaults | given | keywords
+                given.pop(first, None)
+                if not (steps := declining(_steps, op, api, picture, given)):
                     return image
                 is_unwrapped = api is Api.V1 and picture.kind is not PIL_IMAGE and v1_unwraps(picture, steps)
-                result = state.after(picture, steps, torch.Tensor if is_unwrapped else None)
-                return pil.wrap(result, image.info) if is_pil else tensors.wrap(result)
-        return real(image._with_pixels(), *tensors.with_pixels(arguments), **tensors.with_pixels(keywords))
+                result = state.after(
+                    picture, steps, torch.Tensor if is_unwrapped else None, (functional, given)
+                )
+                return pil.wrap(result, info_after(steps, image.info)) if is_pil else tensors.wrap(result)
+        if api is Api.V1:  # it is built on methods, some of which may stay lazy
+            return real(*arguments, **keywords)
+        return real(
+            image._materialize(), *tensors.materialized(arguments[1:]), **tensors.materialized(keywords)
+        )
 
     return call
 
 
-def _v2_kernel(functional: Callable[..., Any], real: Callable[..., Any]) -> Callable[..., Any] | None:
+def _v2_kernel(functional: Function, real: Function) -> Function | None:
     return _lazy_functional(op, Api.V2, functional, real) if (op := _V2_OPS.get(functional)) else None
 
 
 disguise.kernel_makers.append(_v2_kernel)
+for _name, _op in (_OPS | {"elastic_transform": elastic.elastic}).items():
+    if _functional := getattr(v1_functional, _name, None):
+        hook(v1_functional, _name)(functools.partial(_lazy_functional, _op, Api.V1, _functional))
 
 
-@functools.cache
-def _v1_functionals() -> types.SimpleNamespace:
-    ops = _OPS | {"elastic_transform": elastic.elastic}
-    found = {name: getattr(v1_functional, name) for name in ops if hasattr(v1_functional, name)}
-    lazy = {name: _lazy_functional(ops[name], Api.V1, real, real) for name, real in found.items()}
-    return types.SimpleNamespace(**vars(v1_functional) | lazy)
+def _as_transform(make: Callable[..., Any], original: Function) -> Function:
+    """Returns a replacement for a conversion, which runs the stock transform that does the same."""
+    signature = inspect.signature(original)
+
+    def convert(*arguments: Any, **keywords: Any) -> Any:
+        if keywords or not arguments:
+            arguments = signature.bind(*arguments, **keywords).args
+        session: Any = current_session()
+        if isinstance(arguments[0], LAZY_TYPES) and rule_of(transform := make(*arguments[1:])):
+            return outside_sessions(session.apply, transform, arguments[:1], session)
+        return original(*arguments)
+
+    return convert
 
 
-@functools.cache
-def _v1_forward(forward: Any) -> Any:
-    names = forward.__globals__ | {"F": _v1_functionals()}
-    if "_apply_op" in names:  # through which AutoAugment calls them
-        names["_apply_op"] = types.FunctionType(names["_apply_op"].__code__, names)
-    return types.FunctionType(forward.__code__, names)
-
-
-def with_lazy_functionals(transform: Any) -> Transform:
-    """v1 has no registry of kernels, so a copy of its `forward` is given other functionals to call."""
-    cls = type(transform)
-    return functools.partial(_v1_forward(cls.forward), transform) if is_v1(cls) else transform
+for _owner, _name, _cls in (
+    (v1_functional, "to_tensor", v1.ToTensor),
+    (v1_functional, "pil_to_tensor", v1.PILToTensor),
+    (v1_functional, "to_pil_image", v1.ToPILImage),
+    (v2_functional, "to_image", v2.ToImage),
+):
+    hook(_owner, _name)(functools.partial(_as_transform, functools.lru_cache(8)(_cls)))

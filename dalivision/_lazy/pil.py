@@ -14,7 +14,7 @@ from .._ir.picture import PIL_IMAGE, Picture
 from .._ir.steps import Copy, Step
 from . import pil_ops
 from .disguise import lazy_class
-from .state import STATE, State, declining
+from .state import STATE, LazyState, declining, picture_of
 
 _BLANK = dict(vars(PIL_IMAGE()))
 # Older releases of Pillow have these without the underscore.
@@ -36,7 +36,7 @@ class Filler(Protocol):
         """Returns a real image, whose pixels the lazy one takes."""
 
 
-def wrap(state: State, info: Info | None = None) -> Any:
+def wrap(state: LazyState, info: Info | None = None) -> Any:
     """Returns a lazy image for `state`, with a copy of `info` or else with the `info` of its picture.
 
     If the picture has an `original`, the lazy image is an alias of that, with its class and attributes. It
@@ -54,7 +54,7 @@ def wrap(state: State, info: Info | None = None) -> Any:
         if picture.source is not original and not picture.steps:  # a file has no `info`
             picture.steps = (replace_info(first["info"]),)
     image.__dict__[STATE] = state
-    state.call.images.append(weakref.ref(image))
+    state.register(image)
     return image
 
 
@@ -77,7 +77,7 @@ def derive(image: Any, op: Callable[..., Sequence[Step]], *arguments: Any, **key
         return None
 
 
-def state_of(image: Any) -> State | None:
+def state_of(image: Any) -> LazyState | None:
     """Returns the state to derive lazy images from, or None if `image` is real or no longer matches it.
 
     `close`, `seek` and `draft` can do that. A file counts as loaded from here on, as it would in Pillow.
@@ -109,22 +109,22 @@ def materialize(image: Any) -> Any:
         if own.pop(FILLER, None) is not None:
             own.setdefault(_PIXELS, vars(real)[_PIXELS])
     elif (state := own.get(STATE)) is not None:
-        with state.call.lock:
+        with state.session.lock:
             if STATE in own:  # another thread may have been first
                 _take_pixels(image, state)
     image.__class__ = getattr(type(image), "_real_class", type(image))
     return image
 
 
-def _take_pixels(image: Any, state: State) -> None:
+def _take_pixels(image: Any, state: LazyState) -> None:
     own, original = image.__dict__, state.described.original
     if original is None:
         if _PIXELS not in own:
-            own[_PIXELS] = vars(state.compute())[_PIXELS]
+            own[_PIXELS] = vars(state.materialize())[_PIXELS]
         del own[STATE]
         own.pop(_FIRST, None)
         return
-    state.compute()
+    state.materialize()
     if not own.get("tile") and _PIXELS not in own:
         original.load()  # type: ignore[attr-defined]
     # They are aliases: whatever is done to either is done to both.
@@ -145,8 +145,7 @@ def assign_pixels(image: Any, result: Any) -> None:
             own["_text"] = png.im_text
         own[STATE] = new
         own.get(_FIRST, {})["_size"] = result.size
-        if old is None:
-            new.call.images.append(weakref.ref(image))
+        new.register(image)
     image._size = result.size
 
 
@@ -240,7 +239,7 @@ class LazyPil:
     transpose, transform = _lazy_method(pil_ops.transpose), _lazy_method(pil_ops.transform)
     convert, copy = _lazy_method(pil_ops.convert), _lazy_method(pil_ops.copy)
     filter = _lazy_method(pil_ops.filter)
-    _state, _with_pixels = state_of, materialize
+    _state, _materialize, _as_picture = state_of, materialize, picture_of
 
     def resize(self, size: Any, *arguments: Any, **keywords: Any) -> Any:
         is_iterator = type(size) is not tuple and isinstance(size, Iterator)
@@ -276,7 +275,7 @@ class LazyPil:
         else:
             getattr(type(self), "_real_class", type(self)).__exit__(self, *exception)
 
-    def _is_as_made(self) -> bool:
+    def _is_unmodified(self) -> bool:
         """Returns whether its picture can take its place."""
         own = vars(self)
         picture, changed = own[STATE].described, _changed_names(own)

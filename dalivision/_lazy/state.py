@@ -4,128 +4,88 @@ Its picture is either the caller's own memory or a window of that, or else it re
 changes a result that was made earlier, and a lazy image that is kept stays right.
 """
 
-import functools
-import sys
-import threading
-import traceback
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
-from .._backends.render import backend_for, render
+from .._backends.render import backend_for
 from .._base.errors import Declined
-from .._base.options import Settings
-from .._io.encoded import printable
 from .._ir.columns import require
 from .._ir.passes import leading_window
 from .._ir.picture import PIL_IMAGE, Picture
 from .._ir.steps import Copy, Crop, Step
+from .session import Session
 
 STATE = "_dalivision_state"  # the attribute of a lazy image that holds it
-_LIBRARIES = frozenset({"torch", "torchvision", "PIL", "numpy", "copy"})
 
 
-class Call:
-    """One call of a user's code. After it, its images make no more steps.
-
-    Attributes:
-        images: all that have been made for it, as weak references.
-        steps: all that it has made, for `explain`.
-        needed_at: the file and the line at which it first needed pixels.
-        only_draws: the code makes no results of its own, so nothing is copied unless it needs pixels.
-    """
-
-    def __init__(
-        self,
-        settings: Settings,
-        compute: Callable[[list[Picture]], list[Any]],
-        note_need: Callable[[str], None],
-        only_draws: bool = False,
-    ) -> None:
-        self.only_draws = only_draws
-        self.settings, self._compute, self.note_need = settings, compute, note_need
-        self.images: list[weakref.ref[Any]] = []
-        self.steps: list[Step] = []
-        self.needed_at: str | None = None
-        self._is_inference = torch.is_inference_mode_enabled()
-        self.is_open, self.is_watched, self.lock = True, True, threading.RLock()
-
-    def close(self) -> None:
-        """It lets go of the tracer, which an image that is kept must not keep alive."""
-        self.is_open = self.is_watched = False
-        self._compute, self.note_need = functools.partial(render, settings=self.settings), _ignore
-
-    def compute(self, picture: Picture) -> Any:
-        if self.only_draws:  # from here on it might write
-            self.only_draws = False
-            for image in [each() for each in self.images]:
-                if state := getattr(image, "__dict__", {}).get(STATE):
-                    state.root._picture.snapshot_input()
-        if self.is_watched and self.needed_at is None:
-            self.needed_at = _users_line()
-            self.note_need(self.needed_at)
-        if torch.is_inference_mode_enabled() == self._is_inference:
-            return self._compute([picture])[0]
-        with torch.inference_mode(self._is_inference):  # or the result could not be written to later
-            return self._compute([picture])[0]
-
-
-def _ignore(where: str) -> None:
-    pass
-
-
-def _users_line() -> str:
-    """The innermost line of the user's code. If that is just a library's function, it is a line of that."""
-    found = "its end, since it keeps an image or returns one inside an object"
-    for frame, line in traceback.walk_stack(sys._getframe()):
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if frame.f_code.co_name == "call_with_lazy_images":
-            break
-        if package != "dalivision":
-            found = f"{printable(frame.f_code.co_filename)}:{line}"
-            if package not in _LIBRARIES:
-                break
-    return found
-
-
-class State:
-    """A picture or, if it has a `base`, a window of that one's memory.
+class LazyState:
+    """A picture or, if it has a `base`, a view of a window of that one's memory.
 
     Attributes:
         kind: the type that the image would have had.
-        pixels: the real image, once it has been needed. From then on, all calls go to that.
+        pixels: the real image, once it has been materialized. From then on, all calls go to that.
     """
 
-    __slots__ = ("_frames", "_picture", "base", "call", "has_views", "kind", "pixels", "window")
+    __slots__ = (
+        "_frames",
+        "_images",
+        "_picture",
+        "base",
+        "has_views",
+        "image",
+        "kind",
+        "pixels",
+        "session",
+        "window",
+    )
 
-    def __init__(self, call: Call, picture: Picture) -> None:
-        if not (call.only_draws or is_view(picture)):
+    def __init__(self, session: Session, picture: Picture) -> None:
+        if session.may_write and not is_view(picture):
             if picture.is_view:  # on another device
                 picture.extend((Copy(),))
             picture.snapshot_input()
-        self.call, self._picture, self.kind = call, picture, picture.kind
-        self.base: State | None = None
+        self.session, self._picture, self.kind, picture.alias = session, picture, picture.kind, None
+        self.base: LazyState | None = None
         self.window: Crop | None = None
         self.pixels: Any = None
         self.has_views = False
+        self.image: Callable[[], Any] = _no_image
+        self._images: list[Callable[[], Any]] = []
+
+    def register(self, image: Any) -> None:
+        """Records the lazy image that stands for this state. `image()` returns it while it is alive."""
+        self.image = reference = weakref.ref(image)
+        self.session.images.append(reference)
+        (self.base or self)._images.append(reference)
 
     @property
-    def root(self) -> "State":
+    def root(self) -> "LazyState":
+        """The state that owns the memory: its base, or else itself."""
         return self.base or self
 
     @property
-    def is_computed(self) -> bool:
+    def is_materialized(self) -> bool:
         return self.root.pixels is not None
 
     @property
+    def is_reachable(self) -> bool:
+        """Whether user code still holds a lazy image that aliases its memory."""
+        return any(image() is not None for image in self.root._images)
+
+    @property
     def described(self) -> Picture:
-        """A picture that has its shape, dtype and device. It is not to be changed."""
+        """A picture that has its shape, dtype and device. It must not be modified."""
         return self._picture if self.base is None else self.picture()
 
+    def pending_pictures(self) -> list[Picture]:
+        """Returns the pictures that own its memory, unless they have been materialized."""
+        return [] if self.is_materialized else [self.root._picture]
+
     def picture(self) -> Picture:
-        """A new one, which gives this image."""
+        """Returns a new picture that computes this image."""
         picture = self.root._picture.copy()
         if self.window is not None:
             picture.extend((self.window,))
@@ -133,8 +93,11 @@ class State:
         return picture
 
     def picture_for_steps(self) -> Picture:
-        """It declines if the image has been computed, or if its source has changed its shape."""
-        require(self.call.is_open and not self.is_computed, "it has been computed")
+        """Returns a new picture to append steps to.
+
+        It declines once the image has been materialized, or if its source has been reshaped in place.
+        """
+        require(self.session.is_open and not self.is_materialized, "it has been materialized")
         picture = self.picture()
         source, (channels, height, width, dtype) = picture.source, picture.start
         if picture.owns_source:
@@ -147,73 +110,110 @@ class State:
             require(source.size == (width, height) and len(source.mode) == channels, "it has changed")
         return picture
 
-    def after(self, picture: Picture, steps: Sequence[Step], kind: type | None = None) -> "State":
-        """The result of these steps. `picture` is from `picture_for_steps`, and is used up."""
+    def after(
+        self, picture: Picture, steps: Sequence[Step], kind: type | None = None, call: Any = None
+    ) -> "LazyState":
+        """Returns the state of the result of these steps, which stand for the functional `call`.
+
+        `picture` is from `picture_for_steps`, and is used up.
+        """
         kind = kind or self.kind
         if kind is not PIL_IMAGE and self.kind is not PIL_IMAGE and all(type(step) is Crop for step in steps):
-            self.call.steps += steps
+            self.session.steps += steps
             return self.view(steps, kind)
-        self._extend(picture, steps)
+        self._extend(picture, steps, call)
         picture.become(kind)
-        return State(self.call, picture)
+        return LazyState(self.session, picture)
 
-    def change(self, picture: Picture, steps: Sequence[Step]) -> None:
-        """Runs the steps in place. It declines if that would write to the caller's memory, or to a window."""
+    def apply_in_place(self, picture: Picture, steps: Sequence[Step]) -> None:
+        """Appends steps to this image itself. It declines for the caller's memory, and for a window."""
         root = self.root
         require(self.window is None and not is_view(root._picture), "it writes to real memory")
-        self._extend(picture, steps)
+        self._extend(picture, steps, None)
         picture.become(root.kind)
         root._picture = picture
 
-    def _extend(self, picture: Picture, steps: Sequence[Step]) -> None:
-        backend_for(picture.device, self.call.settings).check(steps, picture.form)
-        picture.extend(steps)
-        self.call.steps += steps
+    def _extend(self, picture: Picture, steps: Sequence[Step], call: Any) -> None:
+        backend_for(picture.device, self.session.settings).check(steps, picture.form)
+        picture.extend(steps, call)
+        self.session.steps += steps
 
-    def view(self, crops: Sequence[Step], kind: type) -> "State":
-        root, new = self.root, State.__new__(State)
+    def view(self, crops: Sequence[Step], kind: type) -> "LazyState":
+        """Returns the state of a tensor of this type that aliases a window of this one."""
+        root, new = self.root, LazyState.__new__(LazyState)
         crops = (*filter(None, [self.window]), *crops)
-        new.call, new.kind, new.base, new.pixels, root.has_views = self.call, kind, root, None, True
-        new.window = leading_window(crops, root._picture.form)[0] if crops else None
+        new.session, new.kind, new.base, new.pixels, root.has_views = self.session, kind, root, None, True
+        new.window, new.image = leading_window(crops, root._picture.form)[0] if crops else None, _no_image
         return new
 
-    def compute(self) -> Any:
-        with self.call.lock:
-            if self.pixels is not None:
-                return self.pixels
-            if self.base is None:
-                pixels = self.call.compute(self._picture)
-                if self.has_views:  # they keep their shape, even if this one is reshaped in place
-                    self._frames = pixels.as_subclass(torch.Tensor)
-            else:
-                self.base.compute()
-                pixels, crop = self.base._frames, self.window
+    def materialize(self, is_forced: bool = True) -> Any:
+        """Returns the real image, computing it on first use. With `is_forced`, user code needs it."""
+        with self.session.lock:
+            if self.pixels is None and self.base is None:
+                self._set_pixels(self.session.materialize([self._picture], is_forced)[0])
+            elif self.pixels is None:
+                self.root.materialize(is_forced)
+                pixels, crop = self.root._frames, self.window
                 if crop is not None:
                     pixels = pixels[
                         ..., crop.top : crop.top + crop.height, crop.left : crop.left + crop.width
                     ]
-                pixels = pixels.as_subclass(self.kind)
-            self.pixels = pixels
-            return pixels
+                self.pixels = pixels.as_subclass(self.kind)
+            return self.pixels
 
-    def settle(self) -> None:
-        """Computes it, which counts as a need for pixels only if it takes work."""
-        with self.call.lock:
-            was_watched = self.call.is_watched
-            self.call.is_watched &= not is_view(self.root._picture)
-            self.compute()
-            self.call.is_watched = was_watched
+    @staticmethod
+    def materialize_together(states: Iterable["LazyState"], is_forced: bool = False) -> None:
+        """Materializes the states of one session in a single launch."""
+        if roots := list(dict.fromkeys(state.root for state in states if not state.is_materialized)):
+            with (session := roots[0].session).lock:
+                results = session.materialize([root._picture for root in roots], is_forced)
+                for root, pixels in zip(roots, results, strict=True):
+                    root._set_pixels(pixels)
+
+    def _set_pixels(self, pixels: Any) -> None:
+        if self.has_views:  # they keep their shape, even if this one is reshaped in place
+            self._frames = pixels.as_subclass(torch.Tensor)
+        self.pixels = pixels
+
+    def expose(self) -> Any:
+        """Returns the real image, but stays lazy: from now on it reads that image, writes included."""
+        if self.is_materialized:
+            return self.materialize()
+        if not is_view(picture := self.root._picture):
+            self.root._picture = Picture(self.session.materialize([picture], False)[0], picture.device)
+            self.root._picture.trail = picture.trail
+        return self.session.materialize([self.picture()], False)[0]
+
+
+def _no_image() -> None:
+    return None
+
+
+def picture_of(image: Any, device: torch.device | None) -> Picture:
+    """Returns a picture for a tracer to go on with, which aliases this lazy image until it gets a step."""
+    state = vars(image).get(STATE)
+    try:
+        require(state is not None and image._is_unmodified(), "it has been modified")
+        picture = state.picture_for_steps()
+    except Declined:
+        return Picture(image._materialize(), device)
+    if device is None or device == picture.device:
+        picture.alias = state, len(picture.steps)
+    picture.device = device or picture.device
+    if type(picture.original) is not type(picture.source) and picture.starts_from_files:
+        picture.original = None  # an opened file, whose pixels are still to be decoded
+    return picture
 
 
 def is_view(picture: Picture) -> bool:
-    """Whether the image is the caller's own, or shares its memory."""
+    """Returns whether the image is the caller's own, or shares its memory."""
     if isinstance(source := picture.source, torch.Tensor):
         return picture.is_view and source.device == picture.device
     return picture.original is not None
 
 
 def declining(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    """Calls an op with a user's arguments. What it cannot take, the real function is left to explain."""
+    """Calls an op with a user's arguments, and declines if it raises: the real function reports it."""
     try:
         return function(*arguments, **keywords)
     except (TypeError, ValueError, LookupError, ArithmeticError, RuntimeError, AttributeError) as error:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import operator
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +18,7 @@ from .._registry.registry import Api
 from .._rules.torchvision import convert
 from . import arithmetic
 from .disguise import lazy_class
-from .state import STATE, State, declining, is_view
+from .state import STATE, LazyState, declining, is_view, picture_of
 
 _KINDS = (torch.Tensor, tv_tensors.Image, tv_tensors.Video, tv_tensors.Mask)
 _KEEP_THEIR_TYPE = frozenset({"clone", "to", "detach", "requires_grad_"})  # of a tv_tensor
@@ -27,7 +26,7 @@ _DESCRIBING = """size dim ndimension numel nelement __len__ element_size is_floa
 requires_grad grad_fn is_nested is_sparse is_quantized is_meta is_mps"""
 
 
-def wrap(state: State) -> Any:
+def wrap(state: LazyState) -> Any:
     picture = state.described
     tensor: Any = torch.Tensor._make_wrapper_subclass(
         lazy_class(LazyTensor, state.kind), picture.shape, dtype=picture.form.dtype, device=picture.device
@@ -35,7 +34,7 @@ def wrap(state: State) -> Any:
     if picture.original is not None:
         vars(tensor).update(vars(picture.original))
     vars(tensor)[STATE] = state
-    state.call.images.append(weakref.ref(tensor))
+    state.register(tensor)
     return tensor
 
 
@@ -47,15 +46,15 @@ def turn_into(lazy: Any, real: torch.Tensor) -> None:
         del vars(lazy)[STATE]
 
 
-def with_pixels(value: Any) -> Any:
+def materialized(value: Any) -> Any:
     """The arguments of one of torch's functions, with real tensors for lazy ones."""
     if isinstance(value, LazyTensor):
-        return value._with_pixels()
+        return value._materialize()
     if type(value) in (list, tuple):
-        return type(value)(map(with_pixels, value))
+        return type(value)(map(materialized, value))
     if isinstance(value, list | tuple) and any(isinstance(item, LazyTensor) for item in value):
-        return tuple(map(with_pixels, value))
-    return {name: with_pixels(item) for name, item in value.items()} if type(value) is dict else value
+        return tuple(map(materialized, value))
+    return {name: materialized(item) for name, item in value.items()} if type(value) is dict else value
 
 
 def _to(picture: Picture, *arguments: Any, copy: bool = False, **keywords: Any) -> Sequence[Step]:
@@ -156,7 +155,7 @@ def _lazily(name: str, function: Any, arguments: Sequence[Any], keywords: dict[s
     else:
         steps = declining(arithmetic.steps_of, picture, name, function, rest, keywords, is_reflected)
         if arithmetic.is_in_place(name):
-            state.change(picture, steps)
+            state.apply_in_place(picture, steps)
             steps = ()
     is_same = not steps and kind is state.kind and name != "detach"
     return first if is_same else wrap(state.after(picture, steps, kind))
@@ -167,8 +166,8 @@ def _described(name: str, describe: Callable[[Picture], object]) -> Any:
 
     def get(tensor: "LazyTensor") -> object:
         state = vars(tensor).get(STATE)
-        if state is None or state.is_computed:
-            return getattr(tensor._with_pixels(), name)
+        if state is None or state.is_materialized:
+            return getattr(tensor._materialize(), name)
         return describe(state.described)
 
     return property(get)
@@ -178,6 +177,7 @@ class LazyTensor:
     """Once its pixels have been needed, it passes everything on to them."""
 
     _real_class: Any
+    _as_picture = picture_of
     shape = _described("shape", lambda picture: torch.Size(picture.shape))
     ndim = _described("ndim", lambda picture: len(picture.shape))
     dtype = _described("dtype", operator.attrgetter("form.dtype"))
@@ -185,24 +185,24 @@ class LazyTensor:
     is_cpu = _described("is_cpu", lambda picture: picture.device.type == "cpu")
     is_cuda = _described("is_cuda", lambda picture: picture.device.type == "cuda")
 
-    def _with_pixels(self) -> Any:
+    def _materialize(self) -> Any:
         if (state := vars(self).get(STATE)) is not None:
-            return state.compute()
+            return state.materialize()
         # It is a real tensor that was given the class of a lazy one, as by `tv_tensors.wrap`.
         with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableTorchDispatch():
             return torch.Tensor.as_subclass(self, self._real_class)  # type: ignore[arg-type]
 
-    def _is_as_made(self) -> bool:
+    def _is_unmodified(self) -> bool:
         own = vars(self)
         original = own[STATE].described.original
         return len(own) == 1 + (0 if original is None else len(vars(original)))
 
     def as_subclass(self, cls: Any) -> Any:
         cls, state = getattr(cls, "_real_class", cls), vars(self).get(STATE)
-        is_lazy = state and state.call.is_open and not state.is_computed and cls in _KINDS
+        is_lazy = state and state.session.is_open and not state.is_materialized and cls in _KINDS
         if state and is_lazy and (cls is tv_tensors.Mask) == (state.kind is tv_tensors.Mask):
             return wrap(state.view((), cls))
-        return self._with_pixels().as_subclass(cls)
+        return self._materialize().as_subclass(cls)
 
     @classmethod
     def wrap(cls, tensor: torch.Tensor, like: object) -> torch.Tensor:
@@ -210,10 +210,10 @@ class LazyTensor:
         return tensor.as_subclass(cls._real_class)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._with_pixels().__reduce_ex__(protocol)
+        return self._materialize().__reduce_ex__(protocol)
 
     def __repr__(self) -> str:
-        return repr(self._with_pixels())
+        return repr(self._materialize())
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -222,13 +222,16 @@ class LazyTensor:
             with contextlib.suppress(Declined, ValueError, IndexError):
                 return _lazily(name, function, args, kwargs)
         elif (
-            function in _DESCRIBERS and args and (state := vars(args[0]).get(STATE)) and not state.is_computed
+            function in _DESCRIBERS
+            and args
+            and (state := vars(args[0]).get(STATE))
+            and not state.is_materialized
         ):
             with torch._C.DisableTorchFunction():
                 return function(*args, **kwargs)
-        return function(*with_pixels(args), **with_pixels(kwargs))
+        return function(*materialized(args), **materialized(kwargs))
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """For what goes past `__torch_function__`, such as TorchScript."""
-        return function(*with_pixels(args), **with_pixels(kwargs or {}))
+        return function(*materialized(args), **materialized(kwargs or {}))

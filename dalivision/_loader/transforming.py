@@ -12,13 +12,13 @@ import PIL.Image
 import torch
 from torch.utils import data
 
-from .._api.compose import recipe_of
 from .._base import cuda
 from .._base.options import Transform
-from .._driver.batch import FIRST_OF_MANY, DrawnBatch, draw
+from .._driver.pending import PendingBatch
+from .._driver.request import Request, Select, expand
+from .._driver.run import run
 from .._io.encoded import FILE_ERRORS, Deferred, Encoded
 from .._ir.picture import Picture
-from .._random.rng import Rng
 from .._registry.registry import is_v1, walk
 from . import usage_warnings
 from .skipping import Indexed, Skips, Unfetched
@@ -30,37 +30,35 @@ _is_collating = contextvars.ContextVar("is_collating", default=False)
 
 
 @dataclasses.dataclass
-class PendingBatch:
-    """A batch whose draws have been made, and whose pixels are still to be computed."""
+class StartedBatch:
+    """A fetched batch that has been traced, and whose pixels are still to be computed."""
 
-    drawn: DrawnBatch
-    collates: bool
+    pending: PendingBatch
+    compute_pixels: Callable[[], Any]
     streams: list[cuda.Stream]
     faults: dict[int, Any] | None  # keyed by row; None if a bad file is to raise
-    rows: list[int]  # the row of each drawn sample, among those that were fetched
+    rows: list[int]  # the row of each traced sample, among those that were fetched
     count: int  # of the samples that were fetched
-    indices: Any  # their indices in the data set, if bad ones are skipped and it is no stream
-    is_self_contained: bool  # it runs no code of the user's, and reads nothing that a fetch could change
+    indices: Any  # their indices in the dataset, if bad ones are skipped and it is no stream
+    is_self_contained: bool  # it runs no user code, and reads nothing that the next fetch could change
 
     def compute(self) -> Any:
-        """Any thread may call it. If no sample is left, the result is None."""
+        """Computes the pixels, on any thread. Returns None if all samples have been skipped."""
         with contextlib.ExitStack() as stack:
             for stream in self.streams:
                 stack.enter_context(cuda.using(stream))
             try:
-                return self._pixels()
+                return None if self.is_empty else self.compute_pixels()
             except FILE_ERRORS:
-                if self.faults is None or not (found := self.drawn.drop_bad_files()):
+                if self.faults is None or not (found := self.pending.drop_bad_files()):
                     raise
                 self.faults.update({self.rows[n]: fault for n, fault in found.items()})
-            return self._pixels()
+            return None if self.is_empty else self.compute_pixels()
 
     @property
     def is_empty(self) -> bool:
-        return bool(self.faults) and not len(self.drawn)
-
-    def _pixels(self) -> Any:
-        return None if self.is_empty else self.drawn.collated() if self.collates else self.drawn.each()
+        """Whether all its samples have been skipped."""
+        return bool(self.faults) and not self.pending.indices
 
 
 @dataclasses.dataclass(eq=False)
@@ -81,20 +79,20 @@ class BatchTransform:
     def __call__(self, fetched: Any) -> Any:
         if _is_collating.get():  # another collate_fn wraps this one
             return self.collate_fn(fetched)
-        pending = self.draw(fetched, self, outlives_fetch=False)
-        batch = self.finish(pending, pending.compute())
-        if pending.is_empty:
+        started = self.draw(fetched, self, outlives_fetch=False)
+        batch = self.finish(started, started.compute())
+        if started.is_empty:
             raise OSError(
                 "no file of this batch could be read, and a loader that another library has rebuilt cannot "
-                f"leave a batch out. The first: {next(iter((pending.faults or {}).values()))}"
+                f"leave a batch out. The first: {next(iter((started.faults or {}).values()))}"
             )
-        if pending.faults and self.skips and self.reports_skips and data.get_worker_info():
-            return self.skips.report(batch, len(pending.faults))
+        if started.faults and self.skips and self.reports_skips and data.get_worker_info():
+            return self.skips.report(batch, len(started.faults))
         return batch
 
-    def draw(self, fetched: Any, owner: object, outlives_fetch: bool) -> PendingBatch:
-        """`owner` is what warnings are given once for."""
-        transforms, settings = recipe_of(self.transform)
+    def draw(self, fetched: Any, owner: object, outlives_fetch: bool) -> StartedBatch:
+        """Traces the fetched samples, which draws their parameters. Each `owner` is warned only once."""
+        transforms, settings = expand(self.transform)
         members = list(walk(transforms))
         fetched, indices = fetched if type(fetched) is Indexed else (fetched, None)
         if self.is_batched:
@@ -108,31 +106,33 @@ class BatchTransform:
             rows = [row for row in rows if row not in unfetched]
             values = [values[row] for row in rows]
         takes_first = self.key is None and not self.unpack and any(is_v1(type(each)) for each in members)
-        key = FIRST_OF_MANY if takes_first else self.key
-        options: dict[str, Any] = {"for_loader": True, "key": key, "faults": faults, "unpack": self.unpack}
+        select = Select.EACH_ITEM if self.unpack else Select.FIRST_ITEM if takes_first else self.key
+        collates = self.is_batched and self.collate_fn is data.default_collate
+        request = Request(
+            transforms, settings, values, "batch" if collates else "list", None, select, True, faults
+        )
         try:
-            drawn = draw(transforms, values, settings, Rng(), **options)
+            pending, compute = run(request)
         except (AttributeError, TypeError) as error:
-            if key is None and not self.unpack:
+            if select is None:
                 usage_warnings.add_hint_for_pairs(error, values, members)
             raise
-        collates = self.is_batched and self.collate_fn is data.default_collate
         if outlives_fetch and not collates:
-            drawn.unshare_results()  # a view might be of a buffer that the next fetch refills
-        usage_warnings.warn_of_changed_labels(owner, values, drawn)
+            pending.unshare()  # a view might be of a buffer that the next fetch refills
+        usage_warnings.warn_of_changed_labels(owner, values, pending)
         if faults is not None:
             faults = unfetched | {rows[n]: fault for n, fault in faults.items()}
-        leaves = drawn.leaves()
+        leaves = pending.leaves()
         is_fixed = collates and all(map(_is_fixed, leaves))
-        return PendingBatch(drawn, collates, _streams(leaves), faults, rows, count, indices, is_fixed)
+        return StartedBatch(pending, compute, _streams(leaves), faults, rows, count, indices, is_fixed)
 
-    def finish(self, pending: PendingBatch, batch: Any) -> Any:
-        """On the consumer's thread, since the user's `collate_fn` may draw."""
+    def finish(self, started: StartedBatch, batch: Any) -> Any:
+        """Counts the skipped samples and collates, on the consumer's thread: a `collate_fn` may draw."""
         if self.skips is not None:
-            self.skips.note(pending.faults or {}, pending.count, pending.indices)
-        for stream in pending.streams:
+            self.skips.note(started.faults or {}, started.count, started.indices)
+        for stream in started.streams:
             cuda.deliver(batch, stream)
-        if pending.collates or pending.is_empty:
+        if started.pending.collates or started.is_empty:
             return batch
         context = contextvars.copy_context()  # so that no interrupt can leave the flag set
         context.run(_is_collating.set, True)
@@ -140,13 +140,14 @@ class BatchTransform:
 
 
 def _is_fixed(leaf: object) -> bool:
+    """Returns whether a leaf is safe from a later fetch, which may refill a buffer or rewrite a file."""
     return (
         leaf.is_read if type(leaf) is Deferred else type(leaf) is Picture or isinstance(leaf, _FIXED_LEAVES)
     )
 
 
 def _streams(leaves: list[Any]) -> list[cuda.Stream]:
-    """The helper's stream on each GPU that the samples use.
+    """Returns the stream to compute on, for each GPU that the samples use.
 
     It is the caller's if they may hold the caller's work. Otherwise it is the side stream, so that
     the model waits for a batch only when it takes it.

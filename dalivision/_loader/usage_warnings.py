@@ -12,7 +12,7 @@ from torchvision import tv_tensors
 from .._base.errors import warn_once
 from .._base.options import Transform
 from .._base.versions import add_note
-from .._driver.batch import DrawnBatch, EagerBatch
+from .._driver.pending import PendingBatch
 from .._io.encoded import is_file
 from .._registry.registry import rule_of
 
@@ -22,6 +22,7 @@ _GETS_THE_LABEL = (
 
 
 def warn_if_applied_twice(dataset: object, transform: Transform) -> None:
+    """Warns if the dataset already applies the loader's transform."""
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
     if getattr(dataset, "__dict__", {}).get("transform") is transform:
@@ -32,7 +33,7 @@ def warn_if_applied_twice(dataset: object, transform: Transform) -> None:
 
 
 def check_not_collated(fetched: Any) -> None:
-    """A data set's `__getitems__` may return anything that the `collate_fn` takes."""
+    """Raises if a dataset's `__getitems__` has returned a collated batch, and not a list of samples."""
     if isinstance(fetched, Mapping) or _are_columns(fetched):
         raise TypeError(
             "the data set's __getitems__ returned a collated batch, but the transform takes samples. "
@@ -41,7 +42,7 @@ def check_not_collated(fetched: Any) -> None:
 
 
 def _are_columns(fetched: object) -> bool:
-    """Whether it is a tensor of labels beside other things that are as long, such as stacked images."""
+    """Returns whether it is a tensor of labels beside other items of its length, such as stacked images."""
     if not (isinstance(fetched, tuple | list) and any(type(each) is torch.Tensor for each in fetched[:8])):
         return False
     dims = {getattr(each, "ndim", None) for each in fetched}
@@ -50,7 +51,7 @@ def _are_columns(fetched: object) -> bool:
 
 
 def warn_of_a_batch(owner: object, sample: object) -> None:
-    """With `batch_size=None`, several images beside as many labels are probably a batch."""
+    """Warns if a sample looks like a whole batch: several images beside as many labels."""
     items = list(sample.values()) if isinstance(sample, Mapping) else sample
     if not isinstance(items, tuple | list):
         return
@@ -79,17 +80,18 @@ def _holds_images(item: object) -> bool:
 
 
 def add_hint_for_pairs(error: Exception, values: Sequence[Any], members: Sequence[Transform]) -> None:
+    """Adds a note about `key=0` to an error from a callable that was given `(image, label)`."""
     if values and _is_pair(values[0]) and not all(map(rule_of, members)):
         add_note(error, _GETS_THE_LABEL)
 
 
-def warn_of_changed_labels(owner: object, values: Sequence[Any], drawn: DrawnBatch) -> None:
-    """A lambda that was written for the image alone now gets the label too."""
-    if not (isinstance(drawn, EagerBatch) and drawn.batch.has_run_foreign_code):
-        return
-    for index, sample in zip(drawn.indices, drawn.batch.samples, strict=True):
+def warn_of_changed_labels(owner: object, values: Sequence[Any], pending: PendingBatch) -> None:
+    """Warns if a callable changed a label: one that was written for the image alone now gets the pair."""
+    for index, result in (
+        zip(pending.indices, pending.samples(), strict=True) if pending.has_run_user_code else ()
+    ):
         value = values[index]
-        if _is_pair(value) and _has_changed(value[1], sample.value()):
+        if _is_pair(value) and _has_changed(value[1], result):
             warn_once(owner, f"the transform changed a sample's label, or repeated it. {_GETS_THE_LABEL}")
 
 

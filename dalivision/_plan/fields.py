@@ -1,4 +1,4 @@
-"""Checks, with no Python loop, whether the samples of a batch are alike enough to be traced once."""
+"""Transposes a batch into fields, and checks that its samples are alike enough to share one trace."""
 
 import itertools
 import operator
@@ -12,10 +12,11 @@ import torch
 from torchvision import tv_tensors
 
 from .._backends.backend import Sources
+from .._base.containers import item_of
 from .._base.errors import NotPlannable
 from .._io.frames import from_array
-from .._io.items import item_of
 from .._ir.picture import PIL_IMAGE
+from .._trace.sample import Arguments
 
 _LABELS = (int, float, str, bytes, bytearray, memoryview, type(None), np.generic, os.PathLike)
 _ARRAYS = (torch.Tensor, tv_tensors.Image, tv_tensors.Video, np.ndarray)
@@ -37,21 +38,20 @@ class Fields(NamedTuple):
     kinds: tuple[type, ...]
 
     def sample(self, leaves: Sequence[object]) -> object:
+        """Returns one sample that holds these leaves."""
         if self.container is dict:
             return dict(zip(self.keys, leaves, strict=True))
         return leaves[0] if self.container is None else self.container(leaves)
 
     def index_of(self, key: Hashable) -> int | None:
+        """Returns the index of the field that a key names, or None for None."""
         if key is not None and self.container is None:
             raise NotPlannable("the samples have no items")
         return None if key is None else item_of(self.sample(range(len(self.columns))), key)
 
     def traits(self) -> Hashable:
-        """All of the first sample that a trace may depend on."""
+        """Returns a cache key of all that a trace may depend on: types, dtypes and leading dims."""
         return *self[1:], *map(type, self.keys), *[_traits_of(column[0]) for column in self.columns]
-
-    def of_samples(self, indices: Sequence[int]) -> "Fields":
-        return self._replace(columns=[tuple(column[index] for index in indices) for column in self.columns])
 
 
 def _traits_of(leaf: Any) -> Hashable:
@@ -73,6 +73,7 @@ def _traits_of(leaf: Any) -> Hashable:
 
 
 def fields_of(samples: Sequence[Any] | torch.Tensor) -> Fields:
+    """Returns the samples as one list for each field. Raises `NotPlannable` if their structures differ."""
     if isinstance(samples, torch.Tensor):
         if type(samples[0]) is not torch.Tensor:
             raise NotPlannable("the rows of the batch are not plain tensors")
@@ -80,7 +81,7 @@ def fields_of(samples: Sequence[Any] | torch.Tensor) -> Fields:
     container = type(samples[0])
     if samples[0] is None:
         raise NotPlannable("a sample is None")
-    if container not in (tuple, list, dict):
+    if container not in (tuple, list, dict, Arguments):
         return Fields([samples], None, (), (_kind_of(samples),))
     if len(set(map(type, samples))) > 1 or len(set(map(tuple if container is dict else len, samples))) > 1:
         raise NotPlannable(_UNLIKE)
@@ -107,7 +108,7 @@ def _kind_of(column: Sequence[object]) -> type:
 
 
 def images_of(column: Sequence[Any]) -> tuple[Sources, array]:
-    """The images as plain tensors or PIL images, and their sizes. The first is known to take steps."""
+    """Returns a field's images as plain tensors or PIL images, and their heights and widths."""
     if isinstance(column, torch.Tensor):
         return column, array("q", column.shape[-2:]) * len(column)
     if isinstance(column[0], PIL_IMAGE):

@@ -1,5 +1,6 @@
-"""All that a list's translation depends on, so that a plan is never used after an edit."""
+"""The fingerprint of a list of transforms: all that its plan depends on, so that an edit takes effect."""
 
+import copy
 import enum
 import itertools
 import math
@@ -37,8 +38,8 @@ _ATOMS = (
 )
 
 
-class _Recipe:
-    """A list's values, and a way to tell that they still hold which is far quicker than reading them."""
+class _Fingerprint:
+    """A list's attribute values, with a check for edits that is far quicker than reading them again."""
 
     def __init__(self, transforms: Sequence[Transform]) -> None:
         hooks = (module_hooks._global_forward_hooks, module_hooks._global_forward_pre_hooks)
@@ -52,7 +53,8 @@ class _Recipe:
         items = list(itertools.chain.from_iterable(self._containers))
         return items, list(map(patches.call, self._getters, self._owners))
 
-    def still_holds(self) -> bool:
+    def is_current(self) -> bool:
+        """Returns whether every attribute, member and method is still the object that it was."""
         try:
             items, found = self._contents()
         except (AttributeError, KeyError, RuntimeError):  # something has been deleted, or is being edited
@@ -69,7 +71,7 @@ class _Recipe:
 
     def _values_of(self, transforms: Iterable[Transform]) -> Hashable:
         self._containers.append(transforms)
-        recipe: list[object] = []
+        found: list[object] = []
         for transform in transforms:
             if not rule_of(transform):
                 fallback = untranslated(transform)
@@ -82,23 +84,23 @@ class _Recipe:
                 *(own[name].values() for name in _WATCHED_DICTS if name in own),
             )
             self._watch(type, transform)
-            self._watch_class(cls)
+            self._watch_class(cls, identity_of(transform))
             attributes = own if cls in RULES else _with_class_data(transform)
             values = [
                 (name, self._value_of(x)) for name, x in attributes.items() if name not in _MODULE_ATTRIBUTES
             ]
             operations = getattr(cls, "_AUGMENTATION_SPACE", {})
             self._containers.append(operations.values())
-            recipe += (
+            found += (
                 identity_of(transform),
                 *values,
                 *operations.items(),
                 self._values_of(members(transform)),
             )
-        return tuple(recipe)
+        return tuple(found)
 
-    def _watch_class(self, cls: type) -> None:
-        for getter, owner in patches.watched(cls):
+    def _watch_class(self, cls: type, identity: object) -> None:
+        for getter, owner in patches.watched(identity):
             if getter not in self._getters:
                 self._watch(getter, owner)
         if cls not in RULES and cls is not types.FunctionType:
@@ -107,7 +109,7 @@ class _Recipe:
             self._watch(operator.attrgetter(*names), cls)
 
     def _value_of(self, value: Any) -> object:
-        """With its type, since an op may take 2 and decline 2.0."""
+        """Returns an attribute as a hashable value, with its type, since an op may take 2 and decline 2.0."""
         if isinstance(value, _ATOMS):
             return type(value), value
         if isinstance(value, list | tuple):
@@ -125,16 +127,56 @@ class _Recipe:
         raise NotPlannable(f"a transform holds a {type(value).__name__}, which might change unnoticed")
 
 
-_recipes: Recent[tuple[int, ...], _Recipe] = Recent(64)
+class _Entry:
+    """What is known of one list: its fingerprint, and how many single calls are to pass before a plan."""
+
+    # Tracing a plan takes as long as many calls, and finding that there is none a part of one.
+    PAUSE = 32
+
+    def __init__(self) -> None:
+        self.fingerprint: _Fingerprint | None = None
+        self.pause = self.PAUSE
 
 
-def values_of(transforms: Sequence[Transform]) -> Hashable:
-    """It raises `NotPlannable` unless they are all native."""
+_entries: Recent[tuple[int, ...], _Entry] = Recent(128)  # by the transforms' ids
+
+
+def _entry(transforms: Sequence[Transform]) -> _Entry:
     ids = tuple(map(id, transforms))
-    recipe = _recipes.get(ids)
-    if recipe is None or not recipe.still_holds():
-        recipe = _recipes.keep(ids, _Recipe(transforms))
-    return recipe.values
+    return _entries.get(ids) or _entries.keep(ids, _Entry())
+
+
+def fingerprint_of(transforms: Sequence[Transform]) -> Hashable:
+    """Returns a cache key of the transforms' classes and attributes. Raises `NotPlannable` for a fallback."""
+    entry = _entry(transforms)
+    if (fingerprint := entry.fingerprint) is None or not fingerprint.is_current():
+        fingerprint = entry.fingerprint = _Fingerprint(transforms)
+    return fingerprint.values
+
+
+def is_in_steady_use(transforms: Sequence[Transform]) -> bool:
+    """Counts a single call, and returns whether the list has had enough of them to be worth a plan."""
+    entry = _entry(transforms)
+    entry.pause -= 1
+    return entry.pause < 0
+
+
+def pause(transforms: Sequence[Transform]) -> None:
+    """Makes the list's next single calls do without a plan."""
+    _entry(transforms).pause = _Entry.PAUSE
+
+
+def frozen_copy(transform: Any) -> Any:
+    """Returns a copy of a native transform that later edits do not reach.
+
+    `deepcopy` will not do: a subclass's `__reduce__` or `__getstate__` may rebuild it with other values.
+    """
+    if type(transform) is types.FunctionType:
+        return transform
+    held = {id(member): frozen_copy(member) for member in members(transform)}
+    new = object.__new__(type(transform))
+    vars(new).update(copy.deepcopy(_with_class_data(transform), held))
+    return new
 
 
 def _array_contents(array: Any) -> object:
@@ -150,7 +192,7 @@ def _added_bases(cls: type) -> list[type]:
 
 
 def _with_class_data(transform: Transform) -> dict[str, object]:
-    """A subclass may have put on its class what torchvision sets on the object."""
+    """Returns a transform's attributes, with those that a subclass defines on its class."""
     added = _added_bases(type(transform))
     items = (item for base in added for item in vars(base).items() if not item[0].startswith("__"))
     return {name: value for name, value in items if not hasattr(value, "__get__")} | vars(transform)

@@ -1,7 +1,5 @@
-"""A batch's one trace, kept for the next batch that is like it, and the draws that are made from it."""
+"""A plan is one trace that serves a whole batch. It is cached for later batches of the same kind."""
 
-import copy
-import dataclasses
 import itertools
 from array import array
 from collections.abc import Hashable, Sequence
@@ -11,8 +9,9 @@ import numpy as np
 import PIL.Image
 import torch
 
-from .._backends.backend import Sources
+from .._backends.backend import Group, Sources
 from .._backends.render import backend_for
+from .._base.containers import Structure, flatten
 from .._base.errors import Declined, NotPlannable
 from .._base.options import Settings, Transform
 from .._base.recent import Recent
@@ -21,66 +20,91 @@ from .._io.decode import Decode, reading_of
 from .._io.encoded import FILE_ERRORS, is_file
 from .._io.files import open_files
 from .._io.items import find_file
-from .._ir.columns import Table, both, negated, require
+from .._ir.columns import both, negated, require
 from .._ir.picture import Picture
 from .._ir.steps import Crop, Resize, Switch, takes_any
-from .._ir.trail import Trail
+from .._ir.tape import Tape
 from .._random import bulk
 from .._random.rng import Rng, has_usual_defaults
 from .._registry.registry import walk
+from .._trace import tracking
 from .._trace.fallback import describe
 from .._trace.sample import Sample
-from . import fingerprint
+from .._trace.template import Field, Slot, Template
 from .fields import Fields, fields_of, images_of
-from .tracer import PlanTracer
+from .fingerprint import fingerprint_of, frozen_copy
+from .tracer import GeometryField, PlanTracer
 
 # Values in and out. A larger image that comes alone is traced on its own, so that it can be cut into bands.
 _LARGEST_ALONE = 2**21
 
 
-@dataclasses.dataclass(eq=False)
-class Output:
-    """The sample's image, or one of its views."""
+class _Output:
+    """A result image of each sample. `is_untouched` says which samples torchvision would return as is."""
 
-    picture: Picture
-    is_untouched: bool  # which samples torchvision would return as they came
+    def __init__(self, picture: Picture, is_untouched: bool) -> None:
+        self.picture, self.is_untouched = picture, is_untouched
 
 
 class Plan(NamedTuple):
-    tracer: PlanTracer
-    seen: slice  # the fields that the transforms get
-    outputs: list[Output]
-    result: Any  # a sample's. Its leaves are outputs, trails, and the indices of fields that stay as they are
+    """The tape that draws each sample's parameters, and the template of the results.
 
-    @property
-    def field(self) -> int:
-        """The index of the field that holds the images."""
-        return self.seen.start + self.tracer.leaf_index
+    Attributes:
+        seen, field: the fields that the transforms get, and the one among all that holds the images.
+        decodes: whether those are files.
+        leaves: an `_Output`, a `GeometryField`, or the index of a field that stays as it is.
+    """
+
+    tape: Tape
+    seen: slice
+    field: int
+    decodes: bool
+    leaves: list[Any]
+    structure: Structure | None
 
 
-class DrawnSamples(NamedTuple):
-    """A batch whose draws have been made."""
+class Match(NamedTuple):
+    """A plan, and the samples that it is to run on."""
 
     plan: Plan
     fields: Fields
-    sources: Sources
-    table: Table
+    settings: Settings
 
+    def open(self, transforms: Sequence[Transform]) -> tuple[Sources, array]:
+        """Returns the samples' images or opened files, and their heights and widths."""
+        plan, columns = self.plan, self.fields.columns
+        if not plan.decodes:
+            return images_of(columns[plan.field])
+        decode = next(each for each in walk(transforms) if type(each) is Decode)
+        return _open_files(columns[plan.seen], plan.field - plan.seen.start, decode, self.settings)
 
-class Call(NamedTuple):
-    """How the transforms get each sample."""
-
-    item: Hashable = None  # the key of all that they get, if that is not the whole sample
-    is_varargs: bool = False
-    is_alone: bool = False  # it is a call on one sample, and no batch
+    def draw(self, inputs: tuple[Sources, array], rng: Rng) -> Template:
+        """Draws what a loop over the samples would. If it raises `NotPlannable`, the RNG is untouched."""
+        plan, columns, (sources, sizes) = self.plan, self.fields.columns, inputs
+        table = bulk.run(plan.tape, len(sources), sizes, rng.generator or torch.default_generator)
+        leaves: list[Any] = []
+        for leaf in plan.leaves:
+            if type(leaf) is _Output:
+                flags = () if leaf.is_untouched is False else table.rows([leaf.is_untouched])
+                originals = [columns[plan.field][n] if flag else None for n, (flag,) in enumerate(flags)]
+                leaves.append(Slot(Group(leaf.picture, sources, table), originals))
+            elif type(leaf) is GeometryField:
+                leaves += map(Field, tracking.geometry_of(leaf.trail, table)) if leaf.is_first else ()
+            else:
+                leaves.append(Field(columns[leaf]))
+        return Template(leaves, plan.structure, table.count)
 
 
 _plans: Recent[Hashable, Plan | str] = Recent(64)  # a string says why there is none
 
 
-def plan_for(
-    transforms: Sequence[Transform], samples: Sequence[Any] | torch.Tensor, settings: Settings, call: Call
-) -> tuple[Plan, Fields]:
+def match(
+    transforms: Sequence[Transform], samples: Any, settings: Settings, key: Hashable, is_single: bool = False
+) -> Match:
+    """Returns the cached plan for these samples, tracing it on a miss. Raises `NotPlannable` if it cannot.
+
+    With a `key`, the transforms get only that item of each sample.
+    """
     if not has_usual_defaults():
         raise NotPlannable(
             "torch's default dtype or device has been changed, or a torch.func transform is active"
@@ -93,67 +117,72 @@ def plan_for(
         torch.is_autocast_enabled("cuda"),
         torch._C._is_tracing() or torch.autograd.forward_ad._current_level >= 0,
     )
-    key = (fingerprint.values_of(transforms), fields.traits(), call, context)
-    plan = _plans.get(key)
+    cache_key = (fingerprint_of(transforms), fields.traits(), key, is_single, context)
+    plan = _plans.get(cache_key)
     if plan is None:
-        plan = _plans.keep(key, _trace(transforms, fields, call, settings))
-        if call.is_alone:
-            raise NotPlannable("its plan is new")  # so that no list is traced for each call
+        plan = _plans.keep(cache_key, _trace(transforms, fields, key, is_single, settings))
+        if is_single:
+            raise NotPlannable("its plan is new")  # so that a list that is always edited is seldom traced
     if isinstance(plan, str):
         raise NotPlannable(plan)
-    return plan, fields
+    return Match(plan, fields, settings)
 
 
-def _trace(transforms: Sequence[Transform], fields: Fields, call: Call, settings: Settings) -> Plan | str:
-    item = fields.index_of(call.item)
+def _trace(
+    transforms: Sequence[Transform], fields: Fields, key: Hashable, is_single: bool, settings: Settings
+) -> Plan | str:
+    """Traces the first sample with symbolic parameters. Returns the plan, or why there is none."""
+    item = fields.index_of(key)
     seen = slice(0, None) if item is None else slice(item, item + 1)
     firsts, indices = [column[0] for column in fields.columns[seen]], list[Any](range(len(fields.columns)))
-    if call.is_varargs and len(firsts) == 1:
-        return "each sample is a lone argument"
-    sample = Sample(fields.sample(firsts) if item is None else firsts[0], settings.device, call.is_varargs)
+    sample = Sample(fields.sample(firsts) if item is None else firsts[0], settings.device)
     sample.open()
-    tracer = PlanTracer(sample, settings)
+    tracer = PlanTracer(sample, settings, len(list(walk(transforms))))
     try:
-        tracer.trace(copy.deepcopy(list(transforms)))  # the plan outlives edits to them
+        tracer.trace(list(map(frozen_copy, transforms)))  # the plan outlives edits to them
+    except FileNotFoundError:  # it says nothing about later batches
+        raise NotPlannable("a file is missing") from None
     except (NotPlannable, Declined) as refusal:
         return f"of {describe(tracer.transform)}: {refusal}"
     try:
         pictures, whole, first = tracer.results(), cast(Picture, tracer.picture), firsts[tracer.leaf_index]
-        labels = [leaf for leaf in sample.leaves if type(leaf) not in (Picture, Trail)]
+        labels = [leaf for leaf in sample.leaves if type(leaf) not in (Picture, GeometryField)]
         if list(map(id, labels)) != [
             id(own) for index, own in enumerate(firsts) if index != tracer.leaf_index
         ]:
             raise NotPlannable("the sample is not one image with plain labels")
-        if call.is_alone:
-            _check_alone(tracer, pictures, settings)
+        if is_single:
+            _check_single(tracer, pictures, settings)
         is_shared = bool(tracer.views and (whole.steps or tracer.decodes))
 
-        def output(picture: Picture) -> Output:
+        def output(picture: Picture) -> _Output:
             is_as_given = type(first) is picture.kind and getattr(first, "device", None) == picture.device
             keeps_type = not is_shared and (picture.keeps_info or (is_as_given and not tracer.decodes))
-            return Output(picture, both(keeps_type, negated(takes_any(picture.steps))))
+            return _Output(picture, both(keeps_type, negated(takes_any(picture.steps))))
 
         for picture in pictures if is_shared else ():
             picture.continue_from(whole)
         for picture in (*pictures, *[whole] * is_shared):
             backend_for(picture.device, settings).prepare(picture)
-        outputs = dict(zip(pictures, map(output, pictures), strict=True))
-        others = (index for index in indices[seen] if index != seen.start + tracer.leaf_index)
-        result = sample.value(
-            [
-                outputs[x] if type(x) is Picture else x if type(x) is Trail else next(others)
-                for x in sample.leaves
-            ]
-        )
-        sample.close_as(None)  # the plan must not keep the caller's data alive
-        if item is not None:
-            indices[item] = result
-        return Plan(tracer, seen, list(outputs.values()), result if item is None else fields.sample(indices))
     except (NotPlannable, Declined) as refusal:
         return str(refusal)
+    field = seen.start + tracer.leaf_index
+    others = (index for index in indices[seen] if index != field)
+    result = sample.value(
+        [
+            output(x) if type(x) is Picture else x if type(x) is GeometryField else next(others)
+            for x in sample.leaves
+        ]
+    )
+    sample.close_as(None)  # the plan must not keep the caller's data alive
+    if item is not None:
+        indices[item] = result
+        result = fields.sample(indices)
+    return Plan(tracer.scope.tape, seen, field, tracer.decodes, *flatten(result))
 
 
-def _check_alone(tracer: PlanTracer, pictures: Sequence[Picture], settings: Settings) -> None:
+def _check_single(tracer: PlanTracer, pictures: Sequence[Picture], settings: Settings) -> None:
+    """Declines a plan that would not serve a call on one sample."""
     require(not tracer.decodes, "a batch names a bad file by its index")
     for picture in pictures:
         require(not all(isinstance(x, Crop | Switch | Resize) for x in picture.steps), "it may give a view")
@@ -161,31 +190,17 @@ def _check_alone(tracer: PlanTracer, pictures: Sequence[Picture], settings: Sett
             require(picture.start.values + picture.form.values < _LARGEST_ALONE, "the image is large")
 
 
-def draw(
-    plan: Plan, fields: Fields, transforms: Sequence[Transform], draws: Rng, settings: Settings
-) -> DrawnSamples:
-    """Makes the draws of a loop over the samples. If it raises `NotPlannable`, they are still to be made."""
-    tracer, generator = plan.tracer, draws.generator or torch.default_generator
-    if tracer.decodes:
-        decode = next(each for each in walk(transforms) if type(each) is Decode)
-        sources, sizes = _files_of(fields.columns[plan.seen], tracer.leaf_index, decode, settings)
-    else:
-        sources, sizes = images_of(fields.columns[plan.field])
-    return DrawnSamples(plan, fields, sources, bulk.run(tracer.scope.tape, len(sources), sizes, generator))
-
-
-def _files_of(
+def _open_files(
     columns: list[Sequence[Any]], index: int, decode: Decode, settings: Settings
 ) -> tuple[Sources, array]:
+    """Opens the files of one column, and returns them with their heights and widths."""
     items = columns[index]
     if isinstance(items[0], torch.Tensor | np.ndarray) and not all(map(is_file, items)):
         raise NotPlannable("a sample holds no file")
-    if decode.key is None:
-        # Only a file that comes earlier, or the first sample's warning, needs a second look.
-        count = len(items) if any(is_file(column[0]) for column in columns[:index]) else 1
-        if any(find_file([column[n] for column in columns], decode) != index for n in range(count)):
-            raise NotPlannable("the samples hold their files in different places")
+    may_differ = decode.key is None and sum(is_file(column[0]) for column in columns) > 1
     try:
+        if may_differ and any(find_file(row) != index for row in zip(*columns, strict=True)):
+            raise NotPlannable("the samples hold their files in different places")
         files = open_files(items, reading_of(decode), settings.threads)
     except (*FILE_ERRORS, ValueError):
         raise NotPlannable("a file is bad, and the samples before it draw first") from None

@@ -1,4 +1,4 @@
-"""The tracer that takes a whole batch at once. It draws nothing, and records what to draw and what to do."""
+"""The tracer that takes a whole batch at once. It draws nothing, and records the draws on a tape."""
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
 
+from .._base.containers import leaves_of
 from .._base.errors import NotPlannable
 from .._base.options import Settings, Transform
 from .._io.decode import Decode
@@ -29,8 +29,15 @@ from .._trace.tracer import Body, Op, Result, Tracer
 _BESIDE_THE_STEPS = operator.attrgetter("kind", "keeps_info", "lead", "selection")
 
 
+class GeometryField:
+    """A placeholder for one of the three fields of a `Geometry`, until the parameters have been drawn."""
+
+    def __init__(self, trail: Trail, is_first: bool) -> None:
+        self.trail, self.is_first = trail, is_first
+
+
 class PlanTracer(Tracer):
-    """Its sample is a batch's first, with one picture that stands for the images of all.
+    """Traces a batch's first sample with symbolic sizes and parameters, so that the trace serves them all.
 
     Attributes:
         height, width: the sizes of those images.
@@ -39,8 +46,10 @@ class PlanTracer(Tracer):
         views: the pictures that have taken that one's place, if there are views.
     """
 
-    def __init__(self, sample: Sample, settings: Settings) -> None:
-        super().__init__(sample, settings)
+    def __init__(self, sample: Sample, settings: Settings, transform_count: int) -> None:
+        super().__init__(sample, settings, {})
+        # Nested RandomOrders trace their members exponentially often.
+        self._traces_left = 64 + samplers.LONGEST_ORDER * 4 * transform_count
         self.scope = Scope()
         self.height, self.width = self.scope.given(), self.scope.given()
         self.picture: Picture | None = None
@@ -51,6 +60,11 @@ class PlanTracer(Tracer):
         if sample.only is not None:
             self.map_targets(lambda image: self._stand_for_all(image, sample.targets[0]))
 
+    def trace_one(self, transform: Transform, fallback: Fallback | None = None) -> None:
+        self._traces_left -= 1
+        require(self._traces_left >= 0, "it has too many orders of its transforms")
+        super().trace_one(transform, fallback)
+
     def _stand_for_all(self, example: Picture, index: int) -> Picture:
         self.picture, self.leaf_index = example.for_many(self.height, self.width), index
         return self.picture
@@ -60,13 +74,14 @@ class PlanTracer(Tracer):
         return self.scope.active is not True
 
     def only_picture(self) -> Picture:
+        """Returns the picture that stands for all samples' images, or raises if there is none."""
         picture = self._current or self.picture
         if picture is None or self.sample.only is not picture or not isinstance(picture.source, Many):
             raise NotPlannable("the sample is not one image with plain labels")
         return picture
 
     def results(self) -> list[Picture]:
-        """The pictures in the place of the sample's image."""
+        """Returns the pictures that have taken the place of the sample's image."""
         if self._current or not self.views:
             return [self.only_picture()]
         if self.sample.pictures() != self.views or not all(isinstance(p.source, Many) for p in self.views):
@@ -103,7 +118,7 @@ class PlanTracer(Tracer):
         self._add_switch([self._branch(index == own, body) for own, body in enumerate(branches)])
 
     def _branch(self, flag: Any, body: Body) -> tuple[bool, tuple[Step, ...]]:
-        """The body's steps, which are taken off the picture again."""
+        """Traces a branch, and returns its flag and its steps, which it removes from the picture again."""
         picture = self.only_picture()
         before = picture.copy()
         with self.scope.under(flag):
@@ -149,7 +164,7 @@ class PlanTracer(Tracer):
         if is_pil or any(isinstance(leaf, PIL_IMAGE) for leaf in leaves):
             raise NotPlannable("it is given a PIL image, not a path or a file's bytes")
         if not self.picture:
-            marked = tree_leaves(replace_file(self.sample.value(leaves), t.key, lambda _: example))
+            marked = leaves_of(replace_file(self.sample.value(leaves), t.key, lambda _: example))
             index = next(index for index, leaf in enumerate(marked) if leaf is example)
         # Whether an array is a file depends on each one's shape.
         if self.picture or any(isinstance(leaf, torch.Tensor | np.ndarray) for leaf in leaves[:index]):
@@ -168,10 +183,10 @@ class PlanTracer(Tracer):
         for index in self.draw(samplers.order, len(transforms))[: len(transforms)]:
             self.switch(index, self.branches_of(transforms))
 
-    def trace_views(self, find: Callable[[Sequence[object]], int], views: Sequence[Transform]) -> None:
+    def trace_views(self, index: int, views: Sequence[Transform]) -> None:
         if self.views or self._is_in_branch:
             raise NotPlannable("it is inside another Views, or inside a random branch")
-        whole, leaves, index = self.only_picture(), list(self.leaves), find(self.leaves)
+        whole, leaves = self.only_picture(), list(self.leaves)
         self.views, results = [whole.for_many(*whole.form[1:3]) for _ in views], []
         for picture, view in zip(self.views, views, strict=True):
             self._current = picture
@@ -182,13 +197,13 @@ class PlanTracer(Tracer):
         leaves[index], self._current = results, None
         self.sample.open_as(self.sample.value(leaves))
 
-    def trace_tracked(self, transforms: Sequence[Transform]) -> None:
+    def trace_tracked(self, transforms: Sequence[Transform], geometry: Callable[..., object]) -> None:
         if self._is_in_branch:
             raise NotPlannable("it is inside a random branch")
-        super().trace_tracked(transforms)
+        super().trace_tracked(transforms, geometry)
 
-    def geometry_of(self, trail: Trail) -> Trail:
-        return trail
+    def geometry_of(self, trail: Trail) -> list[GeometryField]:
+        return [GeometryField(trail, is_first) for is_first in (True, False, False)]
 
     def refuse_tracking(self, transform: Transform, reason: str) -> NoReturn:
         raise NotPlannable(f"Track cannot follow it ({reason})")
@@ -200,7 +215,7 @@ class PlanTracer(Tracer):
             raise NotPlannable("the sample is not one image with plain labels")
         return self._stand_for_all(example, index)
 
-    def compute(self, pictures: Sequence[Picture]) -> NoReturn:
+    def materialize_all(self, pictures: Sequence[Picture]) -> NoReturn:
         raise NotPlannable("it needs the pixels so far")
 
     def record_fallback(self, fallback: Fallback) -> NoReturn:
@@ -209,7 +224,7 @@ class PlanTracer(Tracer):
     def fall_back_transform(self, fallback: Fallback) -> NoReturn:
         self.record_fallback(fallback)
 
-    def call_with_own_draws(self) -> NoReturn:
+    def call_with_own_parameters(self) -> NoReturn:
         raise NotPlannable("its own code makes its draws")
 
     def fall_back_leaf(self, leaf: object, function: Callable[[Any], object], fallback: Fallback) -> NoReturn:

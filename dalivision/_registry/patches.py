@@ -4,7 +4,6 @@ Each library class's call graph is walked once, and later calls only compare wha
 Users' subclasses are checked afresh at each call, so no cache keeps them alive.
 """
 
-import dis
 import functools
 import operator
 import types
@@ -110,13 +109,3 @@ def watched(identity: Any) -> Iterator[tuple[Callable[[Any], object], object]]:
             if root is not identity:
                 yield functools.partial(snapshot.overrides_in), identity  # a getter for this class alone
             return
-
-
-def names_in(code: types.CodeType) -> Iterator[tuple[str, bool]]:
-    """Each name of an attribute or a global that the code uses, and whether it is the latter."""
-    for instruction in dis.get_instructions(code):
-        if instruction.opcode in dis.hasname:
-            yield instruction.argval, instruction.opname == "LOAD_GLOBAL"
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from names_in(constant)

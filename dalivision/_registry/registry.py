@@ -40,7 +40,7 @@ class Rule(NamedTuple):
 
 
 # For a subclass that overrides `get_params` or `make_params`, and nothing else that a call reaches.
-OWN_DRAWS = Rule(lambda transform, tracer: tracer.call_with_own_draws(), Api.V2, False, False, {})
+OWN_PARAMETERS = Rule(lambda transform, tracer: tracer.call_with_own_parameters(), Api.V2, False, False, {})
 KnownRules = dict[int, tuple[Transform, Rule | None]]  # a cache of `rule_of`, by the transform's id
 RULES: dict[type, Rule] = {}
 _CONTAINERS = tuple(
@@ -48,7 +48,7 @@ _CONTAINERS = tuple(
     for api in (v1, v2)
     for name in ("Compose", "RandomApply", "RandomChoice", "RandomOrder")
 )
-_NAMED_RULES: dict[tuple[str, str], Rule] = {}  # by the module and the name of a class or a function
+NAMED_RULES: dict[tuple[str, str], Rule] = {}  # by the module and the name of a class or a function
 
 
 def translates(
@@ -87,7 +87,7 @@ def translates_named(*names: str, needs_picture: bool = True) -> Callable[[Trans
 
     def register(translate: Translator) -> Translator:
         for module, _, name in (each.rpartition(".") for each in names):
-            _NAMED_RULES[module, name] = Rule(translate, Api.V1, needs_picture, True, {})
+            NAMED_RULES[module, name] = Rule(translate, Api.V1, needs_picture, True, {})
         return translate
 
     return register
@@ -106,14 +106,14 @@ def rule_of(transform: Transform) -> Rule | None:
     if patch_of(transform, translated):
         return None
     if translated is not cls and overrides_parameters(cls, translated):
-        return OWN_DRAWS
+        return OWN_PARAMETERS
     return None if odd_attribute(transform, rule) else rule
 
 
 def translated_class(cls: type) -> type:
     """Returns the nearest torchvision class in the MRO that has a translator, or else `cls` itself."""
     for base in cls.__mro__:
-        if base in RULES or (base.__module__, base.__qualname__) in _NAMED_RULES:
+        if base in RULES or (base.__module__, base.__qualname__) in NAMED_RULES:
             return base if base.__module__.startswith("torchvision.") else cls
     return cls
 
@@ -126,7 +126,7 @@ def registered_rule(transform: Transform) -> Rule | None:
         if rule := RULES.get(translated_class(known)):
             return rule
     module, name = key = known.__module__, known.__qualname__
-    if (rule := _NAMED_RULES.get(key)) is None:
+    if (rule := NAMED_RULES.get(key)) is None:
         return None
     is_that = releases.is_checked(module) and getattr(sys.modules[module], name, None) is known
     return rule if is_that else None
@@ -148,9 +148,7 @@ def identity_of(transform: Transform) -> Any:
 def is_of_unchecked_release(transform: Transform) -> bool:
     """Returns whether we translate this transform, but not in the installed release of its library."""
     known = identity_of(transform)
-    return (known.__module__, known.__qualname__) in _NAMED_RULES and not releases.is_checked(
-        known.__module__
-    )
+    return (known.__module__, known.__qualname__) in NAMED_RULES and not releases.is_checked(known.__module__)
 
 
 def members(transform: Transform) -> Iterable[Transform]:

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import PIL.Image
 import torch
-from torch.utils._pytree import tree_leaves
 from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
+from .._base.containers import leaves_of
 from .._base.options import Transform
 from .._base.versions import OpticalFlow, add_note, optional_class
 from .._registry.patches import patch_of
@@ -22,11 +22,10 @@ from .._registry.registry import (
     registered_rule,
     translated_class,
 )
-from .geometry import Geometry
 
 
 class Fallback(NamedTuple):
-    """Users read the reason. After a semicolon it may give advice, but only such as keeps the result."""
+    """Why a transform is not native. Users read the reason. After a semicolon comes any advice."""
 
     reason: str
     by_design: bool = False  # there is nothing to gain, so `strict` accepts it
@@ -65,7 +64,7 @@ ANNOTATION_UTILITIES: dict[type, str] = dict.fromkeys(
 
 
 def untranslated(transform: Transform) -> Fallback:
-    """For a transform that `rule_of` has no translator for."""
+    """Returns the reason why `rule_of` has no translator for a transform."""
     kind, rule = type(transform), registered_rule(transform)
     if rule or kind in LEFT_TO_TORCHVISION:
         base = translated_class(kind)
@@ -85,6 +84,7 @@ def untranslated(transform: Transform) -> Fallback:
 
 
 def describe(transform: object) -> str:
+    """Returns a transform's name or one-line repr, for messages."""
     if hasattr(transform, "__qualname__"):
         return transform.__qualname__
     with contextlib.suppress(Exception):  # torchvision never calls a `repr`, so a broken one must do no harm
@@ -94,8 +94,8 @@ def describe(transform: object) -> str:
 
 
 def add_hint(error: TypeError | ValueError, transform: Transform, value: object) -> None:
-    """Names the cure for an error of torchvision's that a user meets while moving over."""
-    first, name = next(iter(tree_leaves(value)), None), type(transform).__name__
+    """Adds a note with the cure to an error of torchvision's that users meet while migrating."""
+    first, name = next(iter(leaves_of(value)), None), type(transform).__name__
     is_v1 = ".v2." not in type(transform).__module__
     if type(transform) in (v2.MixUp, v2.CutMix):
         add_note(
@@ -113,7 +113,7 @@ def add_hint(error: TypeError | ValueError, transform: Transform, value: object)
         )
     elif isinstance(first, str | bytes | os.PathLike):
         add_note(error, "If the sample holds a file, put dalivision.Decode() first in the list.")
-    elif is_v1 and isinstance(value, tuple) and any(isinstance(item, Geometry) for item in value):
+    elif is_v1 and isinstance(value, tuple) and any(type(item).__name__ == "Geometry" for item in value):
         add_note(error, "v1 transforms take a lone image, and Track gives a pair. Move this into the Track.")
     elif is_v1 and isinstance(value, tuple | list):
         add_note(error, "v1 transforms take a lone image. For a sample such as (image, label), use v2's.")
@@ -123,6 +123,6 @@ def add_hint(error: TypeError | ValueError, transform: Transform, value: object)
 
 
 def add_hint_for_pil_code(error: AttributeError) -> None:
-    """torchvision's class is called Image too, so its error reads as if PIL were broken."""
+    """Adds a note if PIL code was given torchvision's `Image`, whose error reads as if PIL were broken."""
     if isinstance(error.obj, tv_tensors.Image) and hasattr(PIL.Image.Image, error.name or ""):
         add_note(error, f"This Image is torchvision's tensor. {_FOR_PIL}")

@@ -18,19 +18,15 @@ _WIDER = (torch.uint8, torch.int64, torch.float32)
 _EXACT = (InterpolationMode.NEAREST_EXACT, InterpolationMode.NEAREST_EXACT.value)
 
 
-def is_mask(leaf: object) -> bool:
-    return type(leaf) is tv_tensors.Mask or (type(leaf) is Picture and leaf.is_mask)
-
-
 def is_changed_by(functional: Callable[..., object]) -> bool:
-    """v2 passes a mask through any functional that has no kernel for it."""
+    """Returns whether a v2 functional has a kernel for masks. Any other passes them through."""
     return tv_tensors.Mask in KERNEL_REGISTRY[functional]
 
 
 def steps_of(
     op: Callable[..., Sequence[Step]], mask: Picture, arguments: Mapping[str, Any]
 ) -> Sequence[Step]:
-    """What the op's functional does to a mask, which is not quite what it does to an image."""
+    """Returns an op's steps for a mask, which v2 resamples by nearest neighbour."""
     steps = _steps_of(op, mask, arguments)
     require(all(step.takes_masks for step in steps), "one of its steps has no rule for masks")
     return steps
@@ -60,14 +56,14 @@ def _steps_of(
 
 
 def conversion(mask: Picture, dtype: torch.dtype | None) -> Sequence[Step] | None:
-    """The steps that give a mask this dtype, if the kernels can."""
+    """Returns the steps that cast a mask to this dtype, or None if the kernels cannot."""
     if dtype in (None, mask.form.dtype):
         return ()
     return (Convert(dtype),) if dtype in _WIDER and mask.form.dtype.itemsize == 1 else None
 
 
 def numbered(mask: Picture) -> tv_tensors.Mask:
-    """A small mask whose layers hold their own numbers. What a transform keeps of it shows what to keep."""
+    """Returns a tiny mask whose layers hold their own indices, to learn which layers a transform drops."""
     return (
         torch.arange(mask.shape[0], device="cpu")
         .view(-1, *[1] * (len(mask.shape) - 1))

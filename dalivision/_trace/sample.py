@@ -1,172 +1,154 @@
 """A sample on its way through a list of transforms."""
 
-import enum
 import functools
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 from torchvision import tv_tensors
 
 from .._base import cuda
+from .._base.containers import Structure, flatten, unflatten
 from .._base.versions import KeyPoints
 from .._io.encoded import is_file
-from .._io.frames import copied
 from .._ir.picture import PIL_IMAGE, Picture
+from .targets import IMAGE_KINDS, find_images
 
-_IMAGE_KINDS = (PIL_IMAGE, tv_tensors.Image, tv_tensors.Video)
-_LONE_IMAGES = frozenset({Picture, torch.Tensor, *_IMAGE_KINDS})
-_PLAIN_LEAVES = _LONE_IMAGES | frozenset({int, float, str, bytes, type(Path())})
+_LONE_IMAGES = frozenset({Picture, torch.Tensor, *IMAGE_KINDS})
 
 
-class _Structure(enum.Enum):
-    """The structures that are too common to pay for a `TreeSpec`, and the lack of one."""
+class Arguments(tuple[Any, ...]):
+    """A sample that the transforms get as several arguments: `t(image, target)`."""
 
-    CLOSED = enum.auto()
-    BARE = enum.auto()
-    FLAT_TUPLE = enum.auto()
+
+def sample_of(inputs: tuple[object, ...]) -> object:
+    """Returns the positional arguments of a call as one sample."""
+    if not inputs:
+        raise TypeError("Compose needs an image, or a sample that holds one")
+    return Arguments(inputs) if len(inputs) > 1 else inputs[0]
 
 
 class Sample:
-    """Closed, it is a value as torchvision has it. Open, it is a list of leaves whose images are pictures.
+    """Closed, it holds a value as torchvision has it. Open, it holds leaves, with pictures for the images.
 
     Attributes:
-        is_varargs: the value is the several arguments of a call, not one argument.
+        unpacks: each transform gets the value's items as its arguments.
+        is_deep: transforms see inside all containers, because `Decode` found its file in one that v2 skips.
         leaves: all that the open sample holds, in order.
         targets: the indices of the leaves that a v2 transform acts on.
         only: the sole target, if that is an image or a clip that can take steps.
     """
 
-    __slots__ = ("_device", "_structure", "_value", "is_varargs", "leaves", "only", "targets")
+    __slots__ = (
+        "_device",
+        "_value",
+        "is_deep",
+        "is_open",
+        "leaves",
+        "only",
+        "structure",
+        "targets",
+        "unpacks",
+    )
 
-    def __init__(self, value: object, device: torch.device | None, is_varargs: bool = False) -> None:
-        self._device, self.is_varargs = device, is_varargs
-        self.close_as(value)
+    def __init__(self, value: Any, device: torch.device | None) -> None:
+        self._device, self.unpacks, self.is_deep = device, type(value) is Arguments, False
+        self.close_as(tuple(value) if self.unpacks else value)
 
     @property
-    def is_open(self) -> bool:
-        return self._structure is not _Structure.CLOSED
-
-    @property
-    def is_computed(self) -> bool:
-        """Whether it is known to have no steps waiting."""
-        return self._structure is _Structure.CLOSED or (
-            self.only is not None and self.only.original is not None
-        )
+    def is_materialized(self) -> bool:
+        """Whether it is known to have no pending steps."""
+        return not self.is_open or (self.only is not None and self.only.original is not None)
 
     @property
     def is_bare(self) -> bool:
-        """Whether it is one leaf in no container."""
-        return self._structure is _Structure.BARE
+        """Whether it is open, and one leaf in no container."""
+        return self.is_open and self.structure is None
 
     @property
     def is_tuple(self) -> bool:
-        return type(self._value) is tuple
+        """Whether the sample is a plain tuple."""
+        if not self.is_open:
+            return type(self._value) is tuple
+        return self.structure is not None and self.structure.kind is tuple
 
     def close_as(self, value: object) -> None:
-        self._value = value
-        self._structure: _Structure | TreeSpec = _Structure.CLOSED
+        """Replaces the sample with a value that holds no pictures."""
+        self._value, self.is_open = value, False
+        self.structure: Structure | None = None
         self.leaves: list[Any] = []
         self.targets: list[int] = []
         self.only: Picture | None = None
 
     def open(self) -> None:
-        if self._structure is _Structure.CLOSED:
+        """Flattens the value and wraps its images in pictures, unless that has been done."""
+        if not self.is_open:
             self.open_as(self._value)
 
-    def open_as(self, value: Any, is_leaf: Callable[[Any], bool] | None = None) -> None:
-        """Carries on with `value`, which may hold pictures."""
-        self._value = value
+    def open_as(self, value: Any) -> None:
+        """Replaces the sample with `value`, which may hold pictures, and opens it."""
+        self._value, self.is_open = None, True
         # The general way below gives the same, but costs a call on a tiny image a few percent more.
         if type(value) in _LONE_IMAGES or isinstance(value, PIL_IMAGE):
             picture = self.picture(value)
-            self.leaves, self._structure, self.targets = [picture], _Structure.BARE, [0]
+            self.leaves, self.structure, self.targets = [picture], None, [0]
             self.only = None if picture.unsupported_reason or picture.is_mask else picture
             return
-        if type(value) in _PLAIN_LEAVES:
-            self.leaves, self._structure = [value], _Structure.BARE
-        elif type(value) is tuple and _PLAIN_LEAVES.issuperset(map(type, value)):
-            self.leaves, self._structure = list(value), _Structure.FLAT_TUPLE
-        else:
-            self.leaves, structure = tree_flatten(value, is_leaf)
-            self._structure = _Structure.BARE if structure.is_leaf() else structure
+        self.leaves, self.structure = flatten(value, self.is_deep)
         if self._device is not None:
             self._move_annotations(self._device)
-        self.retarget()
+        self._find_targets()
 
     def value(self, leaves: Sequence[object] | None = None) -> Any:
-        """The sample with its own leaves, or with these in their places."""
-        if self._structure is _Structure.CLOSED:
+        """Returns the sample in its containers, with its own leaves or with these in their places."""
+        if not self.is_open:
             return self._value
-        leaves = self.leaves if leaves is None else leaves
-        if self._structure is _Structure.BARE:
-            return leaves[0]
-        return (
-            tuple(leaves)
-            if self._structure is _Structure.FLAT_TUPLE
-            else tree_unflatten(leaves, self._structure)
-        )
+        return unflatten(self.leaves if leaves is None else leaves, self.structure)
 
     def with_results(self, results: Sequence[object]) -> Any:
-        """The value as torchvision has it, given what became of each picture."""
-        computed = iter(results)
-        return self.value([next(computed) if type(leaf) is Picture else leaf for leaf in self.leaves])
+        """Returns the sample's value with these results in place of its pictures."""
+        rest = iter(results)
+        return self.value([next(rest) if type(leaf) is Picture else leaf for leaf in self.leaves])
 
     def set_leaves(self, leaves: list[Any]) -> None:
-        """A leaf may have become a tuple of several."""
+        """Replaces the leaves. One may have become a tuple of several."""
         if tuple in map(type, leaves):
             self.open_as(self.value(leaves))
         else:
             self.leaves = leaves
-            self.retarget()
+            self._find_targets()
 
-    def retarget(self) -> None:
-        """Finds the targets by v2's rule: only the first plain tensor counts, and only with no image."""
-        leaves, targets, plain, has_image = self.leaves, [], None, False
-        for index, leaf in enumerate(leaves):
-            kind = leaf.kind if type(leaf) is Picture else type(leaf)
-            if kind is not torch.Tensor and issubclass(kind, (PIL_IMAGE, tv_tensors.TVTensor)):
-                targets.append(index)
-                if issubclass(kind, _IMAGE_KINDS):
-                    has_image, leaves[index] = True, self.picture(leaf)
-            elif plain is None and issubclass(kind, torch.Tensor):
-                plain = index
-        if plain is not None and not has_image:
-            leaves[plain] = self.picture(leaves[plain])
-            targets = sorted([plain, *targets]) if targets else [plain]
-        self.targets = targets
-        first = leaves[targets[0]] if len(targets) == 1 else None
-        is_image = type(first) is Picture and first.unsupported_reason is None and not first.is_mask
-        self.only = first if is_image else None
+    def _find_targets(self) -> None:
+        leaves = self.leaves
+        images, annotations = find_images(leaves)
+        for index in images:
+            leaves[index] = self.picture(leaves[index])
+        self.targets = sorted(images + annotations) if annotations else images
+        is_alone = len(images) == 1 and not annotations and leaves[images[0]].unsupported_reason is None
+        self.only = leaves[images[0]] if is_alone else None
 
     def picture(self, value: Any) -> Picture:
-        """A lazy image that comes this way, as in a call of `batch` by a user's code, is computed."""
+        """Returns a picture of an image or a file. That of a lazy image starts with its pending steps."""
         if type(value) is Picture:
             return value
-        return Picture(value._with_pixels() if hasattr(type(value), "_with_pixels") else value, self._device)
+        if hasattr(type(value), "_as_picture"):
+            return value._as_picture(self._device)
+        return Picture(value, self._device)
 
     def pictures(self) -> list[Picture]:
+        """Returns the leaves that are pictures."""
         return [leaf for leaf in self.leaves if type(leaf) is Picture]
 
     def meta_targets(self) -> list[Any]:
-        """The targets, for torchvision's own drawing functions to measure."""
+        """Returns the targets with meta tensors for pictures, for torchvision's own code to measure."""
         return [as_meta(self.leaves[index]) for index in self.targets]
 
     def copy(self) -> "Sample":
-        leaves = [leaf.copy() if type(leaf) is Picture else leaf for leaf in self.leaves]
-        other = Sample(self.value(leaves), self._device, self.is_varargs)
-        other.open()
+        """Returns an open sample with copies of the pictures."""
+        other = Sample(None, self._device)
+        other.unpacks, other.is_deep = self.unpacks, self.is_deep
+        other.open_as(self.value([leaf.copy() if type(leaf) is Picture else leaf for leaf in self.leaves]))
         return other
-
-    def unshare_results(self) -> None:
-        """Sees to it that the result shares no memory with the input."""
-        for index, leaf in enumerate(self.leaves):
-            if type(leaf) is Picture:
-                leaf.unshare_result()
-            else:
-                self.leaves[index] = copied(leaf)
 
     def _move_annotations(self, device: torch.device) -> None:
         """Moves masks, boxes and key points, and with them the labels that they may be filtered with."""
@@ -174,28 +156,23 @@ class Sample:
         has_boxes = any(isinstance(leaf, annotations[1:]) for leaf in self.leaves)
         for index, leaf in enumerate(self.leaves):
             is_label = has_boxes and type(leaf) is torch.Tensor and leaf.ndim < 3 and not is_file(leaf)
-            if type(leaf) is tv_tensors.Mask:  # it goes up with the images, and only its kept window does
+            if type(leaf) == tv_tensors.Mask:  # noqa: E721  (a lazy one too.) Only its kept window goes up
                 self.leaves[index] = self.picture(leaf)
             elif is_label or isinstance(leaf, annotations):
                 self.leaves[index] = cuda.moved(leaf, device)
 
 
-def as_one_value(inputs: tuple[object, ...]) -> tuple[object, bool]:
-    """The arguments of a call as one value, and whether that is several of them."""
-    if not inputs:
-        raise TypeError("Compose needs an image, or a sample that holds one")
-    return (inputs, True) if len(inputs) > 1 else (inputs[0], False)
-
-
 def exact_type(leaf: object) -> type:
-    """The type that torchvision would look up in a `fill` or `dtype` dict."""
+    """Returns the type that torchvision would look up in a `fill` or `dtype` dict."""
     if type(leaf) is not Picture:
         return type(leaf)
+    if leaf.alias and leaf.kind is PIL_IMAGE:
+        return type(leaf.alias[0].image() or leaf.original or PIL_IMAGE())
     return leaf.kind if leaf.original is None else type(leaf.original)
 
 
 def as_meta(leaf: object) -> Any:
-    """Something of the leaf's type and shape, which for a picture needs no pixels."""
+    """Returns a stand-in of the leaf's type and shape. A picture is not materialized for it."""
     if type(leaf) is not Picture:
         return leaf
     return _meta_tensor(leaf.shape, leaf.kind) if leaf.original is None else leaf.original

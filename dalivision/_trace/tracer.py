@@ -3,16 +3,19 @@
 import abc
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NoReturn, Protocol, TypeVar
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import torch
 from torchvision.transforms import functional as v1_functional
+from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as v2_functional
 from torchvision.transforms.v2 import query_chw, query_size
 from torchvision.tv_tensors import Mask
 
 from .._backends.render import backend_for
+from .._base.containers import call_on_plain_containers, leaves_of
 from .._base.errors import Declined
 from .._base.options import Settings, Transform
 from .._base.versions import fill_for_type, must_return_subclass
@@ -21,14 +24,14 @@ from .._io.frames import from_array
 from .._io.video.decode import DecodeVideo
 from .._ir.picture import PIL_IMAGE, Picture
 from .._ir.steps import Convert, Copy, Erase, Step, Switch
+from .._ir.strides import FunctionalCall
 from .._ir.trail import Trail
 from .._random import samplers
 from .._random.samplers import Sampler
 from .._registry.registry import Api, KnownRules, Rule, rule_of
-from . import masks, noise, tracking
-from .fallback import UNPROFITABLE, Fallback, untranslated
+from . import masks, tracking
+from .fallback import Fallback, untranslated
 from .sample import Sample, as_meta, exact_type
-from .worth import gains_of, unprofitable_end
 
 # It takes a picture, the API, and the arguments of the torchvision functional of its name.
 Op = Callable[..., Sequence[Step]]
@@ -36,87 +39,96 @@ Body = Callable[[], object]
 Result = TypeVar("Result")
 
 
-class Observer(Protocol):
-    """Is told what happens to a sample that is traced only to be looked at. `strict` does not stop that."""
+class Observer:
+    """Is told what happens to a sample that `explain` or `preview` traces. `strict` does not stop that."""
 
-    def entered(self, transform: Transform, sample: Sample) -> None: ...
+    def entered(self, transform: Transform, sample: Sample) -> None:
+        """Called before a transform is traced."""
 
-    def fell_back(self, fallback: Fallback) -> None: ...
+    def fell_back(self, fallback: Fallback) -> None:
+        """Called when some of the current transform's work is not native."""
 
-    def computed(self, pictures: Sequence[Picture]) -> None: ...
+    def materialized(self, pictures: Sequence[Picture]) -> None:
+        """Called when pictures are computed before the list's end."""
 
     def placed_masks(self, refusal: str | None) -> None:
-        """They run in the kernels, unless there is a reason why not."""
+        """Called when an op meets a mask, with the reason if that falls back to torchvision."""
 
-    def looked_inside(self, steps: Sequence[Step], needs_pixels: bool, is_only_tried: bool) -> None:
-        """A user's code made these steps of lazy images. Without the option `lazy`, that was only tried."""
+    def traced_user_code(self, steps: Sequence[Step], forced: Sequence[Any], is_trial: bool) -> None:
+        """Called after user code ran on lazy images, with its steps and its calls that materialized one."""
+
+    def aside(self) -> AbstractContextManager[None]:
+        """Returns a context for tracing whose results are discarded, such as a branch that is not taken."""
+        return nullcontext()
 
 
 class Tracer(abc.ABC):
-    """Takes a sample through transforms. Its forms differ in what a drawn number is, and so in how to branch.
+    """Takes a sample through transforms. Subclasses differ in whether drawn numbers are concrete or symbolic.
 
     Attributes:
         transform, api: the transform that is being translated, and where its class is from.
         is_tracking, last_fallback: whether it is inside a `Track`, and what may have broken the trail there.
     """
 
-    def __init__(self, sample: Sample, settings: Settings, observer: Observer | None = None) -> None:
-        self.sample, self.settings, self.observer = sample, settings, observer
+    def __init__(
+        self, sample: Sample, settings: Settings, rules: KnownRules, observer: Observer | None = None
+    ) -> None:
+        self.sample, self.settings, self._rules, self.observer = sample, settings, rules, observer
         self.transform: Any = None
         self.api = Api.V2
-        self._is_before_noise = False
-        self._rules: KnownRules = {}
         self.is_tracking = False
         self.last_fallback: Fallback | None = None
 
     @abc.abstractmethod
-    def draw(self, sampler: Sampler, *arguments: float) -> tuple[Any, ...]: ...
+    def draw(self, sampler: Sampler, *arguments: float) -> tuple[Any, ...]:
+        """Draws random parameters with a sampler, and returns them."""
 
     @abc.abstractmethod
     def draw_with(self, function: Callable[[], Result]) -> Result:
-        """Calls code that draws in its own way, such as a transform's `make_params`."""
+        """Calls code that uses the RNG itself, such as `make_params`, and returns its result."""
 
     @abc.abstractmethod
     def draw_compiled(self, sampler: Sampler, *arguments: float) -> Sequence[int]:
-        """For a sampler that has no plain form. If this raises `NotPlannable`, it has drawn nothing."""
+        """Draws with a compiled-only sampler. If it raises `NotPlannable`, the RNG is untouched."""
 
     @abc.abstractmethod
     def draw_or_undo(self, function: Callable[[], Result], device: torch.device) -> Result:
-        """`draw_with` for code that may draw on `device` too. If it declines, its draws are taken back."""
+        """Like `draw_with`, but restores the RNG of the CPU and of `device` if the function declines."""
 
     @abc.abstractmethod
-    def when(self, flag: bool, body: Body) -> None: ...
+    def when(self, flag: bool, body: Body) -> None:
+        """Traces `body` for the samples whose flag is true."""
 
     @abc.abstractmethod
     def switch(self, index: int, branches: Sequence[Body]) -> None:
-        """Takes the branch of a drawn index."""
+        """Traces the branch that a drawn index selects."""
 
     @abc.abstractmethod
     def refuse_if(self, is_wrong: bool, refuse: Body) -> None:
-        """`refuse` raises what torchvision would."""
+        """Calls `refuse`, which raises torchvision's own error, if the condition holds."""
 
     @abc.abstractmethod
     def open_file(self, t: Decode | DecodeVideo) -> None:
-        """Puts a picture in the place of the sample's file."""
+        """Replaces the sample's file with a picture of it."""
 
     def open_array(self, array: np.ndarray) -> Picture:
-        """The picture in an HWC array, which is a leaf of the sample."""
+        """Returns a picture of an HWC array that is a leaf of the sample."""
         return self.picture_of(from_array(array))
 
     @abc.abstractmethod
-    def trace_views(self, find: Callable[[Sequence[object]], int], views: Sequence[Transform]) -> None:
-        """Replaces the leaf whose index `find` returns with a list of what each view makes of it."""
+    def trace_views(self, index: int, views: Sequence[Transform]) -> None:
+        """Replaces the leaf at this index with a list of each view's result for it."""
 
     @abc.abstractmethod
     def trace_one_of(self, transforms: Sequence[Transform], weights: Sequence[float]) -> None:
-        """Draws one of the transforms as `torch.multinomial` does."""
+        """Traces one of the transforms, chosen as by `torch.multinomial`."""
 
     @abc.abstractmethod
     def trace_shuffled(self, transforms: Sequence[Transform]) -> None:
-        """Draws their order as `torch.randperm` does."""
+        """Traces the transforms in an order that is drawn as by `torch.randperm`."""
 
     def trace_apart(self, value: object, transform: Transform) -> Sample:
-        """Takes a sample of its own through the transform."""
+        """Traces a transform on `value` as a separate sample, and returns that sample."""
         outer, self.sample = self.sample, Sample(value, self.settings.device)
         if type(value) is Picture:
             self.sample.open()
@@ -125,8 +137,8 @@ class Tracer(abc.ABC):
         inner, self.sample, self.is_tracking = self.sample, outer, was_tracking
         return inner
 
-    def trace_tracked(self, transforms: Sequence[Transform]) -> None:
-        """Makes the sample a pair of what the transforms give, and of its geometry."""
+    def trace_tracked(self, transforms: Sequence[Transform], geometry: Callable[..., object]) -> None:
+        """Traces the transforms, and pairs their result with `geometry(matrix, input size, output size)`."""
         track, was_tracking = self.transform, self.is_tracking
         outer = tracking.trail_of(self.sample) if was_tracking else None
         try:
@@ -140,94 +152,85 @@ class Tracer(abc.ABC):
             self.refuse_tracking(track, "the sample holds no image")
         for image in tracking.images_of(self.sample):
             image.trail = trail.continuing(outer) if was_tracking else None
-        self.sample.open_as((self.sample.value(), self.geometry_of(trail)))
+        self.sample.open_as((self.sample.value(), geometry(*self.geometry_of(trail))))
 
     @abc.abstractmethod
-    def geometry_of(self, trail: Trail) -> object: ...
+    def geometry_of(self, trail: Trail) -> Sequence[object]:
+        """Returns the matrix, the input size and the output size of a trail."""
 
     @abc.abstractmethod
-    def refuse_tracking(self, transform: Transform, reason: str) -> NoReturn: ...
+    def refuse_tracking(self, transform: Transform, reason: str) -> NoReturn:
+        """Raises because a `Track` cannot follow this transform."""
 
     @abc.abstractmethod
-    def compute(self, pictures: Sequence[Picture]) -> list[Any]:
-        """The pixels, for a transform that cannot wait for them."""
+    def materialize_all(self, pictures: Sequence[Picture]) -> list[Any]:
+        """Computes pictures now, for a transform that needs their pixels."""
 
     @abc.abstractmethod
     def record_fallback(self, fallback: Fallback) -> None:
-        """Notes that torchvision does some of the current transform's work."""
+        """Records that some of the current transform's work is not native. Under `strict` it raises."""
 
     @abc.abstractmethod
     def fall_back_transform(self, fallback: Fallback) -> None:
-        """Has the current transform do all its work itself."""
+        """Calls the current transform itself on the sample, in place of translating it."""
 
     @abc.abstractmethod
-    def call_with_own_draws(self) -> None:
-        """For a subclass whose own code makes its draws. The rest of its work becomes steps."""
+    def call_with_own_parameters(self) -> None:
+        """Traces a subclass that overrides `get_params` or `make_params`. Only that method is not native."""
 
     def fall_back_leaf(self, leaf: object, function: Callable[[Any], object], fallback: Fallback) -> object:
-        """What torchvision's `function` makes of one leaf."""
-        result = function(self.whole(leaf))
+        """Materializes one leaf, and returns what torchvision's `function` gives for it."""
+        result = function(self.materialize(leaf))
         self.record_fallback(fallback)
         return result
 
     def trace(self, transforms: Iterable[Transform]) -> None:
-        """Makes each transform's draws in turn, and gathers its steps in the sample's pictures."""
-        listed, left_until = list(transforms), 0
-        gains = gains_of(listed)
-        may_skip = gains and self.settings.may_skip_runs and not self.is_tracking
-        is_before_noise, noise_at = self._is_before_noise, noise.last_noise(listed)
-        for index, transform in enumerate(listed):
-            self._is_before_noise = is_before_noise or index < noise_at
-            if may_skip and index >= left_until and self.sample.is_computed and self._rule_of(transform):
-                left_until = unprofitable_end(listed, gains, index, as_meta(self.sample.value()))
-            if self.is_tracking:
-                self._follow(transform)
-            else:
-                self._take(transform, index < left_until)
-        self._is_before_noise = is_before_noise
+        """Draws each transform's parameters in turn, and appends its steps to the sample's pictures."""
+        for transform in list(transforms):
+            self._trace_in_track(transform) if self.is_tracking else self.trace_one(transform)
 
     def _rule_of(self, transform: Transform) -> Rule | None:
         if (known := self._rules.get(id(transform))) is None:
             known = self._rules[id(transform)] = transform, rule_of(transform)
         return known[1]
 
-    def _take(self, transform: Transform, is_unprofitable: bool = False) -> None:
+    def trace_one(self, transform: Transform, fallback: Fallback | None = None) -> None:
+        """Translates a transform, or falls back if it cannot be translated or a `fallback` is given."""
         rule, sample, self.transform = self._rule_of(transform), self.sample, transform
         if self.observer is not None:
             self.observer.entered(transform, sample)
-        if rule is None or is_unprofitable:
-            self.fall_back_transform(UNPROFITABLE if rule else untranslated(transform))
+        if rule is None or fallback:
+            self.fall_back_transform(fallback if rule and fallback else untranslated(transform))
             return
         self.api = rule.api
-        if rule.opens_sample and not sample.leaves:
+        if rule.opens_sample and not sample.is_open:
             sample.open()
-        if self._is_before_noise and self.settings.device is None and noise.has_own_layout(transform, sample):
-            self.fall_back_transform(noise.KEEPS_LAYOUT)
-        elif rule.api is Api.V1 and rule.needs_picture and not sample.is_bare:
+        if rule.api is Api.V1 and rule.needs_picture and not sample.is_bare:
             self.fall_back_transform(Fallback("a v1 transform takes a single image"))
-        elif sample.is_varargs and not sample.is_tuple:
+        elif sample.unpacks and not sample.is_tuple:
             self.fall_back_transform(Fallback("the transform before it did not return a tuple"))
         elif rule.needs_picture and sample.only is None and (fallback := _lack_of_picture(sample)):
             self.fall_back_transform(fallback)
         else:
             rule.translate(transform, self)
 
-    def _follow(self, transform: Transform) -> None:
+    def _trace_in_track(self, transform: Transform) -> None:
         before, self.last_fallback = tracking.trail_of(self.sample), None
         count = len(tracking.images_of(self.sample))
-        self._take(transform)
+        self.trace_one(transform)
         try:
             if self._rule_of(transform) is None and untranslated(transform).is_foreign:
                 tracking.check_unambiguous(self.sample)
-            tracking.carry_on(self.sample, transform, before, count, self.last_fallback)
+            tracking.check_trail(self.sample, transform, before, count, self.last_fallback)
         except Declined as refusal:
             self.refuse_tracking(transform, str(refusal))
 
-    def can_take_on(self, settings: Settings) -> bool:
-        """Whether `trace_with` gives what a nested Compose of these settings would."""
+    def can_trace_with(self, settings: Settings) -> bool:
+        """Returns whether `trace_with` would give what a nested Compose of these settings does."""
         return settings.device in (None, self.settings.device) and settings.builtin <= self.settings.builtin
 
     def trace_with(self, transforms: Sequence[Transform], settings: Settings) -> None:
+        """Traces a nested Compose's list with its `lazy` and `strict` added to this call's."""
         outer = self.settings
         self.settings = outer._replace(
             lazy=outer.lazy or settings.lazy, strict=outer.strict or settings.strict
@@ -236,23 +239,27 @@ class Tracer(abc.ABC):
         self.settings = outer
 
     def runs_as(self, settings: Settings) -> bool:
-        """Whether a nested Compose of these settings can be traced as part of this call."""
-        return settings == self.settings
+        """Returns whether a nested Compose of these settings can be traced as part of this call."""
+        return settings._replace(channels_last=self.settings.channels_last) == self.settings
 
     def branches_of(self, transforms: Iterable[Transform]) -> list[Body]:
+        """Returns a function for each transform that traces it, for `switch`."""
         return [functools.partial(self.trace, [transform]) for transform in transforms]
 
     def by_chance(self, chance: float, body: Body, coin: Sampler = samplers.coin) -> None:
+        """Traces `body` with this probability."""
         self.when(self.draw(coin, chance)[0], body)
 
     def uniform(self, bounds: Sequence[float]) -> float:
+        """Draws a float between two bounds."""
         return self.draw(samplers.uniform, bounds[0], bounds[1])[0]
 
     def below(self, bound: int) -> int:
+        """Draws an int from 0 to `bound - 1`."""
         return self.draw(samplers.below, bound)[0]
 
     def make_params(self) -> dict[str, Any]:
-        """The current v2 transform's own draws."""
+        """Calls the current v2 transform's own `make_params`, and returns its parameters."""
         return self.draw_with(lambda: self.transform.make_params(self.sample.meta_targets()))
 
     @property
@@ -276,21 +283,33 @@ class Tracer(abc.ABC):
         return self.sample.leaves[0] if self.sample.is_bare else None
 
     def takes_one_argument(self) -> bool:
-        """If the call has several, the current transform is left to refuse them itself."""
-        if self.sample.is_varargs:
+        """Returns whether the call has one argument. If not, it falls back, so that the transform raises."""
+        if self.sample.unpacks:
             self.fall_back_transform(Fallback("it takes a single argument"))
-        return not self.sample.is_varargs
+        return not self.sample.unpacks
 
-    def call_with(self, leaves: Sequence[object]) -> Any:
-        """Calls the current transform on a sample that has these leaves in place of its own."""
-        value = self.sample.value(leaves)
-        return self.transform(*value) if self.sample.is_varargs else self.transform(value)
+    def call_with(self, leaves: Sequence[object]) -> list[Any]:
+        """Calls the current transform on these leaves in place of the sample's, and returns its result's."""
+        result = self.as_function(self.transform)(self.sample.value(leaves))
+        return leaves_of(result, self.sample.is_deep)
 
-    def go_on_with(self, value: object) -> None:
-        """Makes this the sample. It may hold pictures."""
+    def as_function(self, code: Transform) -> Callable[[Any], Any]:
+        """Returns a function that calls `code` on the sample's value, as the list's Compose would."""
+        function = (lambda value: code(*value)) if self.sample.unpacks else code
+        if self.sample.is_deep and isinstance(self.transform, v2.Transform):
+            return functools.partial(call_on_plain_containers, function)
+        return function
+
+    def replace_leaves(self, leaves: Sequence[object]) -> None:
+        """Replaces the sample's leaves, and keeps its containers."""
+        self.sample.open_as(self.sample.value(leaves))
+
+    def replace_sample(self, value: object) -> None:
+        """Replaces the sample with `value`, which may hold pictures."""
         self.sample.open_as(value)
 
     def picture_of(self, value: object) -> Picture:
+        """Returns a picture of an image, with no steps yet."""
         return self.sample.picture(value)
 
     def map_targets(self, change: Callable[[Any], object], with_arrays: bool = False) -> None:
@@ -313,8 +332,11 @@ class Tracer(abc.ABC):
         return query_chw(self.sample.meta_targets())[0] if only is None else only.form.channels
 
     def shares_input(self) -> bool:
-        """Whether a write to the sample may reach the caller's own tensor."""
-        return any(picture.is_view and not picture.is_mask for picture in self.sample.pictures())
+        """Returns whether an in-place write to the sample could reach a tensor that user code holds."""
+        return any(
+            not x.is_mask and (x.is_view or (x.alias and x.alias[0].is_reachable))
+            for x in self.sample.pictures()
+        )
 
     def apply(self, op: Op, **arguments: object) -> None:
         """Applies a functional to every target. In v2, `fill` is looked up by the target's type."""
@@ -325,7 +347,7 @@ class Tracer(abc.ABC):
             self.map_targets(lambda _: result)
 
     def applied(self, op: Op, leaf: object, arguments: Mapping[str, object]) -> object:
-        """What becomes of one leaf. A picture takes the op's steps, unless the op declines."""
+        """Returns one leaf after an op. A picture gets its steps, and anything else the real functional."""
         if "fill" in arguments:
             arguments = self.with_own_fill(leaf, arguments)
         if (leaf.kind if type(leaf) is Picture else type(leaf)) is Mask:
@@ -333,7 +355,7 @@ class Tracer(abc.ABC):
         if type(leaf) is not Picture:
             return self._call_functional(op, leaf, arguments)
         try:
-            self.add(leaf, self.steps_of(op, leaf, arguments))
+            self.add(leaf, self.steps_of(op, leaf, arguments), (self._functional(op), arguments))
             return leaf
         except Declined as refusal:
             fallback = Fallback(str(refusal))
@@ -355,14 +377,14 @@ class Tracer(abc.ABC):
             reason = str(refusal)
         if self.observer is not None:
             self.observer.placed_masks(reason)
-        return mask if reason is None else self._call_functional(op, self.whole(leaf), arguments)
+        return mask if reason is None else self._call_functional(op, self.materialize(leaf), arguments)
 
-    def whole(self, leaf: object) -> Any:
-        """The leaf as torchvision has it."""
-        return self.compute([leaf])[0] if type(leaf) is Picture else leaf
+    def materialize(self, leaf: object) -> Any:
+        """Returns a leaf as torchvision would have it, computing it if it is a picture."""
+        return self.materialize_all([leaf])[0] if type(leaf) is Picture else leaf
 
     def steps_of(self, op: Op, picture: Picture, arguments: Mapping[str, object]) -> Sequence[Step]:
-        """The op's steps, unless it or the picture's backend declines."""
+        """Returns the op's steps for a picture. Raises `Declined` if the op or the backend cannot take it."""
         if picture.unsupported_reason is not None:
             raise Declined(picture.unsupported_reason)
         steps = op(picture, self.api, **arguments)
@@ -370,28 +392,34 @@ class Tracer(abc.ABC):
         return steps
 
     def check(self, picture: Picture, steps: Sequence[Step]) -> None:
+        """Raises `Declined` unless the picture's backend can run these steps."""
         backend_for(picture.device, self.settings).check(steps, picture.form)
 
-    def add(self, picture: Picture, steps: Sequence[Step]) -> None:
+    def add(self, picture: Picture, steps: Sequence[Step], call: FunctionalCall | None = None) -> None:
+        """Appends steps to a picture. `call` is the functional that they stand for, with its arguments."""
         if not steps:
             return
         if self.api is Api.V1 and picture.kind is not torch.Tensor and v1_unwraps(picture, steps):
             picture.become(torch.Tensor)
-        picture.extend(steps)
+        picture.extend(steps, call)
 
     def with_own_fill(self, leaf: object, arguments: Mapping[str, object]) -> Mapping[str, object]:
+        """Returns the arguments with the `fill` that the current v2 transform has for this leaf's type."""
         if "fill" in arguments and self.api is Api.V2:
             return {**arguments, "fill": fill_for_type(self.transform._fill, exact_type(leaf))}
         return arguments
 
+    def _functional(self, op: Op) -> Any:
+        return getattr(v1_functional if self.api is Api.V1 else v2_functional, op.__name__)
+
     def _call_functional(self, op: Op, value: object, arguments: Mapping[str, object]) -> object:
         if self.api is Api.V1:
-            return getattr(v1_functional, op.__name__)(value, **arguments)
-        return self.transform._call_kernel(getattr(v2_functional, op.__name__), value, **arguments)
+            return self._functional(op)(value, **arguments)
+        return self.transform._call_kernel(self._functional(op), value, **arguments)
 
 
 def _lack_of_picture(sample: Sample) -> Fallback | None:
-    """Why no target can take steps."""
+    """Returns why no target can take steps, or None if one can."""
     leaves = (sample.leaves[index] for index in sample.targets)
     pictures = [leaf for leaf in leaves if type(leaf) is Picture and not leaf.is_mask]
     if not pictures:
@@ -401,7 +429,7 @@ def _lack_of_picture(sample: Sample) -> Fallback | None:
 
 
 def v1_unwraps(picture: Picture, steps: Sequence[Step]) -> bool:
-    """Whether v1 returns a plain tensor for an Image or a Video. Only `clone` and `to` keep the type."""
+    """Returns whether v1 gives a plain tensor for an Image or a Video. `clone` and `to` keep the type."""
     if picture.kind is PIL_IMAGE or must_return_subclass():
         return False
     return not all(map(_is_clone_or_cast, steps))

@@ -1,14 +1,16 @@
 """Keeps the trail of a sample's images from one transform to the next, and refuses where it breaks."""
 
+import numpy as np
 import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 from torchvision.transforms.v2.functional import get_size
 
-from .._base.errors import Declined
+from .._base.errors import Declined, UnsupportedTransform
 from .._base.options import Transform
 from .._io.decode import Decode
 from .._io.video.decode import DecodeVideo
+from .._ir.columns import Table
 from .._ir.picture import Picture
 from .._ir.steps import IDENTITY
 from .._ir.trail import Trail
@@ -26,8 +28,11 @@ _KEEP_POSITIONS |= set(ANNOTATION_UTILITIES)
 
 
 def images_of(sample: Sample) -> list[Picture]:
-    """Those that v2 acts on, and any that have come from those."""
+    """Returns the pictures that v2 acts on, and any others that have a trail."""
     sample.open()
+    for index, leaf in enumerate(sample.leaves):
+        if hasattr(type(leaf), "_as_picture"):  # a lazy image may have a trail, though v2 would pass over it
+            sample.leaves[index] = sample.picture(leaf)
     return [
         leaf
         for index, leaf in enumerate(sample.leaves)
@@ -37,25 +42,35 @@ def images_of(sample: Sample) -> list[Picture]:
 
 
 def trail_of(sample: Sample) -> Trail | None:
-    """That of all its images. It is None if the sample has none yet, as before a Decode."""
+    """Returns the trail that the sample's images share, or None if it has no image yet."""
     return next((image.trail for image in images_of(sample)), None)
 
 
+def geometry_of(trail: Trail, table: Table) -> list[torch.Tensor]:
+    """Returns the matrices, input sizes and output sizes of a trail, with a row for each sample."""
+    backwards = table.matrix(trail.matrix, np.float64).reshape(-1, 3, 3)
+    if not np.linalg.det(backwards).all() or not (matrices := np.linalg.inv(backwards))[:, 2, 2].all():
+        raise UnsupportedTransform("Track has no matrix for a warp that was drawn: it is degenerate.")
+    sizes = (table.matrix(size, np.int64) for size in (trail.input_size, trail.size))
+    return list(map(torch.from_numpy, (matrices / matrices[:, 2:, 2:] + 0.0, *sizes)))  # no -0.0
+
+
 def start(sample: Sample) -> None:
+    """Gives each of the sample's images an identity trail."""
     for image in images_of(sample):
         image.trail = _new_trail(image)
     _check_alike(images_of(sample))
 
 
-def carry_on(
+def check_trail(
     sample: Sample, transform: Transform, before: Trail | None, count: int, fallback: Fallback | None
 ) -> None:
-    """Declines unless the trail leads through the transform, which was given `count` images."""
+    """Raises `Declined` unless each of the `count` images that a transform was given still has its trail."""
     images = images_of(sample)
     if type(transform) is Decode and transform.min_size:
         raise Declined("min_size shrinks each file by a factor of its own")
     if not (fallback and fallback.is_foreign):
-        _mend(images, translated_class(type(transform)), before)
+        _restore_trails(images, translated_class(type(transform)), before)
     trails = [image.trail for image in images if image.trail]
     if len(trails) < max(count, len(images)):
         raise Declined(fallback.reason.split("; ")[0] if fallback else "it makes several images, or new ones")
@@ -68,7 +83,7 @@ def carry_on(
 
 
 def check_unambiguous(sample: Sample) -> None:
-    """v2 takes the first plain tensor for the image, but a user's code may mean another."""
+    """Raises `Declined` if user code might mean another plain tensor by the image than v2 does."""
     for image in images_of(sample):
         others = (leaf for leaf in sample.leaves if leaf is not image and exact_type(leaf) is torch.Tensor)
         if image.kind is torch.Tensor and any(_is_like(as_meta(leaf), image) for leaf in others):
@@ -81,7 +96,7 @@ def _is_like(tensor: torch.Tensor, image: Picture) -> bool:
     return tensor.ndim > 2 and tensor.shape[-2:] == _size_of(image) and tensor.dtype is not torch.bool
 
 
-def _mend(images: list[Picture], cls: type, before: Trail | None) -> None:
+def _restore_trails(images: list[Picture], cls: type, before: Trail | None) -> None:
     """Gives a trail to each image that a stock transform has decoded, or has left in place."""
     has_moved = before is not None and before.matrix is not IDENTITY
     for image in images:

@@ -10,10 +10,11 @@ import torch
 from torchvision.transforms import v2
 
 import dalivision
-from tests.api.test_interface import RECIPE
 from tests.support import STORED
 from tests.support.inputs import as_pil, photo, photos
 from tests.support.oracle import EACH_LOWERING, LOWERINGS, assert_same, attempt
+
+RECIPE = [v2.RandomCrop(40, 4), v2.RandomHorizontalFlip(), v2.ToDtype(torch.float32, scale=True)]
 
 
 def saved_by_torch(thing):
@@ -43,6 +44,7 @@ def test_a_pickle_holds_only_public_names_transforms_and_options():
     own = set(vars(compose)) - set(vars(torch.nn.Module()))
     assert own == {
         "transforms",
+        "decoder",
         "device",
         "num_threads",
         "batch_size",

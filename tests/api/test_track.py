@@ -123,7 +123,7 @@ def test_a_batch_is_traced_once_and_equals_the_loop(name, form, monkeypatch):
     samples = [form(photo(90 + n, 131 - n), n) for n in range(6)]
     loop = attempt(lambda: list(map(compose, samples)), [], 1)
     if name != "choice" or bulk._multinomial_uses_exponential_sampling():
-        monkeypatch.setattr("dalivision._driver.batch.EagerBatch", None)
+        monkeypatch.setattr("dalivision._driver.run._trace_each", None)
     for collate, expected in ((False, loop.value), (True, default_collate(loop.value))):
         batch = attempt(lambda x=collate: compose.batch(samples, collate=x), [], 1)
         assert (batch.error, batch.state) == (None, loop.state)

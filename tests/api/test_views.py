@@ -10,7 +10,7 @@ from torchvision.transforms import v2
 
 import dalivision
 from dalivision import Decode, Views
-from tests.io.test_decode import FILES, JPEG
+from tests.support.files import FILES, JPEG
 from tests.support.inputs import as_pil, detection_sample, photo, photos
 from tests.support.oracle import (
     EACH_LOWERING,

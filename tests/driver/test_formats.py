@@ -1,11 +1,7 @@
 """Results with their channels last, and images of 16 bits."""
 
 import pickle
-import struct
-import zlib
 
-import numpy as np
-import PIL.Image
 import pytest
 import torch
 from torch.utils.data import default_collate
@@ -147,67 +143,8 @@ def test_a_batch_of_16_bits_is_traced_once(monkeypatch):
     compose = Compose([v2.RandomResizedCrop(32), v2.RandomHorizontalFlip(), v2.RandomRotation(9), FLOAT])
     samples = [deep(torch.uint16, 4)[:, n:] for n in range(6)]
     expected = attempt(lambda: default_collate(list(map(compose, samples))), [], 0).value
-    monkeypatch.setattr("dalivision._driver.batch.EagerBatch", None)
+    monkeypatch.setattr("dalivision._driver.run._trace_each", None)
     assert_same(attempt(compose.batch, [samples], 0).value, expected)
-
-
-def png_of(values):
-    def chunk(name, data):
-        return struct.pack(">I", len(data)) + name + data + struct.pack(">I", zlib.crc32(name + data))
-
-    height, width, channels = values.shape
-    header = struct.pack(">IIBBBBB", width, height, 16, [0, 4, 2, 6][channels - 1], 0, 0, 0)
-    rows = values.astype(">u2").view(np.uint8).reshape(height, -1)
-    above = np.vstack([0 * rows[:1], rows[:-1]])
-    data = zlib.compress(np.hstack([np.full((height, 1), 2, np.uint8), rows - above]).tobytes())
-    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", data) + chunk(b"IEND", b"")
-
-
-@pytest.mark.parametrize("channels", [1, 2, 3, 4])
-def test_files_of_16_bits_keep_every_bit(channels, tmp_path):
-    values = np.random.default_rng(0).integers(2**16, size=(23, 31, channels), dtype=np.uint16)
-    files = [png_of(values)]
-    if channels != 2:
-        tifffile = pytest.importorskip("tifffile")
-        for n, options in enumerate([{}, {"byteorder": ">"}, {"compression": "zlib"}, {"tile": (16, 16)}]):
-            files.append(tmp_path / f"{n}.tif")
-            tifffile.imwrite(
-                files[-1], values.squeeze(), photometric="rgb" if channels > 1 else None, **options
-            )
-    expected = torch.from_numpy(values[..., [0, 0, 0, 1]] if channels == 2 else values).permute(2, 0, 1)
-    for cache in (None, tmp_path / "cache", tmp_path / "cache"):
-        decode = dalivision.Decode(mode="unchanged", cache=cache)
-        for result in Compose([decode, v2.Pad(1)], strict=True).batch(files)[..., 1:-1, 1:-1]:
-            assert_same(result, expected)
-        assert_same(decode(files[0]).data, expected)
-    assert_same(
-        dalivision.Decode(key=0, mode="unchanged")([files[:1] * 2])[0].data, expected.expand(2, -1, -1, -1)
-    )
-
-
-def test_a_tiff_whose_low_bytes_are_lost_says_so(tmp_path):
-    tifffile = pytest.importorskip("tifffile")
-    tifffile.imwrite(tmp_path / "a.tif", np.ones((3, 9, 9), np.uint16), photometric="rgb", compression="zlib")
-    with pytest.warns(UserWarning, match="8 of the 16 bits"):
-        dalivision.Decode(mode="unchanged")(tmp_path / "a.tif")
-    PIL.Image.fromarray(np.full((9, 9), 300, np.uint16)).save(tmp_path / "mask.png")
-    mask = Compose([dalivision.Decode(mode="mask"), v2.CenterCrop(4)])(tmp_path / "mask.png")
-    assert (type(mask), mask.tolist()) == (tv_tensors.Mask, [[300] * 4] * 4)
-
-
-@pytest.mark.parametrize("options", [{}, {"byteorder": ">"}, {"byteorder": ">", "compression": "zlib"}])
-def test_signed_tiffs_and_opened_ones(options, tmp_path):
-    tifffile, path = pytest.importorskip("tifffile"), tmp_path / "a.tif"
-    values = np.random.default_rng(0).integers(-(2**15), 2**15, (9, 11, 3), np.int16)
-    compose = Compose([dalivision.Decode(mode="unchanged"), v2.RandomVerticalFlip(1)], strict=True)
-    tifffile.imwrite(path, values[..., 0], **options)
-    assert_same(compose(path).data, torch.from_numpy(values[None, ::-1, :, 0].copy()))
-    tifffile.imwrite(path, values.view(np.uint16), photometric="rgb", **options)
-    with PIL.Image.open(path) as image:
-        assert_same(compose(image), compose(path))
-    tifffile.imwrite(path, np.ones((3, 9, 9), np.uint16), photometric="rgb")
-    with pytest.raises(OSError, match=r"a\.tif.*stored apart"):
-        compose(path)
 
 
 def test_plain_tensors_get_channels_last_however_the_batch_is_traced():

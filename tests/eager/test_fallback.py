@@ -60,7 +60,6 @@ FALLBACKS = {
     "subclass of Tensor": (v2.RandomInvert(1), photo().as_subclass(Tagged)),
     "shape is": (v2.RandomInvert(1), photo()[0]),
     "one-column": (v2.Resize((9, 1)), photo() / 255),
-    "Hamming": (v2.Resize(30, Mode.HAMMING), as_pil(photo())),
     "torch.int32 is not translated": (v2.ToDtype(torch.int32, scale=True), photo()),
 }
 

@@ -18,8 +18,8 @@ from torchvision.transforms import v2
 import dalivision
 from dalivision import Decode
 from dalivision._io import cache, images
-from tests.io.test_decode import BROKEN, CPU_LOWERINGS, FILES, JPEG, PHOTO, by_pil, encode
 from tests.support import scenarios
+from tests.support.files import BROKEN, CPU_LOWERINGS, FILES, JPEG, PHOTO, by_pil, encode
 from tests.support.inputs import as_pil, noise, photo
 from tests.support.oracle import EACH_KERNELS, LOWERINGS, assert_parity, assert_same, attempt
 
@@ -40,7 +40,6 @@ def stored_values(data, mode=None):
         return np.atleast_3d(np.array(image.convert(mode) if mode else image)).transpose(2, 0, 1)
 
 
-@pytest.mark.filterwarnings("ignore:an image has more than 8 bits")
 @pytest.mark.parametrize("name", FILES)
 def test_modes_are_pils(name):
     for mode, expected in (("L", stored_values(FILES[name], "L")), ("unchanged", stored_values(FILES[name]))):
@@ -48,6 +47,8 @@ def test_modes_are_pils(name):
         assert type(result) is tv_tensors.Image
         if (name, mode) == ("16-bit PNG", "unchanged"):  # it is in colour, of which PIL keeps the high bytes
             result = (result.int() >> 8).byte()
+        if (name, mode) == ("16-bit grey PNG", "L"):
+            expected = (stored_values(FILES[name]) >> 8).astype(np.uint8)
         is_deep = (name, mode) == ("16-bit grey PNG", "unchanged")  # which Pillow 10 gives as int32
         assert result.numpy().dtype == (np.uint16 if is_deep else expected.dtype)
         assert np.array_equal(result.int().numpy(), expected)
@@ -69,14 +70,6 @@ def test_key_is_suggested_only_where_none_is_given(key, ending):
         dalivision.Compose([Decode(key=key)])(b"a caption", 7)
 
 
-def test_lost_depth_is_warned_of_once():
-    compose = dalivision.Compose([Decode()])
-    with pytest.warns(UserWarning, match='mode="unchanged"') as caught:
-        compose.batch([FILES["16-bit grey PNG"]] * 5)
-        compose(FILES["16-bit grey PNG"])
-    assert len(caught) == 1
-
-
 @CPU_LOWERINGS
 def test_a_list_of_frames_is_a_video(operators, tmp_path):
     files = [encode(as_pil(photo(index=n))) for n in range(3)]
@@ -90,22 +83,34 @@ def test_a_list_of_frames_is_a_video(operators, tmp_path):
         dalivision.Compose([Decode(key=0)])(([JPEG, encode(PHOTO.reduce(2))], 0))
 
 
-@pytest.mark.parametrize("sample", [{"__key__": "k0", "jpg": JPEG}, ("a caption", JPEG), ("k0.jpg", JPEG)])
+@pytest.mark.parametrize("sample", [{"__key__": "k0", "jpg": JPEG}, ("a caption", JPEG)])
 def test_a_name_before_the_image_is_passed_over(sample):
     result = each_way(Decode(), sample)
     assert torch.equal(result["jpg"] if isinstance(sample, dict) else result[1], by_pil(JPEG))
 
 
-def test_a_second_file_is_warned_of_and_never_taken_for_a_missing_first(tmp_path):
+def test_a_sample_with_several_image_files_asks_for_a_key(tmp_path):
     (image := tmp_path / "photo.jpg").write_bytes(JPEG)
     (mask := tmp_path / "mask.png").write_bytes(MASK)
-    for sample in ((image, mask), [str(image), str(mask)], (JPEG, MASK)):
-        with pytest.warns(UserWarning, match=r'Decode\(key=1, mode="mask"\)') as caught:
+    for sample in ((image, mask), [str(image), str(mask)], (JPEG, MASK), {"mask": mask, "image": image}):
+        with pytest.raises(ValueError, match=r'Decode\(key=1, mode="mask"\)'):
             dalivision.Compose([Decode()]).batch([sample] * 5, collate=False)
-        assert len(caught) == 1
     each_way(Decode(), (image, str(image)))  # its name, as a label
-    with pytest.raises(FileNotFoundError, match=r"gone\.jpg"), pytest.warns(UserWarning, match="several"):
-        dalivision.Compose([Decode()])((str(tmp_path / "gone.jpg"), str(mask)))
+
+
+@pytest.mark.parametrize("name", ["gone.jpg", "{folder}/gone", "/no/such/folder/gone.dcm"])
+def test_a_missing_image_is_never_replaced_by_its_mask(name, tmp_path):
+    (path := tmp_path / "mask.png").write_bytes(MASK)
+    (image := tmp_path / "photo.jpg").write_bytes(JPEG)
+    name, compose = name.format(folder=tmp_path), dalivision.Compose([Decode()])
+    for mask in (PIL.Image.new("L", (9, 9)), MASK, str(path)):
+        for sample in ((name, mask), {"image": name, "mask": mask}):
+            for call in (compose, Decode(), lambda x: compose.batch([x] * 5)):
+                with pytest.raises(FileNotFoundError, match=r"key=.*gone"):
+                    call(sample)
+    rows = [(str(image), PIL.Image.new("L", (9, 9)))] * 4 + [(name, PIL.Image.new("L", (9, 9)))]
+    loader = dalivision.DataLoader(rows, 5, collate_fn=list, transform=compose, on_error="skip")
+    assert ([len(batch) for batch in loader], loader.skipped) == ([4], [name])
 
 
 def test_open_files_and_pil_images(tmp_path):
@@ -215,7 +220,6 @@ def entries(folder):
     return sorted(path for path in folder.rglob("*") if path.is_file())
 
 
-@pytest.mark.filterwarnings("ignore:an image has more than 8 bits")
 def test_the_cache_changes_no_bit_and_spares_decoding(tmp_path, decodings):
     for options in (
         {},

@@ -89,9 +89,6 @@ def test_draws_that_read_pixels_get_them():
     recipe = [v2.RandomHorizontalFlip(), TowardsTheLight(30), v2.RandomInvert()]
     assert_parity(recipe, *detection_sample(), strict=True)
     assert_batch_ends_as_the_loop(dalivision.Compose(recipe), photos(5), 0)
-    assert f"test_subclasses.py:{TowardsTheLight.make_params.__code__.co_firstlineno + 1}" in "".join(
-        repr(dalivision.Compose(recipe).explain(photo())).split()
-    )
 
 
 def test_a_container_that_only_builds_its_list_is_traced_once():

@@ -20,7 +20,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import dalivision
-from dalivision._driver.batch import EagerBatch
+from dalivision._driver.pending import PendingBatch
 from tests.support import SUPPORT
 from tests.support.files import BROKEN, JPEG
 from tests.support.inputs import as_pil, detection_sample, noise, photo
@@ -89,8 +89,10 @@ def test_batches_are_those_of_batch():
 
 
 def test_the_next_batch_is_computed_while_the_model_works(monkeypatch):
-    computed, compute = threading.Semaphore(0), EagerBatch.collated
-    monkeypatch.setattr(EagerBatch, "collated", lambda batch: (compute(batch), computed.release())[0])
+    computed, compute = threading.Semaphore(0), PendingBatch.assemble
+    monkeypatch.setattr(
+        PendingBatch, "assemble", lambda *arguments: (compute(*arguments), computed.release())[0]
+    )
     batches = iter(loader(PHOTOS, batch_size=2))
     next(batches)
     assert computed.acquire(timeout=60)

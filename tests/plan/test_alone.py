@@ -7,8 +7,8 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from dalivision import Compose
-from dalivision._api import pipeline
-from dalivision._driver import alone
+from dalivision._driver import run as driver
+from dalivision._plan import fingerprint
 from tests.support.catalogue import CASES
 from tests.support.inputs import INPUTS, as_pil, detection_sample, photo, photos
 from tests.support.oracle import ONE_LEVEL, assert_close, assert_same, attempt
@@ -19,10 +19,10 @@ FLOAT = v2.ToDtype(torch.float32, scale=True)
 @pytest.fixture
 def traced(monkeypatch):
     """There is no pause. It lists the calls that were traced on their own all the same."""
-    calls, run = [], pipeline.run_eagerly
-    monkeypatch.setattr(alone, "PAUSE", 0)
-    monkeypatch.setattr(pipeline, "run_eagerly", lambda *arguments: calls.append(1) or run(*arguments))
-    alone._pauses.clear()
+    calls, trace = [], driver._trace_each
+    monkeypatch.setattr(fingerprint._Entry, "PAUSE", 0)
+    monkeypatch.setattr(driver, "_trace_each", lambda *arguments: calls.append(1) or trace(*arguments))
+    fingerprint._entries.clear()
     return calls
 
 
@@ -98,8 +98,8 @@ def test_every_kind_of_edit_takes_effect(traced, monkeypatch):
 
 
 def test_a_list_that_is_edited_for_each_call_is_seldom_planned(monkeypatch):
-    plans, trace, compose = [], alone.plans._trace, Compose([v2.Resize(9), FLOAT])
-    monkeypatch.setattr(alone.plans, "_trace", lambda *arguments: plans.append(1) or trace(*arguments))
+    plans, trace, compose = [], driver.plans._trace, Compose([v2.Resize(9), FLOAT])
+    monkeypatch.setattr(driver.plans, "_trace", lambda *arguments: plans.append(1) or trace(*arguments))
     for side in range(1, 100):
         compose.transforms[0].size = [side, 3]
         assert compose(photo()).shape == (3, side, 3)

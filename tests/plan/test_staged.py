@@ -46,9 +46,9 @@ def in_turn(monkeypatch):
     """The index of each sample of a batch that is traced on its own."""
     seen, start = [], EagerTracer.__init__
 
-    def record(tracer, sample, batch, index=None, observer=None):
+    def record(tracer, sample, batch, index=None):
         seen.extend([] if index is None else [index])
-        start(tracer, sample, batch, index, observer)
+        start(tracer, sample, batch, index)
 
     monkeypatch.setattr(EagerTracer, "__init__", record)
     return seen

@@ -188,7 +188,7 @@ def assert_batch_ends_as_the_loop(compose, samples, seed):
     """
     batched = attempt(lambda: compose.batch(samples, collate=False), [], seed)
     with mock.patch(
-        "dalivision._api.pipeline.drawn_alone", return_value=None
+        "dalivision._driver.run.try_cached_plan", return_value=None
     ):  # so each is traced on its own
         looped = attempt(lambda: list(map(compose, samples)), [], seed)
     theirs = attempt(lambda: list(map(in_torchvision(compose.transforms, compose.device), samples)), [], seed)

@@ -17,12 +17,14 @@ import torch
 from torchvision import tv_tensors
 
 from ..._base import machine
+from ..._base.about import PublicModule
+from ..._base.containers import item_of
 from ..._base.forks import no_fork
 from ..._base.options import parse_count
 from ..._base.threads import map_on_threads
 from ..decode import as_result
 from ..encoded import Deferred, Name, deferred_clip, failure, is_file, name_of, read
-from ..items import check_key, item_of, replace_file
+from ..items import check_key, replace_file
 
 HAS_EXTRA = all(importlib.util.find_spec(name) for name in ("av", "cachetools"))
 Sampling = Literal["random", "center", "uniform"]
@@ -52,7 +54,7 @@ class DecodeVideo(torch.nn.Module):
         DecodeVideo(16, stride=4)
     """
 
-    __module__ = "dalivision"
+    __module__ = PublicModule(__name__)
 
     def __init__(
         self,

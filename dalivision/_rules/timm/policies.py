@@ -132,7 +132,7 @@ def _operation(t: Any, s: Tracer) -> None:
         try:
             s.add(picture, s.steps_of(_steps, picture, {"call": call}))
         except Declined as refusal:
-            s.go_on_with(s.fall_back_leaf(picture, call.apply, Fallback(str(refusal), runs_in="timm")))
+            s.replace_sample(s.fall_back_leaf(picture, call.apply, Fallback(str(refusal), runs_in="timm")))
 
 
 def _operate(s: Tracer, *ops: Any) -> None:

@@ -10,6 +10,7 @@ import torch
 from torchvision import transforms as v1
 
 from ..._ir.columns import maximum, minimum
+from ..._ir.info import INFO_TO_RGB
 from ..._ir.picture import PIL_IMAGE, PIXEL_DTYPES, Picture
 from ..._ir.steps import Channels, Copy
 from ..._registry.registry import RULES, translates_named
@@ -126,7 +127,7 @@ def _maybe_to_tensor(t: Any, s: Tracer) -> None:
 def _convert_mode(t: Any, s: Tracer) -> None:
     picture = s.argument
     if picture.kind is PIL_IMAGE and getattr(t, "mode", "RGB") == "RGB":
-        s.add(picture, (Copy() if s.channels == 3 else Channels((0, 0, 0)),))
+        s.add(picture, (Copy(),) if s.channels == 3 else (Channels((0, 0, 0)), INFO_TO_RGB))
     elif picture.kind is PIL_IMAGE or not hasattr(t, "mode"):
         s.fall_back_transform(Fallback("it does not convert a PIL image to RGB"))
 

@@ -5,7 +5,6 @@ import random
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_unflatten
 from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
@@ -109,11 +108,11 @@ def _annotation_utility(t: v2.Transform, s: Tracer) -> None:
         return
     s.record_fallback(fallback)
     given = [masks.numbered(x) if type(x) is Picture and x.is_mask else as_meta(x) for x in s.leaves]
-    leaves, structure = tree_flatten(s.call_with(given))
+    leaves = s.call_with(given)
     for index, picture in pictures.items():
         is_filtered = picture.is_mask and leaves[index] is not given[index]
         leaves[index] = _filtered(picture, leaves[index], s) if is_filtered else picture
-    s.go_on_with(tree_unflatten(leaves, structure))
+    s.replace_leaves(leaves)
 
 
 def _filtered(mask: Picture, numbers: torch.Tensor, s: Tracer) -> object:
@@ -122,4 +121,4 @@ def _filtered(mask: Picture, numbers: torch.Tensor, s: Tracer) -> object:
     if len(mask.lead) == 1 and kept and type(numbers) is mask.kind:
         mask.keep_frames(kept)
         return mask
-    return s.whole(mask)[kept].as_subclass(type(numbers))
+    return s.materialize(mask)[kept].as_subclass(type(numbers))

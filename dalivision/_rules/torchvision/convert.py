@@ -13,6 +13,7 @@ from ..._base.errors import Declined
 from ..._base.versions import is_pure_tensor, optional_class
 from ..._io.frames import CPU
 from ..._ir.columns import require
+from ..._ir.info import DROP_INFO
 from ..._ir.picture import PIL_IMAGE, PIXEL_DTYPES, Picture
 from ..._ir.steps import FLOATS, Channels, Convert, Copy, Normalize, Rounding, Step
 from ..._registry.registry import Api, acts_on, translates
@@ -20,7 +21,6 @@ from ..._trace import masks
 from ..._trace.fallback import Fallback
 from ..._trace.sample import exact_type
 from ..._trace.tracer import Tracer
-from ..reuse import reused
 
 _COPY = (Copy(),)
 _NO_ENTRY = object()
@@ -61,7 +61,6 @@ def convert_image_dtype(picture: Picture, api: Api, dtype: torch.dtype) -> Seque
     return to_dtype(picture, api, dtype, scale=True)
 
 
-@reused
 def normalize(
     picture: Picture, api: Api, mean: Sequence[float], std: Sequence[float], inplace: bool = False
 ) -> Sequence[Step]:
@@ -148,7 +147,7 @@ def _converted_mask(t: v2.ToDtype, s: Tracer, mask: Picture) -> object:
     )
     key = next((key for key in (tv_tensors.Mask, "others") if key in dtypes), None)
     if key is None or (steps := masks.conversion(mask, dtypes[key])) is None:
-        return t.transform(s.whole(mask), {})
+        return t.transform(s.materialize(mask), {})
     mask.extend(steps)
     return mask
 
@@ -203,6 +202,7 @@ def _to_tensor(t: v1.ToTensor, s: Tracer) -> None:
         s.check(picture, steps)
         picture.become(torch.Tensor)
         picture.extend(steps)
+        picture.mark_contiguous()
 
     _change_kinds(t, s, (PIL_IMAGE, np.ndarray), change)
 
@@ -218,6 +218,7 @@ def _to_image(t: v2.ToImage, s: Tracer) -> None:
         picture.become(tv_tensors.Image)
         if kind is np.ndarray:
             picture.extend(_COPY)
+            picture.mark_contiguous()
 
     _change_kinds(t, s, (PIL_IMAGE, np.ndarray, torch.Tensor), change)
 
@@ -233,7 +234,7 @@ def _to_pil_image(t: v1.ToPILImage | v2.ToPILImage, s: Tracer) -> None:
             (channels, t.mode) in ((1, None), (1, "L"), (3, None), (3, "RGB")), "the mode is not RGB or L"
         )
         picture.become(PIL_IMAGE)
-        picture.extend(_COPY if dtype is torch.uint8 else (Convert(torch.uint8, 255),))
+        picture.extend((DROP_INFO,) if dtype is torch.uint8 else (Convert(torch.uint8, 255), DROP_INFO))
         if s.settings.device is None and picture.device != CPU:  # what follows is on the host
             picture.start_segment(CPU)
 
@@ -246,7 +247,7 @@ def _to_pure_tensor(t: v2.ToPureTensor, s: Tracer) -> None:
         if type(leaf) is Picture and not issubclass(leaf.kind, tv_tensors.TVTensor):
             return leaf
         if type(leaf) is not Picture or leaf.is_mask or leaf.unsupported_reason:
-            return t.transform(s.whole(leaf), {})
+            return t.transform(s.materialize(leaf), {})
         leaf.become(torch.Tensor)
         return leaf
 

@@ -19,6 +19,7 @@ from ..._ir.columns import (
     truncated,
     where,
 )
+from ..._ir.info import DROP_INFO, EXPAND_INFO, if_pil
 from ..._ir.picture import IMAGE_DTYPES, PIL_IMAGE, Picture
 from ..._ir.steps import PADDING_MODES, Arithmetic, Crop, Flip, Pad, Step
 from ..._random import samplers
@@ -38,7 +39,6 @@ from ..checks import (
     require_one_leading_dim,
     require_size,
 )
-from ..reuse import reused
 from .containers import translate_by_chance
 
 _HORIZONTAL, _VERTICAL = (Flip(True, False),), (Flip(False, True),)
@@ -66,7 +66,6 @@ def crop(picture: Picture, api: Api, top: int, left: int, height: int, width: in
     return (Pad(top, left, height, width, "constant", (0,) * form.channels),)
 
 
-@reused
 def center_crop(picture: Picture, api: Api, output_size: object) -> Sequence[Step]:
     size = by_torchvision(parse_crop_size, output_size)
     require(are_numbers(size, 2), "the size is not one or two ints")
@@ -75,10 +74,10 @@ def center_crop(picture: Picture, api: Api, output_size: object) -> Sequence[Ste
         where(spare >= 0, rounded(spare / 2), -(-spare // 2))
         for spare in (picture.form.height - size[0], picture.form.width - size[1])
     )
-    return crop(picture, api, top, left, *size)
+    steps = crop(picture, api, top, left, *size)
+    return (*steps, *if_pil(picture, EXPAND_INFO)) if type(steps[0]) is Pad else steps
 
 
-@reused
 def pad(picture: Picture, api: Api, padding: object, fill: object, padding_mode: str) -> Sequence[Step]:
     arithmetic, form = arithmetic_of(picture, api, IMAGE_DTYPES), picture.form
     left, right, top, bottom = sides = by_torchvision(parse_padding, padding)
@@ -104,7 +103,8 @@ def pad(picture: Picture, api: Api, padding: object, fill: object, padding_mode:
         )
     levels = fill_levels(fill, picture)
     picture.check_size(height, width)
-    return (Pad(-top, -left, height, width, padding_mode, levels),)
+    info = if_pil(picture, EXPAND_INFO if padding_mode == "constant" else DROP_INFO)
+    return (Pad(-top, -left, height, width, padding_mode, levels), *info)
 
 
 translate_by_chance("RandomHorizontalFlip", hflip)
@@ -191,10 +191,12 @@ def _random_crop(t: v2.RandomCrop, s: Tracer) -> None:
 @translates(v1.FiveCrop, v2.FiveCrop, v1.TenCrop, v2.TenCrop)
 def _five_or_ten_crops(t: v1.FiveCrop | v2.FiveCrop | v1.TenCrop | v2.TenCrop, s: Tracer) -> None:
     def crops_of(picture: Picture) -> tuple[Picture, ...]:
-        sides = [s.picture_of(s.whole(picture))]  # computed once here, or each crop would repeat its steps
+        sides = [
+            s.picture_of(s.materialize(picture))
+        ]  # computed once here, or each crop would repeat its steps
         if isinstance(t, v1.TenCrop | v2.TenCrop):
             flipped = s.applied(vflip if t.vertical_flip else hflip, sides[0].copy(), {})
-            sides.append(s.picture_of(s.whole(flipped)))
+            sides.append(s.picture_of(s.materialize(flipped)))
         return tuple(part for side in sides for part in _five_crops(side, t.size, s))
 
     if all(_holds_crops(picture, t.size) for picture in s.targets):

@@ -1,6 +1,7 @@
 """RandomIoUCrop, whose draws depend on the sample's boxes."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,7 @@ _LARGEST_WHOLE = 2800  # up to here, float32 holds the sum of two areas exactly
 def _iou_crop(t: v2.RandomIoUCrop, s: Tracer) -> None:
     s.draw_with(lambda: t.check_inputs([as_meta(leaf) for leaf in s.leaves]))
     try:
-        window = _compiled_params(t, s)
+        window = compiled_params(t, s.targets, s.size, s.draw_compiled)
     except (Declined, NotPlannable):
         window = s.make_params()
     if window:
@@ -41,14 +42,17 @@ def _iou_crop(t: v2.RandomIoUCrop, s: Tracer) -> None:
                 leaf.as_subclass(torch.Tensor)[~is_kept] = 0
 
 
-def _compiled_params(t: v2.RandomIoUCrop, s: Tracer) -> dict[str, Any]:
-    """What `make_params` gives. It declines unusual boxes and attributes before it draws."""
-    height, width = s.size
-    boxes, *others = [leaf for leaf in s.targets if isinstance(leaf, tv_tensors.BoundingBoxes)]
+def compiled_params(
+    t: v2.RandomIoUCrop, targets: Sequence[Any], size: Sequence[int], draw: Callable[..., Sequence[int]]
+) -> dict[str, Any]:
+    """Returns what `make_params` would, by a compiled search. It declines unusual input before it draws."""
+    height, width = size
+    boxes, *others = [leaf for leaf in targets if isinstance(leaf, tv_tensors.BoundingBoxes)] or [None, None]
+    require(not others, _UNUSUAL)
     bounds = (t.min_scale, t.max_scale, t.min_aspect_ratio, t.max_aspect_ratio)
     require({int, float}.issuperset(map(type, (*bounds, *t.options))) and type(t.trials) is int, _UNUSUAL)
     require(0 <= t.min_scale <= t.max_scale <= 1 and t.trials >= 0 and max(height, width) < 2**24, _UNUSUAL)
-    require(not (others or is_rotated_format(boxes.format)) and has_usual_defaults(), _UNUSUAL)
+    require(not is_rotated_format(boxes.format) and has_usual_defaults(), _UNUSUAL)
     require(boxes.dtype in (torch.float32, torch.int32, torch.int64), _UNUSUAL)
     plain, upright = boxes.as_subclass(torch.Tensor), tv_tensors.BoundingBoxFormat.XYXY
     corners = convert_bounding_box_format(plain, boxes.format, upright).numpy(force=True)
@@ -57,7 +61,7 @@ def _compiled_params(t: v2.RandomIoUCrop, s: Tracer) -> dict[str, Any]:
     corners = np.ascontiguousarray(corners, np.float32)
     options = np.array([math.inf if each >= 1 else each for each in t.options], np.float32)
     arrays = (options.ctypes.data, len(options), corners.ctypes.data, len(corners))
-    crops, top, left, rows, columns = s.draw_compiled(iou_window, height, width, *bounds, t.trials, *arrays)
+    crops, top, left, rows, columns = draw(iou_window, height, width, *bounds, t.trials, *arrays)
     if not crops:
         return {}
     centres = np.float32(0.5) * (corners[:, :2] + corners[:, 2:])

@@ -22,6 +22,7 @@ from ..._ir.columns import (
     truncated,
     where,
 )
+from ..._ir.info import DROP_INFO, if_pil
 from ..._ir.picture import PIL_IMAGE, PIXEL_DTYPES, Picture
 from ..._ir.steps import Mix, Step
 from ..._random import samplers
@@ -236,7 +237,7 @@ def _aug_mix(t: Policy, s: Tracer, picture: Picture) -> None:
     except Declined as refusal:
         s.fall_back_transform(Fallback(str(refusal)))
     else:
-        s.add(picture, (mix,))
+        s.add(picture, (mix, *if_pil(picture, DROP_INFO)))
 
 
 def _draw_mix(t: Policy, s: Tracer, picture: Picture) -> Mix:

@@ -49,9 +49,9 @@ def _video_classification(t: Any, s: Tracer) -> None:
         s.fall_back_transform(Fallback("the input is not a clip or a batch of clips"))
         return
     if len(lead) == 2:
-        s.go_on_with(s.whole(s.argument).view(-1, *clips.form[:3]))
+        s.replace_sample(s.materialize(s.argument).view(-1, *clips.form[:3]))
     s.apply(resize, size=t.resize_size, interpolation=t.interpolation, antialias=False)
     s.apply(center_crop, output_size=t.crop_size)
     _to_float(s)
     s.apply(normalize, mean=t.mean, std=t.std)
-    s.go_on_with(s.whole(s.argument).unflatten(0, lead).transpose(-4, -3).contiguous())
+    s.replace_sample(s.materialize(s.argument).unflatten(0, lead).transpose(-4, -3).contiguous())

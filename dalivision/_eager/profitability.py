@@ -1,4 +1,4 @@
-"""Whether a native run beside a fallback would save more than it costs.
+"""Decides whether a native run beside a fallback would save more than it costs.
 
 Such a run has to be planned, and its pixels brought from PIL's layout and back. Without this check, the lists
 of `python -m bench.recipes mixed` take two to five times as long. It changes no bit: what it leaves to
@@ -6,7 +6,6 @@ torchvision are steps for which both give the same.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import PIL.Image
 import torch
@@ -18,7 +17,6 @@ from .._registry.registry import RULES, Api, members, registered_rule, walk
 
 Gains = list[int | None]
 _NOTHING, _LITTLE, _ENOUGH = range(3)  # what a transform gains
-_IMAGES = (PIL.Image.Image, torch.Tensor)
 _FEWEST_VALUES = 75_000  # in an image on which one transform that gains little pays for its run
 
 
@@ -36,30 +34,15 @@ _CONTAINERS = frozenset({torch.nn.Sequential, *_classes("Compose RandomApply Ran
 
 
 def gains_of(transforms: Sequence[Transform]) -> Gains:
-    """What each transform gains, with None for a fallback. It is empty if there is no fallback."""
+    """Returns how much each transform gains natively, with None for a fallback; or [] if none falls back."""
     if all(map(RULES.__contains__, map(type, transforms))):
         return []
     gains = list(map(_gain, transforms))
     return gains if None in gains else []
 
 
-def run_unprofitable_start(transforms: list[Transform], value: Any) -> tuple[list[Transform], Any]:
-    """Calls the fallbacks and unprofitable runs that a list starts with, since even tracing them is a loss.
-
-    It returns the other transforms, and their input.
-    """
-    start, gains = 0, gains_of(transforms)
-    while start < len(gains) and isinstance(value, _IMAGES):
-        end = start + 1 if gains[start] is None else unprofitable_end(transforms, gains, start, value)
-        if not end:
-            break
-        while start < end:
-            value, start = transforms[start](value), start + 1
-    return transforms[start:], value
-
-
 def unprofitable_end(transforms: Sequence[Transform], gains: Gains, start: int, value: object) -> int:
-    """The end of the native transforms from `start` on, if they are better left to torchvision; or else 0."""
+    """Returns the end of the native run from `start` if torchvision would be faster at it, and else 0."""
     total, end = _NOTHING, start
     while end < len(gains) and (gain := gains[end]) is not None:
         total, end = total + gain, end + 1
@@ -70,7 +53,7 @@ def unprofitable_end(transforms: Sequence[Transform], gains: Gains, start: int, 
 
 
 def _gain(transform: Transform) -> int | None:
-    """None if its class has no translator."""
+    """Returns how much a transform gains natively, or None if its class has no translator."""
     kind = type(transform)
     if kind in _GAINS:
         return _GAINS[kind]

@@ -3,16 +3,13 @@
 import functools
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.nn.functional import grid_sample
 from torchvision import tv_tensors
 from torchvision.transforms.v2.functional import convert_bounding_box_format
 
-from .._base.errors import UnsupportedTransform
+from .._base.about import PublicModule
 from .._base.versions import KeyPoints, is_rotated_format
-from .._ir.columns import Table
-from .._ir.trail import Trail
 
 _WIDEST_ROW = 6  # of a detection. So narrow a tensor is a map only if its shape fits closely
 _MIRRORED_CORNERS = [1, 0, 3, 2]  # which go clockwise again
@@ -70,16 +67,8 @@ class Geometry(NamedTuple):
         return torch.stack(results).as_subclass(type(prediction))
 
 
-Geometry.__module__ = "dalivision"  # pickles then hold no private name
-
-
-def geometry_of(trail: Trail, table: Table) -> Geometry:
-    """The collated one of the table's samples."""
-    backwards = table.matrix(trail.matrix, np.float64).reshape(-1, 3, 3)
-    if not np.linalg.det(backwards).all() or not (matrices := np.linalg.inv(backwards))[:, 2, 2].all():
-        raise UnsupportedTransform("Track has no matrix for a warp that was drawn: it is degenerate.")
-    sizes = (table.matrix(size, np.int64) for size in (trail.input_size, trail.size))
-    return Geometry(*map(torch.from_numpy, (matrices / matrices[:, 2:, 2:] + 0.0, *sizes)))  # no -0.0
+_first_line = vars(Geometry).get("__firstlineno__")  # Python 3.13 drops it when `__module__` is set
+Geometry.__module__, Geometry.__firstlineno__ = PublicModule(__name__), _first_line  # type: ignore[attr-defined]
 
 
 def _inverted(geometry: Geometry, prediction: Any) -> torch.Tensor:

@@ -1,0 +1,278 @@
+"""A batch that has been traced, by either tracer, and whose pixels are still to be computed."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+from torch.utils.data._utils.collate import collate, default_collate_fn_map
+
+from .._backends import render
+from .._backends.backend import Group
+from .._backends.loading import fault_of
+from .._base.containers import flatten, is_same_structure, leaves_of, unflatten
+from .._base.options import Settings
+from .._base.threads import map_on_threads
+from .._base.versions import must_return_subclass
+from .._io.frames import copied
+from .._ir.columns import ONE_SAMPLE
+from .._ir.picture import PIL_IMAGE
+from .._lazy.exchange import to_lazy
+from .._lazy.session import Session
+from .._trace.targets import find_result_images
+from .._trace.template import Field, Slot, Template
+
+# The memory for the results: by slot, a tensor for each sample; and by the index of a leaf, a whole batch.
+Outputs = dict[Slot | int, Any]
+
+
+class PendingBatch:
+    """The templates of a batch's results. Any thread may compute it.
+
+    Attributes:
+        collates: the results are collated, as by `default_collate`, and not listed.
+        indices: the position in the request of each sample that it holds.
+        has_run_user_code: whether a fallback or a user's callable ran while it was traced.
+    """
+
+    __slots__ = ("collates", "has_run_user_code", "indices", "settings", "templates")
+
+    def __init__(
+        self,
+        templates: list[Template],
+        indices: Sequence[int],
+        settings: Settings,
+        collates: bool,
+        has_run_user_code: bool = False,
+    ) -> None:
+        self.templates, self.indices, self.settings, self.collates = templates, indices, settings, collates
+        self.has_run_user_code = has_run_user_code
+
+    def groups(self) -> list[Group]:
+        """Returns the group of each slot, without outputs."""
+        return [leaf.group for each in self.templates for leaf in each.leaves if type(leaf) is Slot]
+
+    def allocate(self) -> tuple[Outputs, list[Group]]:
+        """Allocates the results, and returns them with the groups that will write to them."""
+        outputs, groups, channels_last = (
+            self._allocate_stacks() if self.collates else {},
+            [],
+            self.settings.channels_last,
+        )
+        rows = {n: batch.unbind() for n, batch in outputs.items()} if len(self.templates) > 1 else {}
+        start = 0
+        for leaves, _, size in self.templates:
+            for index, slot in enumerate(leaves):
+                if type(slot) is not Slot:
+                    continue
+                picture, sources, table, _ = slot.group
+                if index in outputs:  # each sample is written straight to its row
+                    own = rows[index][start : start + size] if rows else outputs[index]
+                    groups.append(Group(picture, sources, table, own))
+                elif table is not ONE_SAMPLE or (view := render.view_of_input(picture)) is None:
+                    groups.append(render.with_outputs(slot.group, False, channels_last))
+                    outputs[slot] = groups[-1].outputs
+                else:
+                    slot.originals = [view]
+            start += size
+        return outputs, groups
+
+    def _allocate_stacks(self) -> Outputs:
+        """Allocates a batch for each leaf that is an image of one shape in all samples."""
+        stacks: Outputs = {}
+        for index, column in enumerate(self._columns() or ()):
+            if all(type(leaf) is Slot for leaf in column):
+                pictures = [leaf.group.picture for leaf in column]
+                kinds = {
+                    (p.kind is PIL_IMAGE or p.unsupported_reason, p.form.dtype, p.device) for p in pictures
+                }
+                if len(kinds) == 1 and not kinds.pop()[0]:
+                    shape = (len(self.indices), *_common_shape(slot.group for slot in column))
+                    stacks[index] = render.empty(pictures[0], shape, self.settings.channels_last)
+        return stacks
+
+    def _columns(self) -> Iterator[tuple[Any, ...]] | None:
+        """Returns each leaf across all templates, or None if they cannot be collated leaf by leaf."""
+        if not self.indices:
+            raise IndexError("an empty batch cannot be collated; collate=False gives an empty list")
+        first = self.templates[0].structure
+        if _has_custom_collation() or not all(is_same_structure(first, x.structure) for x in self.templates):
+            return None
+        return zip(*(each.leaves for each in self.templates), strict=True)
+
+    def assemble(self, outputs: Outputs) -> Any:
+        """Returns the results, in their containers, once the outputs have been written."""
+        columns = self._columns() if self.collates else None
+        if columns is None:
+            samples = [sample for template in self.templates for sample in _samples_of(template, outputs)]
+            if self.settings.channels_last:
+                samples = [_with_channels_last(sample, leaves_of(sample, True), 4) for sample in samples]
+            if not self.collates:
+                return samples
+            batch = collate(samples, collate_fn_map=default_collate_fn_map | _checked_stacking())
+        else:
+
+            def collate_column(fields: Sequence[Field], collate_fn_map: object) -> Any:
+                index, column = fields[0].values
+                if index in outputs:
+                    kind = column[0].group.picture.kind
+                    return outputs[index].as_subclass(kind) if must_return_subclass() else outputs[index]
+                if type(column[0]) is Field and isinstance(column[0].values, torch.Tensor):
+                    return column[0].values
+                # torch returns a column of strings as it gets it: a list in a dict, and otherwise a tuple.
+                values = type(fields)(itertools.chain.from_iterable(_values_of(x, outputs) for x in column))  # type: ignore[call-arg]
+                return collate(values, collate_fn_map=default_collate_fn_map | _checked_stacking())
+
+            fields = unflatten(list(map(Field, enumerate(columns))), self.templates[0].structure)
+            batch = collate([fields], collate_fn_map={Field: collate_column})
+        if self.settings.channels_last:
+            return _with_channels_last(batch, leaves_of(next(self.samples()), True), 3)
+        return batch
+
+    def as_lazy_images(self, session: Session) -> Any:
+        """Returns the result of its one sample, with lazy images in place of the slots."""
+        ((leaves, structure, _),) = self.templates
+        return unflatten(
+            [to_lazy(session, x.group.picture) if type(x) is Slot else x for x in leaves], structure
+        )
+
+    def samples(self) -> Iterator[Any]:
+        """Yields one sample for each template, with pictures in place of its images."""
+        for leaves, structure, _ in self.templates:
+            firsts = [x.values[0] if type(x) is Field else x for x in leaves]
+            yield unflatten([x.group.picture if type(x) is Slot else x for x in firsts], structure)
+
+    def leaves(self) -> list[Any]:
+        """Returns all that computing it reads: the pictures, their sources and the other leaves."""
+        found: list[Any] = []
+        for leaf in itertools.chain.from_iterable(each.leaves for each in self.templates):
+            if type(leaf) is Slot:
+                picture, sources, *_ = leaf.group
+                found += (picture, *(sources if picture.starts_from_files else sources[:1]))
+            elif type(leaf) is not Field:
+                found += leaves_of(leaf)
+            elif not isinstance(leaf.values, torch.Tensor):
+                found += leaf.values
+        return found
+
+    def unshare(self) -> None:
+        """Ensures that no result aliases the input."""
+        for leaves, *_ in self.templates:
+            for index, leaf in enumerate(leaves):
+                if type(leaf) is Slot:
+                    leaf.group.picture.unshare_result()
+                    leaf.originals = ()
+                else:
+                    leaves[index] = Field(copied(leaf.values)) if type(leaf) is Field else copied(leaf)
+
+    def drop_bad_files(self) -> dict[int, Exception]:
+        """Removes the samples whose files cannot be decoded, and returns their errors by position."""
+        sources = {
+            id(file): file
+            for group in self.groups()
+            if group.picture.starts_from_files
+            for file in group.sources
+        }
+        errors = dict(
+            zip(sources, map_on_threads(fault_of, list(sources.values()), self.settings.threads), strict=True)
+        )
+        faults, templates, positions = {}, [], iter(self.indices)
+        for template in self.templates:
+            groups, kept = (
+                [x.group for x in template.leaves if type(x) is Slot and x.group.picture.starts_from_files],
+                [],
+            )
+            for row, position in zip(range(template.size), positions, strict=False):
+                if error := next(filter(None, (errors[id(group.sources[row])] for group in groups)), None):
+                    faults[position] = error
+                else:
+                    kept.append(row)
+            templates += [template.select(kept)] if kept else []
+        self.templates, self.indices = templates, [index for index in self.indices if index not in faults]
+        return faults
+
+
+def _samples_of(template: Template, outputs: Outputs) -> Iterator[Any]:
+    """Returns the result of each of a template's samples."""
+    if template.structure is None:
+        return iter(_values_of(template.leaves[0], outputs))
+    rows = zip(*[_values_of(leaf, outputs) for leaf in template.leaves], strict=True)
+    return (unflatten(row, template.structure) for row in (rows if template.leaves else [()]))
+
+
+def _values_of(leaf: Any, outputs: Outputs) -> Sequence[Any]:
+    """Returns what each sample has in the place of one leaf."""
+    if type(leaf) is Field:
+        return list(map(torch.clone, leaf.values)) if isinstance(leaf.values, torch.Tensor) else leaf.values
+    if type(leaf) is not Slot:
+        return (leaf,)
+    if leaf not in outputs:
+        return leaf.originals
+    picture, sources, table, _ = leaf.group
+    values = outputs[leaf]
+    if picture.kind is not torch.Tensor:
+        values = list(map(render.as_kind, itertools.repeat(picture), values, sources, table.registers))
+    if leaf.originals:
+        return [new if old is None else old for old, new in zip(leaf.originals, values, strict=True)]
+    return values
+
+
+def _common_shape(groups: Iterable[Group]) -> Sequence[int]:
+    """Returns the shape of all the groups' results, or raises if they differ."""
+    shapes: list[Any] = []
+    for picture, _, table, _ in groups:
+        shape = picture.shape
+        if table is ONE_SAMPLE:
+            shapes.append(shape)
+        else:
+            shapes += [map(table.first, shape)] if table.is_uniform(*shape[-2:]) else table.rows(shape)
+    return _check_shapes(list(map(tuple, shapes)))
+
+
+def _check_shapes(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    for index, shape in enumerate(shapes):
+        if shape != shapes[0]:
+            raise RuntimeError(
+                f"outputs of unequal size cannot be stacked: sample 0 gives {shapes[0]} and sample {index} "
+                f"gives {shape}. Crop or resize them to one size, or get a list with "
+                "batch(..., collate=False), or with a collate_fn in a DataLoader."
+            )
+    return shapes[0]
+
+
+def _checked_stacking() -> dict[Any, Any]:
+    """Returns collation for tensors whose error on unequal sizes names the cure."""
+
+    def stack(tensors: Sequence[Any], collate_fn_map: object) -> Any:
+        _check_shapes([tuple(each.shape) for each in tensors if isinstance(each, torch.Tensor)])
+        return default_collate(tensors)
+
+    return {} if _has_custom_collation() else {torch.Tensor: stack}
+
+
+def _has_custom_collation() -> bool:
+    """Returns whether the user has told `default_collate` what to do with a tensor, array or container."""
+    return any(
+        getattr(function, "__module__", None) != collate.__module__
+        and isinstance(kind, type)
+        and issubclass(kind, torch.Tensor | np.ndarray | tuple | list | dict)
+        for kind, function in default_collate_fn_map.items()
+    )
+
+
+def _with_channels_last(result: Any, sample: Sequence[Any], dims: int) -> Any:
+    """Converts the result's 4-D images that the kernels have not written, such as a fallback's.
+
+    Collating drops the types that tell an image from a mask, so those are read from the leaves of a `sample`,
+    in which the images have `dims` dims.
+    """
+    images = find_result_images(sample)
+    is_image = (n in images for n, leaf in enumerate(sample) if len(getattr(leaf, "shape", ())) == dims)
+    leaves, structure = flatten(result, deep=True)
+    for index, leaf in enumerate(leaves):
+        is_due = isinstance(leaf, torch.Tensor) and leaf.ndim == 4 and next(is_image, False)
+        if is_due and not leaf.is_contiguous(memory_format=torch.channels_last):
+            leaves[index] = leaf.contiguous(memory_format=torch.channels_last).as_subclass(type(leaf))
+    return unflatten(leaves, structure)

@@ -1,0 +1,38 @@
+"""Decides which of a sample's leaves are its images, by torchvision's v2 rule."""
+
+from collections.abc import Sequence
+
+import torch
+from torchvision import tv_tensors
+
+from .._ir.picture import PIL_IMAGE, Picture
+
+IMAGE_KINDS = (PIL_IMAGE, tv_tensors.Image, tv_tensors.Video)
+
+
+def kind_of(leaf: object) -> type:
+    """Returns a leaf's type or, for a picture, the type that its result will have."""
+    return leaf.kind if type(leaf) is Picture else type(leaf)
+
+
+def find_images(leaves: Sequence[object]) -> tuple[list[int], list[int]]:
+    """Returns the indices of the images, and those of the masks, boxes and key points.
+
+    The images are all PIL images, `Image`s and `Video`s or, only if there is none, the first plain tensor.
+    """
+    images, annotations, plain = [], [], list[int]()
+    for index, leaf in enumerate(leaves):
+        kind = leaf.kind if type(leaf) is Picture else type(leaf)
+        if kind is not torch.Tensor and issubclass(kind, (PIL_IMAGE, tv_tensors.TVTensor)):
+            (images if issubclass(kind, IMAGE_KINDS) else annotations).append(index)
+        elif not plain and issubclass(kind, torch.Tensor):
+            plain.append(index)
+    return images or plain, annotations
+
+
+def find_result_images(leaves: Sequence[object]) -> list[int]:
+    """Returns the indices of a result's images. Unlike in an input, several plain tensors may be views."""
+    images, _ = find_images(leaves)
+    if images and issubclass(kind_of(leaves[images[0]]), IMAGE_KINDS):
+        return images
+    return [n for n, leaf in enumerate(leaves) if kind_of(leaf) is torch.Tensor and len(leaf.shape) > 2]  # type: ignore[attr-defined]
