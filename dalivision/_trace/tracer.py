@@ -410,7 +410,9 @@ class Tracer(abc.ABC):
         return arguments
 
     def _functional(self, op: Op) -> Any:
-        return getattr(v1_functional if self.api is Api.V1 else v2_functional, op.__name__)
+        """Returns the real functional that an op stands for, in the current API."""
+        name = "elastic_transform" if op.__name__ == "elastic" else op.__name__
+        return getattr(v1_functional if self.api is Api.V1 else v2_functional, name)
 
     def _call_functional(self, op: Op, value: object, arguments: Mapping[str, object]) -> object:
         if self.api is Api.V1:

@@ -82,14 +82,14 @@ def test_nonsense_options_are_refused(arguments):
         dalivision.DataLoader(PHOTOS, **{"transform": v2.Pad(1), **arguments})
 
 
-@pytest.mark.parametrize(
-    ("item", "recipe"),
-    [(([JPEG] * 8, list(range(8))), DECODING), ((noise(8, 3, 20, 20), torch.arange(8)), CROP)],
-)
-@pytest.mark.filterwarnings("ignore:the sample holds several image files")
-def test_a_batch_from_upstream_is_warned_of(item, recipe):
+def test_a_batch_from_upstream_is_warned_of():
     with pytest.warns(UserWarning, match="give the loader a batch_size"):
-        list(loader([item], recipe, batch_size=None))
+        list(loader([(noise(8, 3, 20, 20), torch.arange(8))], CROP, batch_size=None))
+    with (
+        pytest.warns(UserWarning, match="a batch_size"),
+        pytest.raises(ValueError, match="several image files"),
+    ):
+        list(loader([([JPEG] * 8, list(range(8)))], DECODING, batch_size=None))
 
 
 @pytest.mark.parametrize(
