@@ -10,15 +10,16 @@ from .._base import cuda
 from .dali import pool
 
 Result = TypeVar("Result")
-# From inside an operator, DALI raises this as a RuntimeError.
-_OUT_OF_MEMORY = "Can't allocate"
+# These come as RuntimeErrors: from DALI's pool, from its other CUDA calls, and from CUDA through torch.
+_OUT_OF_MEMORY = ("Can't allocate", "CUDA allocation failed", "out of memory")
 
 
 def on_gpus(compute: Callable[[], Result], gpus: Collection[torch.device], is_from_host: bool) -> Result:
-    """Calls `compute`, whose result the caller's streams may then use.
+    """Returns `compute()`, made safe to use on the caller's current streams, and retried once on OOM.
 
-    What starts from the host's memory needs nothing of the caller's stream, and runs beside it.
+    With `is_from_host`, it runs on a side stream, and so does not queue behind the caller's work.
     """
+    cuda.wait_out_capture()
     streams = [(cuda.side_stream if is_from_host else cuda.current_stream)(gpu) for gpu in gpus]
     with contextlib.ExitStack() as stack:
         for stream in streams:
@@ -30,15 +31,23 @@ def on_gpus(compute: Callable[[], Result], gpus: Collection[torch.device], is_fr
 
 
 def _with_second_try(compute: Callable[[], Result]) -> Result:
-    """DALI and torch each have a pool, and neither can use what lies idle in the other's."""
+    """Returns `compute()`. If that runs out of memory, it frees all idle memory and tries once more.
+
+    DALI and torch each have a pool, and neither can use what lies idle in the other's.
+    """
     for _ in range(2):
         try:
             return compute()
         except (MemoryError, RuntimeError) as error:
-            if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or _OUT_OF_MEMORY in str(error)):
+            if not _is_out_of_memory(error):
                 raise
         pool.release_gpu_memory()  # only now, without the traceback, is the failed run's memory free
     raise torch.OutOfMemoryError(
         "CUDA out of memory while transforming, even after releasing all that was idle. "
         "A smaller batch, or a batch_size on the Compose, needs less."
     )
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    is_typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return is_typed or any(text in str(error) for text in _OUT_OF_MEMORY)

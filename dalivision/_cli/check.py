@@ -5,7 +5,7 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -27,7 +27,7 @@ _ONE_LEVEL = 1.01  # and a little for float32
 
 
 class Verdict(NamedTuple):
-    """Errors in uint8 levels."""
+    """How far our result is from torchvision's, in uint8 levels, and whether that is within the bound."""
 
     largest: float
     mean: float
@@ -40,6 +40,7 @@ class Recipe(NamedTuple):
     transforms: list[Any]
     inputs: list[Any]
     is_batched: bool
+    decoder: Literal["exact", "nvjpeg"] = "exact"
 
 
 class Result(NamedTuple):
@@ -61,7 +62,8 @@ def compare(ours: torch.Tensor, theirs: torch.Tensor, is_loose: bool) -> Verdict
     return Verdict(levels.max().item(), mean, share, passes)
 
 
-def recipes(given: Inputs) -> Iterator[Recipe]:
+def recipes(given: Inputs, device: str) -> Iterator[Recipe]:
+    """Yields the recipes to check on this device."""
     pictures, files, videos = given
 
     def as_batch(items: Sequence[Any]) -> list[Any]:
@@ -90,12 +92,17 @@ def recipes(given: Inputs) -> Iterator[Recipe]:
         True,
     )
     yield Recipe("decode", [Decode(), *crop, *norm], as_batch(files), True)
+    if device != "cpu":
+        yield Recipe("nvjpeg", [Decode(), *crop, *norm], as_batch(files), True, "nvjpeg")
     if videos:
         yield Recipe("clip", [DecodeVideo(8, stride=2), *crop, *norm], videos, True)
 
 
 def run(recipe: Recipe, device: str, operators: str) -> Result:
-    """Times one thread against one, since torchvision gains next to nothing from more within a sample."""
+    """Compares a recipe's result and speed with torchvision's.
+
+    It times one thread against one, since torchvision gains next to nothing from more within a sample.
+    """
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -105,11 +112,13 @@ def run(recipe: Recipe, device: str, operators: str) -> Result:
 
 
 def _run(recipe: Recipe, device: str, operators: str, threads: int) -> Result:
-    """The pixels are held to torchvision's on the CPU. Its time is taken where ours is."""
+    """Compares pixels with torchvision's on the CPU, and time with torchvision's on `device`."""
     inputs = [each.to(device) if torch.is_tensor(each) else each for each in recipe.inputs]
 
     def ours(threads: int = 1) -> torch.Tensor:
-        compose = Compose(recipe.transforms, device=device, num_threads=threads, operators=operators)
+        compose = Compose(
+            recipe.transforms, device=device, num_threads=threads, operators=operators, decoder=recipe.decoder
+        )
         return compose.batch(inputs) if recipe.is_batched else default_collate(list(map(compose, inputs)))
 
     def theirs(transforms: list[Any] = recipe.transforms, inputs: list[Any] = recipe.inputs) -> torch.Tensor:
@@ -124,7 +133,7 @@ def _run(recipe: Recipe, device: str, operators: str, threads: int) -> Result:
             _timed(lambda: ours(threads), seed),
             _timed(theirs, seed),
         )
-        verdict = compare(mine, other, is_loose=operators == "builtin" or (decodes and device != "cpu"))
+        verdict = compare(mine, other, is_loose=operators == "builtin" or recipe.decoder == "nvjpeg")
         verdicts.append(verdict._replace(passes=verdict.passes and torch.equal(my_state, other_state)))
         del mine, other
         if decodes or device != "cpu":
@@ -135,7 +144,7 @@ def _run(recipe: Recipe, device: str, operators: str, threads: int) -> Result:
 
 
 def _fastest_decoding(file: bytes) -> torch.Tensor:
-    """torchvision's own decoder is faster than the PIL that the results are held to."""
+    """Decodes with torchvision's own decoder where it can, since that is faster than PIL."""
     # It refuses all but usual JPEGs, and is due to be removed.
     with contextlib.suppress(RuntimeError, AttributeError), warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
@@ -145,7 +154,10 @@ def _fastest_decoding(file: bytes) -> torch.Tensor:
 
 
 def _timed(function: Callable[[], torch.Tensor], seed: int) -> tuple[torch.Tensor, float, torch.Tensor]:
-    """On the CPU it counts this process's own time, which other programs do not lengthen."""
+    """Returns the seeded call's result, its seconds, and the RNG state after it.
+
+    On the CPU it counts this process's own time, which other programs do not lengthen.
+    """
     torch.manual_seed(seed)
     start, own_start = time.perf_counter(), time.process_time()
     result = function()

@@ -24,7 +24,7 @@ from .progress import show
 
 
 def every_kernel() -> list[tuple[Callable[..., int], tuple[Any, ...]]]:
-    """All that is ever compiled: a function that returns its address, and what that is specialized for."""
+    """Returns every CPU kernel, as the function that compiles it and the arguments of its variant."""
     others = [
         interpreter.interpreter,
         interpreter.strip_runner,
@@ -49,21 +49,23 @@ def every_kernel() -> list[tuple[Callable[..., int], tuple[Any, ...]]]:
 
 
 def run(level: str | None, gpus: Sequence[str] | None) -> int:
+    """Builds for a CPU feature level and these GPUs, by default the machine's. Returns the exit status."""
     level, known = level or processor.levels()[0], processor.every_level()
     if level not in known:
         print(f"dalivision compile: the levels are {', '.join(known)}, and not {level!r}", file=sys.stderr)
         return 2
-    gpus = cuda.architectures() if gpus is None else gpus
+    are_named, gpus = gpus is not None, cuda.architectures() if gpus is None else gpus
     try:
-        unknown = gpus and set(gpus).difference(known := compiling.architectures())
+        unknown = [gpu for gpu in gpus if compiling.target_for(gpu) is None]
     except (RuntimeError, ImportError) as error:
         print(f"dalivision compile: {error}", file=sys.stderr)
         return 1
     if unknown:
-        print(
-            f"dalivision compile: the GPUs are {', '.join(known)}, and not {min(unknown)!r}", file=sys.stderr
-        )
-        return 2
+        targets = ", ".join(compiling.architectures())
+        print(f"dalivision compile: the GPUs are {targets}, and not {min(unknown)!r}", file=sys.stderr)
+        if are_named:
+            return 2
+        gpus = [gpu for gpu in gpus if gpu not in unknown]  # DALI's operators will be used there
     if processor.description()[1:] != (level, ""):  # Numba chooses its target when it is imported
         target = {"NUMBA_CPU_NAME": level, "NUMBA_CPU_FEATURES": "", "PYTHONPATH": os.pathsep.join(sys.path)}
         options = [f"--level={level}", *(f"--gpu={gpu}" for gpu in gpus)]
@@ -88,7 +90,7 @@ def _fail(error: OSError) -> int:
 
 
 def _build_all(tasks: Sequence[int | str]) -> list[str]:
-    """Returns the names of their entries in the store."""
+    """Runs `_build` on each task in a process pool, and returns the names of their entries in the store."""
     names, count, context = [], len(tasks), multiprocessing.get_context("fork")
     pool = ProcessPoolExecutor(min(machine.cores(), count), context, _start_worker)
     try:
@@ -107,7 +109,7 @@ def _start_worker() -> None:
 
 
 def _build(task: int | str) -> str:
-    """The task is a GPU's architecture, or an index into `every_kernel`."""
+    """Compiles for a GPU architecture, or the kernel at an index of `every_kernel`. Returns its name."""
     if isinstance(task, str):
         compiling.cubin(task)
         return compiling.entry_name(task)

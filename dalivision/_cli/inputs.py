@@ -24,7 +24,7 @@ class Inputs(NamedTuple):
 
 
 def gather(paths: Sequence[Path]) -> Inputs:
-    """Without pictures it takes a frame of each video, and without those a generated one."""
+    """Loads a sample of the files at `paths`. Video frames, or a generated one, replace missing images."""
     found = [file for path in paths for file in _files_in(path)]
     videos = _spread([path for path in found if path.suffix.lower() in VIDEO_SUFFIXES], _MOST_VIDEOS)
     frames = [to_pil_image(DecodeVideo(1, sampling="center")(video)[0]) for video in videos]
@@ -57,7 +57,7 @@ def _as_jpeg(picture: PIL.Image.Image) -> bytes:
 
 
 def _generated_picture() -> PIL.Image.Image:
-    """Smooth colours, sharp edges and a little grain, as in a photo."""
+    """Returns an image with smooth colours, sharp edges and a little grain, as in a photo."""
     generator = np.random.default_rng(0)
     blobs = PIL.Image.fromarray(generator.integers(0, 256, (9, 12, 3), np.uint8))
     smooth = np.array(blobs.resize((500, 375), PIL.Image.Resampling.BICUBIC), np.float64)

@@ -64,6 +64,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _report(given: inputs.Inputs) -> int:
+    """Runs every recipe on every device, prints the table, and returns the exit status."""
     devices = ["cpu", *(f"cuda:{index}" for index in range(cuda.device_count()))]
     counts = f"{len(given.pictures)} picture(s)" + f", {len(given.videos)} video(s)" * bool(given.videos)
     print(
@@ -73,10 +74,11 @@ def _report(given: inputs.Inputs) -> int:
     problems = [problem for device in devices[1:] if (problem := kernel_problem(torch.device(device)))]
     ways = [(device, "auto") for device in devices if not kernel_problem(torch.device(device))]
     ways += [(device, "builtin") for device in devices[1:]]
-    recipes, rows, failures = list(check.recipes(given)), [], 0
+    rows, failures = [], 0
     try:
         for device, operators in ways:
             way = "kernels" if operators == "auto" else operators
+            recipes = list(check.recipes(given, device))
             for number, recipe in enumerate(recipes, 1):
                 show(f"[{number}/{len(recipes)}] {recipe.name} on {device} ")
                 (largest, mean, share, passes), speed_up = check.run(recipe, device, operators)

@@ -4,7 +4,7 @@ import sys
 
 
 def show(text: str, is_milestone: bool = False) -> None:
-    """A terminal gets one line that is written over. A log gets only the milestones."""
+    """Prints progress to stderr: on a terminal as one line that is overwritten, and else only milestones."""
     if sys.stderr.isatty():
         print(f"\r\x1b[K{text[:79]}", end="", file=sys.stderr, flush=True)
     elif is_milestone:

@@ -1,6 +1,5 @@
-"""The shape of the GPU's graphs, and the few tests that need a real GPU."""
+"""The shape of the GPU's graphs."""
 
-import io
 import re
 
 import pytest
@@ -10,18 +9,9 @@ from torchvision.transforms import v2
 import dalivision
 from dalivision._backends.builtin import graphs
 from dalivision._backends.dali import pool
-from tests.support.catalogue import MEAN, STD
-from tests.support.inputs import as_pil, photo, photos
+from tests.support.inputs import photo, photos
 from tests.support.oracle import attempt, seed_all
-
-NORM = [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
-CROP = [v2.RandomResizedCrop(32), v2.RandomHorizontalFlip()]
-
-
-def jpeg():
-    file = io.BytesIO()
-    as_pil(photo()).save(file, "JPEG", quality=90)
-    return file.getvalue()
+from tests.support.standin.helpers import CROP, NORM, jpeg
 
 
 def for_gpu(graph):

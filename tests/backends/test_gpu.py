@@ -6,9 +6,10 @@ from torchvision.transforms import v2
 
 import dalivision
 from dalivision._backends.cuda.trust import problem_on
-from tests.backends.test_builtin_graphs import jpeg
 from tests.support.inputs import photo, photos
+from tests.support.jpegs import ODD_FILES, PLAIN_JPEGS
 from tests.support.oracle import NEEDS_HARDWARE
+from tests.support.standin.helpers import jpeg
 
 EACH_GPU = pytest.mark.parametrize("index", range(max(torch.cuda.device_count(), 1)))
 EACH_WAY = pytest.mark.parametrize("operators", ["auto", "builtin"])
@@ -36,10 +37,28 @@ def test_cuda_tensors_stay_on_their_device_and_stream(index, operators):
 
 
 @EACH_WAY
-def test_nvjpeg_is_close_to_pil(operators):
-    ours = dalivision.Compose([dalivision.Decode()], device="cuda", operators=operators).batch([jpeg()] * 3)
+@pytest.mark.parametrize("decoder", ["exact", "nvjpeg"])
+@pytest.mark.parametrize("name", PLAIN_JPEGS | ODD_FILES)
+def test_files_have_pils_pixels_or_nvjpegs_close_to_them(name, decoder, operators):
+    file = (PLAIN_JPEGS | ODD_FILES)[name]()
+    compose = dalivision.Compose([dalivision.Decode()], device="cuda", operators=operators, decoder=decoder)
+    ours = compose.batch([file] * 3)
+    error = (ours.cpu().float() - dalivision.Decode()(file)).abs().mean()
     assert ours.is_cuda
-    assert (ours.cpu().float() - dalivision.Decode()(jpeg())).abs().mean() < 1
+    assert error < 1 if decoder == "nvjpeg" and name in PLAIN_JPEGS else error == 0
+
+
+def test_a_capture_refuses_our_calls_and_survives_our_loader():
+    compose = dalivision.Compose([dalivision.Decode(), v2.Resize(8)], device="cuda")
+    batches, ones = iter(dalivision.DataLoader([jpeg()] * 512, 256, transform=compose)), torch.ones(8).cuda()
+    first, graph = next(batches), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        with pytest.raises(RuntimeError, match="inside a CUDA graph capture"):
+            compose(jpeg())
+        twos = ones * 2
+    graph.replay()
+    assert twos.tolist() == [2] * 8
+    assert torch.equal(next(batches), first)
 
 
 def test_results_live_where_they_are_asked_to():

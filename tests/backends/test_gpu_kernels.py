@@ -11,63 +11,47 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import dalivision
 from dalivision import Compose, Decode, DecodeVideo, Views
 from dalivision._backends.cuda import compiling, source, teams
-from dalivision._cli import check
+from dalivision._backends.dali import decoder
+from dalivision._cli import check, inputs
 from dalivision._cli.main import main
-from tests.backends.test_gpu_standin import (
-    CROP,
-    NORM,
-    RECIPES,
-    drop_pipelines,
-    forget_the_kernels,
-    in_place_of_the_kernels,
-    jpeg,
-    warm_record,
-)
 from tests.support import cuda_on_cpu, other_libraries
 from tests.support.catalogue import CASES
 from tests.support.inputs import INPUTS, as_pil, detection_sample, noise, photo, photos
-from tests.support.oracle import assert_same, attempt, moved
+from tests.support.oracle import moved
 from tests.support.own_code import LISTS
 from tests.support.standin.cuda_standin import (
-    BadLaunch,
-    Copy,
     Launch,
     NvjpegDecode,
     TorchWork,
     control,
     happens_before,
 )
+from tests.support.standin.helpers import (
+    CROP,
+    NEEDS_STANDIN,
+    NORM,
+    RECIPES,
+    assert_same_on_both_devices,
+    drop_pipelines,
+    forget_the_kernels,
+    in_place_of_the_kernels,
+    jpeg,
+    warm_record,
+)
 from tests.support.standin.order import races
-from tests.support.standin.process import missing_tool, on_standin
+from tests.support.standin.process import on_standin
 from tests.support.standin.torch_cuda import new_stream, record
 from tests.support.videos import counting
 
-pytestmark = pytest.mark.skipif(bool(missing_tool()), reason=str(missing_tool()))
+pytestmark = NEEDS_STANDIN
 
 ALL_CASES = [*CASES, *other_libraries.CASES]
-
-
-def assert_same_on_both_devices(recipe, use, seed=0, **options):
-    """`use(compose, device)` gives the same bits, by our kernels alone. Returns the GPU's recording."""
-    on_cpu = attempt(use, [Compose(recipe, device="cpu", **options), "cpu"], seed)
-    Compose([v2.Pad(1)], device="cuda")(photo())  # the check at first use is no part of the recording
-    with record() as recording:
-        on_gpu = attempt(use, [Compose(recipe, device="cuda", **options), "cuda"], seed)
-    assert (type(on_gpu.error), on_gpu.state) == (type(on_cpu.error), on_cpu.state), on_gpu.error
-    assert all(leaf.is_cuda for leaf in tree_leaves(on_gpu.value) if getattr(leaf, "ndim", 0) > 2)
-    assert_same(moved(on_gpu.value, "cpu"), on_cpu.value)
-    assert {launch.kernel for launch in recording.of(Launch)} <= {"interpret"}
-    assert not recording.of(BadLaunch)
-    assert not races(recording)
-    assert not [copy for copy in recording.of(Copy) if copy.direction == "D2H"]
-    return recording
 
 
 @pytest.mark.parametrize("number", range(len(ALL_CASES)), ids=[case.name for case in ALL_CASES])
@@ -110,8 +94,7 @@ def test_each_way_of_use_has_the_cpus_bits(name, batch_size):
     }[name]
     recording = assert_same_on_both_devices(recipe, use, batch_size=batch_size, strict=True)
     assert recording.of(Launch)
-    if name == "views of files":
-        assert sum(call.images for call in recording.of(NvjpegDecode)) == len(files)
+    assert not recording.of(NvjpegDecode)
 
 
 @pytest.mark.parametrize("source", ["cpu", "cuda"])
@@ -324,18 +307,45 @@ def test_the_stand_in_sees_a_launch_that_reads_the_hosts_memory():
             compose(photo())
 
 
-@on_standin
-def test_the_check_command_tries_both_ways():
-    """DALI's operators write nothing here, so their rows have to fail."""
-    with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()) as said:
-        patch.setattr(check, "_BATCH", 2)
-        patch.setattr(check, "_FRAMES", 2)
-        patch.setattr(check, "_ROUNDS", 1)
-        patch.setattr("dalivision._base.cuda.device_count", lambda: 1)
+def rows_of_the_check(patch):
+    """Runs `dalivision check` on its two recipes with files, and returns each GPU row's verdict."""
+    recipes = check.recipes
+    patch.setattr(check, "recipes", lambda *x: [r for r in recipes(*x) if r.name in ("decode", "nvjpeg")])
+    patch.setattr(check, "_BATCH", 2)
+    patch.setattr(check, "_FRAMES", 2)
+    patch.setattr(check, "_ROUNDS", 1)
+    patch.setattr("dalivision._base.cuda.device_count", lambda: 1)
+    with contextlib.redirect_stdout(io.StringIO()) as said:
         assert main(["check"]) == 1
-    rows = re.findall(r"^\w+ +(cpu|cuda:0) +(kernels|builtin) .* (ok|FAILED)$", said.getvalue(), re.MULTILINE)
-    assert set(rows) == {
-        ("cpu", "kernels", "ok"),
-        ("cuda:0", "kernels", "ok"),
-        ("cuda:0", "builtin", "FAILED"),
-    }
+    rows = re.findall(r"^(\w+) +cuda:0 +(kernels|builtin) .* (ok|FAILED)$", said.getvalue(), re.MULTILINE)
+    return {(recipe, way): verdict for recipe, way, verdict in rows}
+
+
+@pytest.mark.parametrize("is_default_exact", [True, False])
+@on_standin
+def test_the_check_command_holds_the_default_decoder_to_the_strict_bound(is_default_exact):
+    """DALI's operators write nothing here, so their rows have to fail."""
+
+    def slightly_off(*arguments, decode=decoder.decode_on_gpu):
+        pixels = decode(*arguments)
+        pixels.view(-1, 500, 3)[:, ::40].bitwise_xor_(8)
+        return pixels
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(decoder, "decode_on_gpu", slightly_off)
+        if not is_default_exact:
+            patch.setattr("dalivision._backends.cuda.running.goes_to_nvjpeg", lambda *arguments: True)
+        assert rows_of_the_check(patch) == {
+            ("decode", "kernels"): "ok" if is_default_exact else "FAILED",
+            ("nvjpeg", "kernels"): "ok",
+            ("decode", "builtin"): "FAILED",
+            ("nvjpeg", "builtin"): "FAILED",
+        }
+
+
+@pytest.mark.full
+@on_standin
+def test_the_check_command_passes_every_recipe_on_the_kernels():
+    recipes = check.recipes(inputs.gather([]), "cuda:0")
+    with mock.patch.multiple(check, _BATCH=2, _FRAMES=2, _ROUNDS=1):
+        assert {check.run(recipe, "cuda:0", "auto").verdict.passes for recipe in recipes} == {True}

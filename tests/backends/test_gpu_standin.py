@@ -1,10 +1,5 @@
 """The package's GPU branch, on the CUDA stand-in. Our kernels give real pixels here, and DALI's garbage."""
 
-import contextlib
-import io
-import os
-import tempfile
-
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
@@ -14,101 +9,68 @@ from torchvision.transforms import v2
 import dalivision
 from bench.workloads import WORKLOADS
 from dalivision import Compose, Decode
-from dalivision._backends.cuda import compiling, trust
-from dalivision._backends.dali import pool
-from dalivision._plan import plans
-from tests.support import cuda_on_cpu
-from tests.support.catalogue import CASES, MEAN, STD
+from tests.support.catalogue import CASES
 from tests.support.inputs import INPUTS, as_pil, noise, photo, photos
 from tests.support.oracle import attempt, moved, seed_all
-from tests.support.standin import torch_cuda
 from tests.support.standin.cuda_standin import (
     BadLaunch,
     Copy,
     DaliRun,
     HostWait,
     Launch,
-    NvjpegDecode,
     TorchWork,
     Upload,
     control,
     happens_before,
 )
+from tests.support.standin.helpers import (
+    CROP,
+    DECODERS,
+    EACH_STREAM,
+    EACH_WAY,
+    NEEDS_STANDIN,
+    NORM,
+    RECIPES,
+    drop_pipelines,
+    forget_the_kernels,
+    in_place_of_the_kernels,
+    jpeg,
+    on,
+    warm_record,
+)
 from tests.support.standin.order import races
-from tests.support.standin.process import missing_tool, on_standin
+from tests.support.standin.process import on_standin
 from tests.support.standin.torch_cuda import record
 
-pytestmark = pytest.mark.skipif(bool(missing_tool()), reason=str(missing_tool()))
-
-NORM = [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
-CROP = [v2.RandomResizedCrop(32), v2.RandomHorizontalFlip()]
-RECIPES = {
-    "train": [*CROP, *NORM],
-    "stages": [*CROP, v2.ColorJitter(0.4, 0.4), v2.GaussianBlur(3), *NORM, v2.RandomErasing(1)],
-    "fallback": [*CROP, v2.Lambda(torch.neg, torch.Tensor), *NORM],
-    "host stage": [*CROP, v2.JPEG(50), *NORM],
-}
-EACH_WAY = pytest.mark.parametrize("operators", ["auto", "builtin"])
-EACH_STREAM = pytest.mark.parametrize("stream", ["default", "side"])
+pytestmark = NEEDS_STANDIN
 
 
-def jpeg(index=0):
-    as_pil(photo(index=index)).save(file := io.BytesIO(), "JPEG", quality=90)
-    return file.getvalue()
-
-
-def on(stream):
-    return torch_cuda.on_stream(torch_cuda.new_stream()) if stream == "side" else contextlib.nullcontext()
-
-
-def warm_record(step):
-    """A pipeline's first run allocates and waits, which can order things by accident."""
-    for _ in range(2):
-        seed_all(0)
-        step()
-    seed_all(0)
-    with record() as recording:
-        step()
-    return recording
-
-
-def drop_pipelines():
-    with torch_cuda.on_device(0):  # DALI leaves the last device that it visits current
-        pool.release_gpu_memory()
-
-
-def forget_the_kernels():
-    trust._problems.clear()
-    compiling.interpreter_on.cache_clear()
-    plans._plans.clear()
-
-
-@contextlib.contextmanager
-def in_place_of_the_kernels(library):
-    torch_cuda.execute(library)
-    try:
-        yield
-    finally:
-        torch_cuda.execute(cuda_on_cpu.library())
+def stages_from(source, **options):
+    """A Compose for tensors on the device `source`, or for files if that names a decoder."""
+    if source in DECODERS:
+        return Compose([Decode(), *RECIPES["stages"]], decoder=source, **options)
+    return Compose(RECIPES["stages"], **options)
 
 
 def forms(value):
     return [(type(leaf), leaf.shape, leaf.dtype) if torch.is_tensor(leaf) else leaf.size for leaf in value]
 
 
+@pytest.mark.parametrize("draws", [3, pytest.param(7, marks=pytest.mark.full)])
 @pytest.mark.parametrize("number", range(len(CASES)), ids=[case.name for case in CASES])
 @on_standin
-def test_dalis_operators_accept_the_catalogue(number):
+def test_dalis_operators_accept_the_catalogue(number, draws):
     transform, accepted = CASES[number].transform, 0
     compose = Compose([transform], device="cuda", operators="builtin")
     for seed, name in enumerate(("photo", "gray", "float photo", "float videos", "pil photo")):
         value = INPUTS[name]()
-        expected = attempt(lambda x=value: tree_leaves([transform(x) for _ in range(3)]), [], seed)
+        expected = attempt(lambda x=value: tree_leaves([transform(x) for _ in range(draws)]), [], seed)
         if expected.error is None:
             with record() as recording:
                 there = moved(value, "cuda")
                 seed_all(seed)
-                results = tree_leaves([compose(there), compose.batch([value, there], collate=False)])
+                batches = filter(None, ([value, there], [there if seed % 2 else value] * (draws - 3)))
+                results = tree_leaves([compose(there), *(compose.batch(x, collate=False) for x in batches)])
             assert forms(results) == forms(expected.value), name
             assert all(leaf.is_cuda for leaf in results if torch.is_tensor(leaf)), name
             assert not recording.of(BadLaunch), name
@@ -135,7 +97,7 @@ def test_all_work_is_ordered_after_what_wrote_its_input(recipe, call, source, st
 
 @EACH_WAY
 @EACH_STREAM
-@pytest.mark.parametrize("source", ["cpu", "cuda", "file"])
+@pytest.mark.parametrize("source", ["cpu", "cuda", "exact", "nvjpeg"])
 @pytest.mark.parametrize("options", [{}, {"collate_fn": list}])
 @on_standin
 def test_the_loader_orders_its_work(options, source, stream, operators):
@@ -144,7 +106,7 @@ def test_the_loader_orders_its_work(options, source, stream, operators):
             return 10  # two batches that are traced once, and one too small for that
 
         def __getitem__(self, index):
-            return jpeg() if source == "file" else photo().to(source) + 1, index
+            return jpeg() if source in DECODERS else photo().to(source) + 1, index
 
     def epoch():
         batches = iter(loader)
@@ -152,7 +114,7 @@ def test_the_loader_orders_its_work(options, source, stream, operators):
             with on(stream if number else "default"):  # not the stream on which the batch was drawn
                 tree_leaves(next(batches))[0].sum()
 
-    compose = Compose([Decode()] * (source == "file") + RECIPES["stages"], device="cuda", operators=operators)
+    compose = stages_from(source, device="cuda", operators=operators)
     loader = dalivision.DataLoader(Made(), 4, transform=compose, **options)
     recording = warm_record(epoch)
     assert len(recording.of(DaliRun)) >= 3
@@ -203,6 +165,26 @@ def test_a_batch_is_one_launch_and_two_copies(source, name):
     assert not races(recording)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("name", "most_runs", "most_launches", "most_copies"),
+    [("train", 1, 4, 6), ("simclr", 22, 319, 383), ("randaugment", 19, 171, 217), ("augmix", 29, 265, 339)],
+)
+@on_standin
+def test_dalis_operators_stay_under_their_ceilings(name, most_runs, most_launches, most_copies):
+    recipe = [*CROP, v2.AugMix(), *NORM] if name == "augmix" else WORKLOADS[name].recipe
+    compose = Compose(recipe, device="cuda", operators="builtin")
+    samples = [(photo(40, 50), n) for n in range(256)]
+    recording = warm_record(lambda: (torch.ones(1, device="cuda"), compose.batch(samples)))
+    assert len(recording.of(DaliRun)) <= most_runs
+    assert len(recording.of(Launch)) <= most_launches
+    assert len(recording.of(Copy)) <= most_copies
+    assert len([upload for upload in recording.of(Upload) if upload.nbytes > 8 * len(samples)]) == 1
+    assert not [wait for wait in recording.of(HostWait) if wait.on in ("device", "free")]
+    assert not [event for event in recording.events if happens_before(recording.events[0], event)]
+    assert not races(recording)
+
+
 @EACH_WAY
 @on_standin
 def test_masks_do_not_wait_for_the_training_step(operators):
@@ -230,52 +212,6 @@ def test_only_the_kept_bytes_are_uploaded_and_they_arrive(operators):
     )  # the jobs
 
 
-@contextlib.contextmanager
-def captured_stderr():
-    """What the C++ libraries write too."""
-    with tempfile.TemporaryFile() as file:
-        original = os.dup(2)
-        os.dup2(file.fileno(), 2)
-        try:
-            yield file
-        finally:
-            os.dup2(original, 2)
-            os.close(original)
-
-
-@EACH_WAY
-@on_standin
-def test_nvjpeg_gets_every_file_in_silence(operators):
-    compose = Compose([Decode(), *CROP, *NORM], device="cuda", operators=operators)
-    files = [jpeg(n) for n in range(16)]
-    compose.batch(files)  # its first run tells of the codecs that the stand-in lacks
-    with captured_stderr() as stderr:
-        recording = warm_record(lambda: compose.batch(files))
-        assert stderr.tell() == 0
-    assert sum(call.images for call in recording.of(NvjpegDecode)) == 16
-    assert sum(upload.nbytes for upload in recording.of(Upload)) < photo().nbytes
-
-
-@EACH_WAY
-@on_standin
-def test_only_a_files_own_fault_sends_it_to_pil(operators):
-    compose = Compose([Decode(), v2.CenterCrop(8), v2.Resize(4)], device="cuda", operators=operators)
-    as_pil(photo()).save(file := io.BytesIO(), "PNG")
-    with pytest.raises(OSError, match="sample 1 of the batch"):
-        compose.batch([jpeg(), file.getvalue()[:200] + bytes(500) + file.getvalue()[700:]])
-
-    def fail(pipeline, inputs, stream):
-        if "encoded" in inputs:
-            raise RuntimeError("CUDA error: an illegal memory access")
-        return run(pipeline, inputs, stream)
-
-    run = pool._run_on_stream
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pool, "_run_on_stream", fail)
-        with pytest.raises(RuntimeError, match="illegal memory access"):
-            compose.batch([jpeg()] * 3)
-
-
 @EACH_WAY
 @on_standin
 def test_jpeg_artefacts_are_torchvisions(operators):
@@ -288,13 +224,13 @@ def test_jpeg_artefacts_are_torchvisions(operators):
     assert torch.equal(ours.cpu(), attempt(lambda: torch.stack(list(map(transform, images))), [], 0).value)
 
 
-@pytest.mark.parametrize("source", ["cpu", "cuda:1", "file"])
+@pytest.mark.parametrize("source", ["cpu", "cuda:1", "exact", "nvjpeg"])
 @EACH_WAY
 @on_standin
 def test_a_loader_on_gpu_1_leaves_gpu_0_alone(source, operators):
-    dataset = [jpeg() if source == "file" else photo().to(source)] * 6
+    dataset = [jpeg() if source in DECODERS else photo().to(source)] * 6
     options = {} if source == "cuda:1" else {"device": "cuda:1"}
-    compose = Compose([Decode()] * (source == "file") + RECIPES["stages"], operators=operators, **options)
+    compose = stages_from(source, operators=operators, **options)
     drop_pipelines()  # so that building the pipelines counts too, and the first use of the kernels
     forget_the_kernels()
     control().control_take_contexts_used()

@@ -30,7 +30,7 @@ class Node(NamedTuple):
 
 
 class Structure(NamedTuple):
-    """All that a graph depends on."""
+    """The cache key of a graph of operators: its device, its input and its nodes."""
 
     device: str
     source: torch.dtype | Literal["files"]

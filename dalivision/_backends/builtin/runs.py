@@ -18,6 +18,7 @@ from ..._ir.picture import PIL_IMAGE, Picture
 from ..._ir.steps import SIXTEEN_BITS, Crop, Equalize, Form, Mix
 from ..dali import pool
 from ..dali.decoder import decoder_inputs
+from ..dali.nvjpeg import goes_to_nvjpeg
 from . import graphs
 from .graphs import Frames, MixStructure, Structure
 from .ops.equalize import equalized
@@ -44,14 +45,15 @@ class Clip:
 
 
 def compute(pictures: Sequence[Picture], settings: Settings) -> list[torch.Tensor]:
-    """Each picture's frames, as FCHW."""
+    """Returns each picture's result, as FCHW frames."""
     clips = [_start(picture) for picture in pictures]
+    _decode_on_cpu(clips, settings)
     _move(clips)
     return [clip.frames for clip in _complete(clips, settings)]
 
 
 def chunks_per_clip(device: torch.device, clips: int, settings: Settings) -> int:
-    """On a GPU each clip is one sample. On the CPU there should be a chunk for each thread."""
+    """Returns how many DALI samples a clip is cut into: one on a GPU, and enough for all CPU threads."""
     return max(settings.threads_per_run // clips, 1) if device == CPU else 1
 
 
@@ -62,6 +64,7 @@ def _as_frames(tensor: torch.Tensor, selection: Sequence[int] | None) -> torch.T
 
 
 def _start(picture: Picture) -> Clip:
+    """Returns the picture as a clip with its stages to come, and its leading crop applied if that pays."""
     source, form = picture.source, picture.start
     steps = fuse(picture.steps, form, into_resize=False)
     if isinstance(source, Encoded):
@@ -87,8 +90,23 @@ def _start(picture: Picture) -> Clip:
     return Clip(_as_frames(tensor, picture.selection), picture.device, stages)
 
 
+def _decode_on_cpu(clips: Sequence[Clip], settings: Settings) -> None:
+    """Replaces the files that are bound for a GPU, but not for nvJPEG, with their windows in host memory."""
+    decodings: dict[Hashable, Clip] = {}
+    waiting = []
+    for clip in clips:
+        source = clip.source
+        if isinstance(source, _File) and clip.device != CPU and not goes_to_nvjpeg(source.file, settings):
+            key = id(source.file), source.window
+            waiting.append((clip, decodings.setdefault(key, Clip(source, CPU, [()]))))
+    _complete(list(decodings.values()), settings)
+    for clip, decoded in waiting:
+        # An empty chain was there only to decode the file.
+        clip.source, clip.stages = decoded.frames, [stage for stage in clip.stages if stage != ()]
+
+
 def _move(clips: Sequence[Clip]) -> None:
-    """Puts each clip's frames on its device, with one upload for each GPU."""
+    """Puts each clip's frames on its device, with one upload for each GPU. Shared frames go up once."""
     uploads = defaultdict(list)
     for clip in clips:
         if isinstance(clip.source, torch.Tensor) and clip.source.device != clip.device:
@@ -97,11 +115,14 @@ def _move(clips: Sequence[Clip]) -> None:
             else:
                 clip.source = clip.source.to(clip.device)
     for device, group in uploads.items():
-        for clip, frames in zip(group, cuda.upload([clip.frames for clip in group], device), strict=True):
-            clip.source = frames
+        distinct = {id(clip.frames): clip.frames for clip in group}
+        uploaded = dict(zip(distinct, cuda.upload(list(distinct.values()), device), strict=True))
+        for clip in group:
+            clip.source = uploaded[id(clip.frames)]
 
 
 def _complete(clips: list[Clip], settings: Settings) -> list[Clip]:
+    """Runs all the clips' stages, in place, batching the clips that are due for the same one."""
     while pending := [clip for clip in clips if clip.stages]:
         due = defaultdict(list)
         for clip in pending:
@@ -111,7 +132,7 @@ def _complete(clips: list[Clip], settings: Settings) -> list[Clip]:
         # The longest way first, so that all meet for the last stage.
         (kind, *_), group = max(due.items(), key=lambda item: max(len(clip.stages) for clip in item[1]))
         for part in _runs(group, settings):
-            if _is_too_much(*_load(part[0])) and len(part[0].frames) > 1:
+            if _is_too_much(*_extent(part[0])) and len(part[0].frames) > 1:
                 _run_in_halves(part[0], settings)
             elif isinstance(kind, MixStructure):
                 _mix(kind, part, settings)
@@ -123,7 +144,7 @@ def _complete(clips: list[Clip], settings: Settings) -> list[Clip]:
 
 
 def _next_run(clip: Clip) -> Hashable:
-    """What clips must have in common to go through their next stage together."""
+    """Returns a key that is equal for clips whose next stages can share one run."""
     stage, device = clip.stages[0], graphs.dali_device(clip.device)
     if isinstance(stage, Equalize):
         return stage, clip.frames.shape[2:], clip.frames.dtype
@@ -135,11 +156,11 @@ def _next_run(clip: Clip) -> Hashable:
 
 
 def _runs(clips: list[Clip], settings: Settings) -> list[list[Clip]]:
-    """The clips in as few runs as the limits allow. One that is too much by itself stands alone."""
+    """Splits the clips into as few runs as the limits allow. A clip that exceeds them gets its own."""
     runs: list[list[Clip]] = [[]]
     planes = values = 0
     for clip in clips:
-        own_planes, own_values = _load(clip)
+        own_planes, own_values = _extent(clip)
         planes, values = planes + own_planes, values + own_values
         if runs[-1] and (len(runs[-1]) == settings.batch_size or _is_too_much(planes, values)):
             runs.append([])
@@ -148,8 +169,8 @@ def _runs(clips: list[Clip], settings: Settings) -> list[list[Clip]]:
     return runs
 
 
-def _load(clip: Clip) -> tuple[int, int]:
-    """Its planes and its values."""
+def _extent(clip: Clip) -> tuple[int, int]:
+    """Returns how many planes and how many values the clip has."""
     if isinstance(clip.source, _File):
         return 3, 0
     return len(clip.source) * clip.source.shape[1], clip.source.numel()
@@ -196,7 +217,7 @@ def _stacked(draws: list[Parameter]) -> pool.Input:
 
 
 def _run_jpeg(structure: Structure, clips: list[Clip], settings: Settings) -> None:
-    """This stage is on the host, so from a GPU the frames go there and back, in one copy each way."""
+    """Applies JPEG compression on the host. From a GPU the frames go there and back, in one copy each way."""
     sources = [clip.frames for clip in clips]
     if clips[0].device != CPU:
         flat = torch.cat([frames.flatten() for frames in sources]).cpu()
@@ -232,7 +253,7 @@ def _mix(structure: MixStructure, clips: list[Clip], settings: Settings) -> None
 
 
 def _collect(output: Frames, owners: Sequence[int], clips: list[Clip]) -> None:
-    """Gives each clip the chunks that it owns."""
+    """Sets each clip's source to its part of a run's output. Sample i belongs to clip `owners[i]`."""
     shapes: dict[int, list[int]] = {}
     for owner, chunk_shape in zip(owners, output.shapes, strict=True):
         shapes.setdefault(owner, [0, *chunk_shape[1:]])[0] += chunk_shape[0]

@@ -65,6 +65,7 @@ def has_operator(step: Step) -> bool:
 
 
 def is_chained(stage: Stage) -> bool:
+    """Returns whether it is a crop, resize, flip or conversion, which can share the decoder's graph."""
     return isinstance(stage, tuple) and _order(stage[0]) > 0
 
 
@@ -73,7 +74,7 @@ def _order(operator: Operator) -> int:
 
 
 def _operators_of(fused: Sequence[Step], form: Form) -> Iterator[Operator | Mix | Equalize]:
-    """The operators, and the two steps that are made of more than one run."""
+    """Yields the steps' operators. Mix and Equalize, which have none, are yielded unchanged."""
     rest = list(fused)
     while rest:
         taken, operator = _finish(rest, form) or (1, None)
@@ -90,7 +91,7 @@ def _operators_of(fused: Sequence[Step], form: Form) -> Iterator[Operator | Mix 
 
 
 def _finish(rest: list[Step], form: Form) -> tuple[int, Operator] | None:
-    """One operator for a conversion and the crop and mirroring before it, and how many steps that is."""
+    """Fuses a leading crop, mirroring and conversion. Returns their count and the operator, or None."""
     queue = iter(rest)
     crop, mirror, taken, step = None, False, 1, next(queue, None)
     if type(step) is Crop:

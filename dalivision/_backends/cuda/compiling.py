@@ -5,6 +5,7 @@ NVIDIA's bindings are imported only here and only when they are needed, which is
 
 import functools
 import hashlib
+import re
 from typing import Any, NamedTuple
 
 import torch
@@ -14,44 +15,59 @@ from ..._jit import compiler, store
 from . import source
 
 _OPTIONS = ["--std=c++17", "--fmad=false", "--device-as-default-execution-space"]
+_TEGRA = ("sm_53", "sm_62", "sm_72", "sm_87", "sm_101", "sm_110")
 
 
 class Interpreter(NamedTuple):
-    """Its CUfunction on one device, and how many of its blocks that device runs at once."""
+    """The loaded CUDA kernel: its CUfunction on one device, and how many blocks that device runs at once."""
 
     function: int
     blocks: int
 
 
 def architectures() -> list[str]:
-    """All that NVRTC can compile for."""
+    """Returns the architectures that the loaded NVRTC can compile for, such as "sm_90"."""
     return [f"sm_{number}" for number in _call(_nvrtc().nvrtcGetSupportedArchs)]
 
 
+def target_for(architecture: str) -> str | None:
+    """Returns the best of NVRTC's architectures whose code runs on this one, or None if there is none.
+
+    A GPU runs code for any earlier minor version of its major one, unless that is a Tegra's.
+    """
+    known = architectures()
+    if architecture in known:
+        return architecture
+    if not re.fullmatch(r"sm_\d+", architecture):
+        return None
+    earlier = (f"{architecture[:-1]}{minor}" for minor in reversed(range(int(architecture[-1]))))
+    return next((each for each in earlier if each in known and each not in _TEGRA), None)
+
+
 def entry_name(architecture: str) -> str:
-    """A driver may refuse code from a later major release of CUDA, which the bindings share with NVRTC."""
-    digest = hashlib.sha256(repr((source.text(), _OPTIONS, _release())).encode()).hexdigest()[:16]
-    return f"interpreter-{architecture}-{digest}"
-
-
-def _release() -> str:
-    from cuda import bindings
-
-    return bindings.__version__.partition(".")[0]
+    """Returns the cubin's name in the store. It covers NVRTC's version, which a driver must support."""
+    _, *version = _nvrtc().nvrtcVersion()
+    digest = hashlib.sha256(repr((source.text(), _OPTIONS, version)).encode()).hexdigest()[:16]
+    return f"interpreter-{target_for(architecture)}-{digest}"
 
 
 def cubin(architecture: str) -> bytes:
-    name = entry_name(architecture)
+    """Returns the interpreter's machine code for this architecture, from the store if it is there."""
+    if (target := target_for(architecture)) is None:
+        raise RuntimeError(
+            f"this NVRTC compiles for {', '.join(architectures())}, and not for {architecture}"
+        )
+    name = entry_name(target)
     with store.locked(name):
         if (code := store.read(name)) is None:
             compiler.announce(name)
-            code, _ = build(architecture)
+            code, _ = build(target)
             store.write(name, code)
     return code
 
 
 def build(architecture: str, *more_options: str) -> tuple[bytes, str]:
-    """The machine code, and all that NVRTC said. It needs no GPU."""
+    """Compiles the interpreter, and returns its machine code and NVRTC's log. It needs no GPU."""
     nvrtc = _nvrtc()
     options = [each.encode() for each in (f"--gpu-architecture={architecture}", *_OPTIONS, *more_options)]
     program = _call(nvrtc.nvrtcCreateProgram, source.text().encode(), b"interpreter.cu", 0, [], [])
@@ -68,23 +84,22 @@ def build(architecture: str, *more_options: str) -> tuple[bytes, str]:
 
 
 def _nvrtc() -> Any:
+    """Returns the bindings' module, and raises if they find no NVRTC. They load that of CUDA 12 or 13."""
+    from cuda import bindings
     from cuda.bindings import nvrtc
 
     try:
         nvrtc.nvrtcVersion()
-    except RuntimeError:  # the bindings load only the NVRTC of their own major release
-        release, torchs = _release(), (torch.version.cuda or "").partition(".")[0]
-        cure = (
-            f"cuda-bindings=={torchs}.*"
-            if torchs not in ("", release)
-            else f"cuda-bindings[all]=={release}.*"
-        )
-        raise RuntimeError(f"NVRTC {release} is missing, which `pip install '{cure}'` would mend") from None
+    except RuntimeError:
+        release = (torch.version.cuda or bindings.__version__).partition(".")[0]
+        cure = f"pip install 'cuda-bindings[all]=={release}.*'"
+        raise RuntimeError(f"NVRTC {release} is missing, which `{cure}` would mend") from None
     return nvrtc
 
 
 @functools.cache
 def interpreter_on(device: torch.device) -> Interpreter:
+    """Returns the interpreter as loaded on this GPU, compiling it first if need be."""
     from cuda.bindings import driver
 
     _call(driver.cuInit, 0)
@@ -106,7 +121,7 @@ def interpreter_on(device: torch.device) -> Interpreter:
 
 
 def _call(function: Any, *arguments: object) -> Any:
-    """The bindings return a status, and then the result if there is one."""
+    """Calls a function of the bindings and returns its result. A failed status is raised."""
     status, *results = function(*arguments)
     if status:
         kind = torch.OutOfMemoryError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else RuntimeError

@@ -32,6 +32,7 @@ def define(interpreter: Interpreter) -> DataNode:
 
 
 def run(calls: torch.Tensor, keep_alive: object) -> None:
+    """Queues one launch of the interpreter for each row of `calls`, which is on the GPU."""
     graph = pool.Graph(define, interpreter_on(calls.device), 1, _CAPACITY, calls.device.index)
     for first in range(0, len(calls), _CAPACITY):
         pool.run(graph, {"calls": calls[first : first + _CAPACITY]}, len, keep_alive)

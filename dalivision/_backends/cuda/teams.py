@@ -26,7 +26,10 @@ _SCRATCH = ("frame_size", "kept_size", "work_size")
 
 
 class Sharing(NamedTuple):
-    """A CALL for each launch, to which the caller adds the addresses. They take the jobs in this order."""
+    """How jobs are spread over a GPU: a CALL for each kernel launch, the jobs' order, and the scratch bytes.
+
+    The CALLs hold offsets, to which the caller adds device addresses.
+    """
 
     calls: np.ndarray
     order: np.ndarray
@@ -38,7 +41,7 @@ def aligned(size: Any) -> Any:
 
 
 def share_out(launch: Launch, blocks: int, team_size: int | None = None) -> Sharing:
-    """`blocks` is how many the GPU runs at once. A `team_size` is for checking the kernels."""
+    """Plans kernel launches for a GPU that runs `blocks` at once. `team_size` forces blocks per frame."""
     needs = np.zeros(launch.job_count, NEEDS)
     addresses = launch.programs_at, launch.address
     as_function(measure)(*addresses, len(needs), needs.ctypes.data)
@@ -57,7 +60,7 @@ def share_out(launch: Launch, blocks: int, team_size: int | None = None) -> Shar
 
 
 def _calls(needs: np.ndarray, blocks: int, team_size: int | None) -> tuple[np.ndarray, int]:
-    """The launches for jobs of one class, and the scratch memory that they take."""
+    """Returns the CALLs for jobs of one size class, and the bytes of scratch memory that they take."""
     count, most = len(needs), needs.view(np.int64).reshape(len(needs), -1).max(axis=0).view(NEEDS)[0]
     frame, kept, work = sizes = [aligned(int(most[name])) for name in _SCRATCH]
     scratch_size, size = 2 * frame + kept + work, int(most["size"])

@@ -19,8 +19,9 @@ _problems: dict[torch.device, str | None] = {}
 
 
 def problem_on(device: torch.device) -> str | None:
-    """Why DALI's operators are used in their place, if they are. It is found out once, with a warning."""
+    """Returns why the kernels cannot be used on this GPU, or None. The first call tests them, and warns."""
     if device not in _problems:
+        cuda.wait_out_capture()  # its error says nothing about the kernels
         with no_fork(), _lock:
             if device not in _problems:
                 _problems[device] = problem = _find_problem(device)
@@ -46,7 +47,7 @@ def _find_problem(device: torch.device) -> str | None:
 
 
 def _raise_if_unusable(device: torch.device) -> None:
-    """After a fault inside a kernel, CUDA refuses all further work of this process, and DALI's too."""
+    """Raises if CUDA refuses all further work, as it does after a fault inside a kernel."""
     try:
         cuda.synchronize(device)
     except RuntimeError as error:
@@ -57,7 +58,7 @@ def _raise_if_unusable(device: torch.device) -> None:
 
 
 def _wrong_kernels(device: torch.device) -> list[str]:
-    """With a block for each frame, and then with two."""
+    """Returns the kernels that miss their checksums, with one block for each frame or with two."""
     wrong, blocks = [], interpreter_on(device).blocks
     for team_size in (1, min(2, blocks)):
         launch, results = examples.launch_on(device)

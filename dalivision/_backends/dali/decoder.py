@@ -20,7 +20,7 @@ _AS_PIL = {"adjust_orientation": False, "jpeg_fancy_upsampling": True}
 
 
 def decoded_window(device: str) -> DataNode:
-    """A window of each file, as HWC RGB. On the CPU, no more than that window is decoded."""
+    """Returns a node with a window of each file, as HWC RGB. The CPU decodes only that window."""
     start, shape = fn.external_source(name="window_start"), fn.external_source(name="window_shape")
     window = {"start": start, "shape": shape, "axis_names": "HW"}
     if device == "cpu":
@@ -36,7 +36,7 @@ def _decoded_on_gpu(structure: None = None) -> DataNode:
 
 
 def decode_on_gpu(files: Sequence[Encoded], device: torch.device, threads: int) -> torch.Tensor:
-    """The whole images end to end, as HWC RGB."""
+    """Decodes whole files with nvJPEG, and returns one flat tensor of their HWC RGB pixels."""
 
     def read(output: pool.Output) -> torch.Tensor:
         if list(map(tuple, output.shape())) != [(file.height, file.width, 3) for file in files]:
@@ -48,7 +48,7 @@ def decode_on_gpu(files: Sequence[Encoded], device: torch.device, threads: int) 
 
 
 def is_refused(file: Encoded) -> bool:
-    """Whether DALI's last resort, its CPU decoder, fails on this file alone."""
+    """Returns whether DALI's CPU decoder, its last resort, fails on this file."""
     inputs = decoder_inputs([file], [(0, 0, file.height, file.width)])
     try:
         pool.run(pool.Graph(decoded_window, "cpu", 1, 1), inputs, len)
@@ -58,14 +58,14 @@ def is_refused(file: Encoded) -> bool:
 
 
 def release_memory() -> None:
-    """Idle pipelines keep their last decoded pixels, and glibc keeps what their threads have freed."""
+    """Frees the pixels that idle decoding pipelines still hold, and has glibc return its free memory."""
     pool.release(lambda graph, pipeline: graph.gpu is None and "encoded" in pipeline.input_names)
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 
 def decoder_inputs(files: Sequence[Encoded], windows: ArrayLike) -> dict[str, pool.Input]:
-    """Each window is a top, a left, a height and a width."""
+    """Returns the inputs of `decoded_window`. Each window is a top, a left, a height and a width."""
     table = np.array(windows, np.int32)
     return {
         "encoded": [np.frombuffer(file.data, np.uint8) for file in files],

@@ -57,12 +57,12 @@ def share_random_value(value: DataNode, owners: DataNode) -> DataNode:
 
 
 def capacity_for(samples: int) -> int:
-    """A pipeline's batch size is fixed when it is built, so it is 64 or a power of four more."""
+    """Returns the batch size to build a pipeline with: 64 times a power of four, so that few are built."""
     return 64 if samples <= 64 else 4 * capacity_for(-(-samples // 4))
 
 
 def copied_to_torch(output: TensorListGPU, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """The samples end to end. Freeing a view of DALI's memory would synchronize the device."""
+    """Copies a GPU output into one flat torch tensor. Freeing a view of it would synchronize the device."""
     flat = torch.empty(sum(map(math.prod, output.shape())), dtype=dtype, device=device)
     stream = ctypes.c_void_p(cuda.current_stream(device).cuda_stream)
     output.copy_to_external(ctypes.c_void_p(flat.data_ptr()), stream, non_blocking=True)
@@ -121,7 +121,7 @@ def run(
 
 
 def _run_on_stream(pipeline: Pipeline, inputs: Inputs, stream: cuda.Stream) -> Sequence[Output]:
-    """DALI waits for the stream before it reads, and makes the stream wait for its output."""
+    """Feeds and runs a GPU pipeline. It waits for `stream` before it reads, and `stream` for its output."""
     pipeline.build()
     for name, batch in inputs.items():
         first = batch[0] if type(batch) is list else batch
@@ -129,19 +129,20 @@ def _run_on_stream(pipeline: Pipeline, inputs: Inputs, stream: cuda.Stream) -> S
             _feed_from_host(pipeline, name, batch)
         else:
             fed = [_as_dali(x, TensorGPU) for x in batch] if type(batch) is list else _as_dali(batch)
-            # Without DALI's copy kernel, which aborts the process on the default stream of a second GPU.
-            pipeline.feed_input(name, fed, cuda_stream=stream)
+            # The copy kernel spares a copy for each sample, but aborts on a second GPU's default stream.
+            use_kernel = type(batch) is list and len(batch) > 1 and stream.cuda_stream != 0
+            pipeline.feed_input(name, fed, cuda_stream=stream, use_copy_kernel=use_kernel)
     return pipeline.run(stream)
 
 
 def _as_dali(tensor: Any, kind: type = TensorListGPU) -> Any:
-    """Were DALI to read torch's property itself, it would take a Ctrl-C there for the lack of one."""
+    """Wraps a CUDA tensor for DALI, which would swallow a Ctrl-C if it read the array interface itself."""
     plain = types.SimpleNamespace(__cuda_array_interface__=tensor.__cuda_array_interface__)
     return kind(plain, "", tensor.get_device())
 
 
 def _run_on_cpu(pipeline: Pipeline, inputs: Inputs, meanwhile: Callable[[], None] | None) -> Sequence[Output]:
-    """Goes past DALI's Python layer, which takes as long as three images do."""
+    """Feeds and runs a CPU pipeline, bypassing DALI's Python layer, which takes as long as three images."""
     pipeline.build()
     native = pipeline._pipe
     for name, batch in inputs.items():
@@ -172,13 +173,16 @@ def _take(graph: Graph) -> Pipeline | None:
 def _put_back(graph: Graph, pipeline: Pipeline) -> None:
     with _idle_lock:
         _idle.append((graph, pipeline))
-        evicted = _idle.pop(0)[1] if len(_idle) > MAX_IDLE_PIPELINES else None
-    if evicted is not None:
-        evicted._shutdown()
+        # Ending a GPU's pipeline makes CUDA calls, which a graph capture would not survive.
+        excess = 0 if cuda.is_capture_underway() else max(len(_idle) - MAX_IDLE_PIPELINES, 0)
+        evicted = _idle[:excess]
+        del _idle[:excess]
+    for _, each in evicted:
+        each._shutdown()
 
 
 def release(is_chosen: Callable[[Graph, Pipeline], bool]) -> None:
-    """Ends some of the idle pipelines."""
+    """Shuts down the idle pipelines that `is_chosen` selects."""
     with no_fork():
         with _idle_lock:
             released = tuple(entry[1] for entry in _idle if is_chosen(*entry))
@@ -196,7 +200,7 @@ def release_gpu_memory() -> None:
 
 
 def _abandon_inherited_pipelines() -> None:
-    """Their threads stayed in the parent, so running or even destroying one would hang."""
+    """Leaks the parent's pipelines in a forked child, where running or even destroying one would hang."""
     for pipeline in _all_pipelines:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(pipeline._pipe))
         pipeline._pipe = None

@@ -98,6 +98,9 @@ struct State {
   size_t free_memory = kTotalMemory;
   std::map<uint64_t, size_t> blocks;  // the bytes of each handle that cuMemCreate has given out
   Interpreter interpreter = nullptr;  // null if the kernels are only to be counted
+  std::array<int, 2> capability = {kComputeMajor, 0};  // as the driver reports it
+  int launches_without_memory = 0;                     // how many of the interpreter's will fail
+  bool capturing = false, capture_is_valid = true;
   int cuda_major = 12;
   std::array<int, 3> nvjpeg_version = {};
 };
@@ -143,6 +146,12 @@ int answer(T* out, Value value) {
   return kOk;
 }
 
+// A graph capture in CUDA's default mode is invalidated if any thread allocates, frees, queries or waits.
+void invalidate_capture() {
+  Lock lock(state.mutex);
+  if (state.capturing) state.capture_is_valid = false;
+}
+
 // ---- Order. Clocks advance only while recording, so that timings taken outside a recording are DALI's own.
 
 void merge(Clock& into, const Clock& other) {
@@ -152,6 +161,7 @@ void merge(Clock& into, const Clock& other) {
 
 // The GPU is as slow as it may be: no recorded work has finished until the host has waited for it.
 bool finished(const Clock& work) {
+  invalidate_capture();
   if (!state.recording) return true;
   for (size_t i = 0; i < work.size(); ++i) {
     if (work[i] > (i < state.host.size() ? state.host[i] : 0)) return false;
@@ -222,6 +232,7 @@ char* map_pages(size_t bytes) {
 }
 
 void log_allocation(const char* memory, size_t bytes) {
+  invalidate_capture();
   log_step(nullptr, "Allocation", R"("memory": "%s", "nbytes": %zu)", memory, bytes);
 }
 
@@ -237,6 +248,7 @@ int allocate(char** out, size_t bytes, bool pinned) {
 
 int release(char* start) {
   Lock lock(state.mutex);
+  invalidate_capture();
   for (Ranges* ranges : {&state.device_memory, &state.pinned_memory}) {
     if (auto range = ranges->find(start); range != ranges->end()) {
       munmap(start, range->second);
@@ -399,6 +411,25 @@ void control_return_borrowed(const char* start) {
 
 void control_set_interpreter(Interpreter interpreter) { state.interpreter = interpreter; }
 
+void control_set_capability(int major, int minor) { state.capability = {major, minor}; }
+
+// A launch allocates too: its threads' local memory, and the kernel's code at its first use.
+void control_fail_launches_for_memory(int count) { state.launches_without_memory = count; }
+
+void control_begin_capture() {
+  Lock lock(state.mutex);
+  state.capturing = state.capture_is_valid = true;
+}
+
+void control_invalidate_capture() { invalidate_capture(); }
+
+// Returns whether the capture is still valid.
+bool control_end_capture() {
+  Lock lock(state.mutex);
+  state.capturing = false;
+  return state.capture_is_valid;
+}
+
 // This library is also loaded as libcuda.so.1, where NVIDIA's Python bindings ask for each entry point.
 int cuGetProcAddress_v2(const char* name, void** function) {
   static void* self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
@@ -479,13 +510,12 @@ ENTRY(cudaDeviceGetAttribute, int* value, int attribute) {
       {39, kThreadsPerMultiprocessor},
       {41, 1},  // unified addressing
       {51, kPitchAlignment},
-      {75, kComputeMajor},
-      {76, 0},  // compute capability, minor
       {81, kSharedPerMultiprocessor},
       {97, kSharedPerBlockOptIn},
       {102, 1},  // virtual memory management
       {115, 1},  // memory pools
   };
+  if (attribute == 75 || attribute == 76) return answer(value, state.capability[attribute - 75]);
   if (auto found = known.find(attribute); found != known.end()) return answer(value, found->second);
   log_step(nullptr, "Unmodelled", R"("function": "device attribute %d")", attribute);
   return answer(value, 0);
@@ -732,6 +762,10 @@ ENTRY(cudaLaunchKernel, uintptr_t kernel, Dim3 grid, Dim3 block, void** /*argume
 ENTRY(cuLaunchKernel, uintptr_t function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned x,
       unsigned y, unsigned z, unsigned shared_bytes, void* stream, void** arguments) {
   if (function != kFirstContext + current_device) return kInvalidHandle;
+  if (state.launches_without_memory > 0) {
+    --state.launches_without_memory;
+    return kOutOfMemory;
+  }
   int status = standin_cudaLaunchKernel(0, {grid_x, grid_y, grid_z}, {x, y, z}, arguments, shared_bytes, stream);
   if (status != kOk) return status;
   return !state.interpreter || state.interpreter(grid_x, arguments) ? kOk : kLaunchFailed;

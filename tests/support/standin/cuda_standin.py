@@ -211,6 +211,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "standin_cudaStreamSynchronize": (ctypes.c_int, [ctypes.c_void_p]),
     "control_set_interpreter": (None, [ctypes.c_void_p]),
     "control_borrow": (ctypes.c_bool, [ctypes.c_void_p, ctypes.c_size_t]),
+    "control_end_capture": (ctypes.c_bool, []),
     "control_return_borrowed": (None, [ctypes.c_void_p]),
 }
 

@@ -28,9 +28,11 @@ from tests.support.standin import cuda_standin
 from tests.support.standin.cuda_standin import DaliResult, DaliRun, TorchWork, Upload, control, log
 
 DEVICES = 2
+REAL_CUBIN = compiling.cubin
 _thread = threading.local()
 _alive = None  # during a recording, its storages: so that an address names only one of them
 _storages = weakref.WeakSet()  # all that are on a GPU
+_captured = set()  # the streams that are being captured
 _generators = [torch.Generator() for _ in range(DEVICES)]
 
 
@@ -95,6 +97,31 @@ def on_device(device):
 def _synchronize(device):
     with on_device(device):
         control().standin_cudaDeviceSynchronize()
+
+
+class CUDAGraph:
+    """Models a capture of the current stream in the default mode, which any thread can invalidate."""
+
+    def capture_begin(self):
+        _captured.add(current_stream())
+        control().control_begin_capture()
+
+    def capture_end(self):
+        _captured.clear()
+        if not control().control_end_capture():
+            raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
+
+
+@contextlib.contextmanager
+def capture():
+    """Stands in for `torch.cuda.graph`."""
+    graph = CUDAGraph()
+    with on_stream(new_stream()):
+        graph.capture_begin()
+        try:
+            yield
+        finally:
+            graph.capture_end()
 
 
 @dataclasses.dataclass
@@ -192,6 +219,7 @@ def _array_interface(tensor):
 
 def _pinned(tensor):
     control().standin_cudaSetDevice(_index(None))  # pinned memory needs a context
+    control().control_invalidate_capture()  # torch's allocator queries events, and may call cudaHostAlloc
     tensor.untyped_storage().is_marked_pinned = True
     return tensor
 
@@ -378,13 +406,15 @@ def install(only_where_cuda_is_current=False):
         device_count=lambda: DEVICES,
         current_device=lambda: _index(None),
         synchronize=_synchronize,
+        CUDAGraph=CUDAGraph,
+        is_current_stream_capturing=lambda: current_stream() in _captured,
         default_generators=_generators,
         **dict.fromkeys(["is_available", "is_initialized"], lambda: True),
         **dict.fromkeys(["init", "empty_cache", "_is_in_bad_fork"], lambda: False),
     )
     torch.Tensor.record_stream = lambda tensor, stream: _block(tensor).guards.add(stream)
     _note_runs(checks_addresses=not only_where_cuda_is_current)
-    compiling.cubin = lambda architecture: cuda_on_cpu.built()  # NVRTC has tests of its own
+    compiling.cubin = lambda architecture: cuda_on_cpu.built()  # `nvrtc.installed` brings the real one back
     execute(cuda_on_cpu.library())
     _decode_with_pil()
     if only_where_cuda_is_current:
