@@ -80,7 +80,7 @@ def _check_step(step: Step, form: Form) -> None:
         raise Declined(f"DALI blurs with a window of at most {_MAX_BLUR_WINDOW}")
     elif type(step) is Resize and step.filter == "bicubic" and not step.antialias:
         raise Declined("DALI has no match for bicubic without antialiasing")
-    elif type(step) is Resize and (step.filter in ("box", "hamming") or getattr(step, "box", None)):
+    elif type(step) is Resize and (step.filter in ("box", "hamming") or step.box):
         raise Declined("DALI has no match for PIL's box and Hamming filters, or for its resize of a box")
     elif type(step) is Hue and step.arithmetic is Arithmetic.PIL:
         raise Declined("DALI has no match for PIL's hue, which is in bytes")

@@ -81,7 +81,7 @@ def _plan_staging(jobs: np.ndarray, readers: np.ndarray, files: Files) -> _Stagi
     own_files = {row: files[n] for row, n in enumerate(readers.tolist()) if n in files} if files else {}
     rows_by_window: dict[Hashable, list[int]] = defaultdict(list)
     for row, (file, window) in own_files.items():
-        rows_by_window[id(file), *window].append(row)
+        rows_by_window[id(file), tuple(window)].append(row)
     if len(rows_by_window) < len(own_files):
         for rows in rows_by_window.values():
             if len(rows) > 1 and (places := _widen_first_copy(copies, rows)) is not None:
