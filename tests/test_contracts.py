@@ -1,5 +1,6 @@
 """Each private name of DALI, Numba, torch or torchvision that the package uses still means what it did."""
 
+import copyreg
 import ctypes
 import importlib
 import inspect
@@ -28,6 +29,7 @@ import dalivision
 from dalivision._backends.dali import pool
 from dalivision._base import versions
 from dalivision._io import frames
+from dalivision._loader import streams
 from tests.support.inputs import as_pil, photo
 from tests.support.private_names import foreign_private_names
 
@@ -139,6 +141,21 @@ def each_batch_passes_a_hook():
     return next(batches).tolist() == [0, 1] and seen == [([0, 1], [True])]
 
 
+def a_workers_error_can_be_raised_again():
+    try:
+        raise OSError("gone")
+    except OSError:
+        wrapper = torch._utils.ExceptionWrapper(where="in a worker")
+    with pytest.raises(OSError, match=r"(?s)in a worker.*gone"):
+        wrapper.reraise()
+    return True
+
+
+def a_shuffled_stream_shows_its_generator():
+    rows = pytest.importorskip("datasets").Dataset.from_dict({"a": [1, 2]}).to_iterable_dataset()
+    return streams.shuffle_checksum(rows.shuffle(1)) != streams.shuffle_checksum(rows.shuffle(2))
+
+
 def it_tells_how_bytes_are_resized():
     def interpolate(image):
         return torch.nn.functional.interpolate(image[None], (30, 40), mode="bilinear", antialias=True)[0]
@@ -211,7 +228,15 @@ CONTRACTS = {
         and "generator" in [argument.name for argument in torch.ops.aten.rand.generator._schema.arguments]
     ),
     "_pytree": lambda: tree_unflatten(*tree_flatten({"a": (1, [2])})) == {"a": (1, [2])},
-    "_utils": lambda: torch.Tensor in collate.default_collate_fn_map and pin_memory.pin_memory([1]) == [1],
+    "_utils": lambda: (
+        torch.Tensor in collate.default_collate_fn_map
+        and pin_memory.pin_memory([1]) == [1]
+        and a_workers_error_can_be_raised_again()
+    ),
+    "_ex_iterable": a_shuffled_stream_shows_its_generator,
+    "_slotnames": lambda: (
+        copyreg._slotnames(type("Slotted", (), {"__slots__": ("a", "__weakref__")})) == ["a"]
+    ),
     "_C _is_tracing": lambda: torch._C._is_tracing() is False,
     "_functorch": lambda: torch.vmap(lambda x: x * torch._C._functorch.is_functorch_wrapped_tensor(x))(
         torch.ones(1)
@@ -260,10 +285,6 @@ CONTRACTS = {
     "_center_crop_parse_output_size": lambda: _geometry._center_crop_parse_output_size([3]) == [3, 3],
     "_compute_resized_output_size": lambda: _geometry._compute_resized_output_size((3, 5), 4, None) == [4, 6],
     "_do_native_uint8_resize_on_cpu": it_tells_how_bytes_are_resized,
-    "_apply_op": lambda: (
-        "_apply_op" in v1.RandAugment.forward.__code__.co_names
-        and v1.autoaugment._apply_op(photo(), "Invert", 0.0, BILINEAR, None).equal(255 - photo())
-    ),
     "_get_inverse_affine_matrix": lambda: all(
         np.allclose(module._get_inverse_affine_matrix([0, 0], 90, [0, 0], 1, [0, 0]), QUARTER_TURN)
         for module in (v1.functional, _geometry)
@@ -297,7 +318,7 @@ def test_private_name(names):
 
 def test_no_private_name_is_used_without_a_contract():
     of_python = {"_replace", "_make", "_fields", "_asdict", "_getframe"}
-    ours = {"_forgiven", "_is_batched", "_unhooked"}  # which are set through dicts, unseen by the scan
+    ours = {"_unhooked"}  # a key of a function's `__dict__`, which the scan cannot tell from a foreign one
     pinned = {*" ".join(CONTRACTS).split(), "_convert_to_rgb"}  # open_clip's source is pinned by its hash
     assert sorted(foreign_private_names(dalivision) - of_python - ours - pinned) == []
 

@@ -187,9 +187,7 @@ def assert_batch_ends_as_the_loop(compose, samples, seed):
     in resizes and at ties, which later steps spread, so there each transform is held to its own bound.
     """
     batched = attempt(lambda: compose.batch(samples, collate=False), [], seed)
-    with mock.patch(
-        "dalivision._driver.run.try_cached_plan", return_value=None
-    ):  # so each is traced on its own
+    with mock.patch("dalivision._driver.run.try_cached_plan", return_value=None):  # it forces eager tracing
         looped = attempt(lambda: list(map(compose, samples)), [], seed)
     theirs = attempt(lambda: list(map(in_torchvision(compose.transforms, compose.device), samples)), [], seed)
     for other in (theirs, looped):

@@ -55,7 +55,7 @@ def _attributes_in(tree):
 
 
 def _defined_in(tree):
-    """Returns the names of its functions, classes and variables, and of what it assigns to `self`."""
+    """Returns the names of its functions, classes, variables and parameters, and what it sets on `self`."""
     names = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
@@ -64,6 +64,10 @@ def _defined_in(tree):
             names.add(node.id)
         elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and _is_of_self(node):
             names.add(node.attr)
+        elif isinstance(node, ast.arg):
+            names.add(node.arg)
+        elif isinstance(node, ast.Call) and node.keywords and ast.unparse(node.func) == "vars(self).update":
+            names.update(keyword.arg for keyword in node.keywords if keyword.arg)
     return names
 
 

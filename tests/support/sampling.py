@@ -16,7 +16,6 @@ EXAMPLES = {"plain": 30, "full": 250, "long": 10_000}  # for each hypothesis tes
 
 # These get the marker `full`. Each is a pattern for a test's name, which includes its parameters.
 SLOW = (
-    "test_accelerate_and_lightning_on_one_rank_and_on_two",
     "test_an_old_release_is_native*",
     "test_benchmarks_print_their_rows",
     "test_ctrl_c_while_compiling_loses_nothing",
