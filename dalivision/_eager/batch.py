@@ -135,6 +135,10 @@ class EagerBatch:
                 trace(*arguments)
                 if self.session is not None and not self.is_nested:
                     exchange.finish(self.session, [leaves for leaves, _ in self._pending])
+            except Exception:
+                if self.session is not None and not self.is_nested:
+                    exchange.abandon(self.session)
+                raise
             finally:
                 self._close_session()
         finally:

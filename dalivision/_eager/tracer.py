@@ -57,6 +57,8 @@ class Context(Protocol):
 class EagerTracer(Tracer):
     """Draws concrete numbers and takes one branch. It can trace any sample through any transform."""
 
+    _forced: Sequence[Forced] = ()  # in a nested call, those that the next fallback is the reason for
+
     def __init__(self, sample: Sample, batch: Context, index: int | None = None) -> None:
         super().__init__(sample, batch.settings, batch.rules, batch.observer)
         self._batch, self._index = batch, index
@@ -106,9 +108,12 @@ class EagerTracer(Tracer):
 
     def materialize_all(self, pictures: Sequence[Picture]) -> list[Any]:
         self._batch.holds_copies, session = True, self._batch.session
-        if session is not None:
-            return exchange.materialize(session, pictures, self._batch.is_nested, self._render)
-        return self._render(pictures)
+        if session is None:
+            return self._render(pictures)
+        count = len(session.forced)
+        results = exchange.materialize(session, pictures, self._batch.is_nested, self._render)
+        self._forced = session.forced[count:]
+        return results
 
     def _render(self, pictures: Sequence[Picture]) -> list[Any]:
         if self.observer is not None:
@@ -234,6 +239,8 @@ class EagerTracer(Tracer):
 
     def record_fallback(self, fallback: Fallback) -> None:
         self.last_fallback = fallback
+        for forced in self._forced:
+            forced.reason = forced.reason or fallback.reason
         if self.observer is not None:
             self.observer.fell_back(fallback)
         elif self.settings.strict and not fallback.by_design:
@@ -271,12 +278,10 @@ class EagerTracer(Tracer):
         if self._batch.is_pending_on(image):  # the subclass's code might write to it
             self._batch.before_user_code()
 
-    def call_lazily(
-        self, code: Transform, on_forced: Callable[[Forced], None], is_trial: bool = False
-    ) -> bool:
+    def call_lazily(self, code: Transform, on_forced: Callable[[Forced], None]) -> bool:
         """Calls user code on lazy images. Returns False, without calling it, if the sample has no image."""
         self._batch.before_user_code()
-        return self._call_in(self._batch.open_session(), code, on_forced, True, is_trial)
+        return self._call_in(self._batch.open_session(), code, on_forced, True)
 
     def _call_in(
         self,
@@ -284,7 +289,6 @@ class EagerTracer(Tracer):
         code: Transform,
         on_forced: Callable[[Forced], None],
         may_write: bool,
-        is_trial: bool = False,
     ) -> bool:
         first_step, first_forced = len(session.steps), len(session.forced)
         if self._batch.is_nested:  # the outer call reports
@@ -300,13 +304,17 @@ class EagerTracer(Tracer):
             add_hint_for_pil_code(error)
             raise
         if is_called and self.observer is not None:
-            self.observer.traced_user_code(
-                session.steps[first_step:], session.forced[first_forced:], is_trial
-            )
+            self.observer.traced_user_code(session.steps[first_step:], session.forced[first_forced:])
         return is_called
 
     def _record_forced(self, forced: Forced, by_design: bool = False) -> None:
-        self.record_fallback(Fallback(f"it needs pixels {forced}", by_design, not by_design, OWN_CODE))
+        if self.observer is not None or self.settings.strict:
+            cure = "" if self.observer else f". {forced.cure[:-1]}"  # `explain` lists the cures together
+            self.record_fallback(
+                Fallback(f"it needs pixels {forced}{cure}", by_design, not by_design, OWN_CODE)
+            )
+        elif self.is_tracking:
+            self.last_fallback = Fallback(f"it needs pixels {forced}", by_design, not by_design, OWN_CODE)
 
 
 def _call_with_hints(function: Transform, value: Any, is_foreign: bool, transform: Any = None) -> Any:
@@ -327,18 +335,6 @@ class EveryBranchTracer(EagerTracer):
 
     def by_chance(self, chance: float, body: Body, coin: Sampler = samplers.coin) -> None:
         body()
-
-    def fall_back_transform(self, fallback: Fallback) -> None:
-        """Without `lazy`, it first tries user code on lazy images, to learn whether the option would help."""
-        if fallback.is_foreign and not self.settings.lazy and self.observer is not None:
-            self.record_fallback(fallback)
-            value = self.materialize_sample()
-            with self.observer.aside(), contextlib.suppress(Exception):  # the code may tell, and then fail
-                if self.call_lazily(self.transform, lambda forced: None, is_trial=True):
-                    self.sample.close_as(exchange.with_real_images(self.sample.value()))
-                    return
-            self.sample.close_as(value)
-        super().fall_back_transform(fallback)
 
     def switch(self, index: int, branches: Sequence[Body]) -> None:
         assert self.observer is not None

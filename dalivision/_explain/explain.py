@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 import html
 import random
 import shutil
 import textwrap
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,7 +27,8 @@ from .._io.encoded import Deferred, Encoded
 from .._io.frames import CPU, copied
 from .._ir.passes import split_leading_crop
 from .._ir.picture import PIL_IMAGE, Picture
-from .._ir.steps import NO_FLIP, Convert, Copy, Resize, Step
+from .._ir.steps import NO_FLIP, Calculate, Channels, Convert, Copy, Crop, Flip, Normalize, Pad, Resize, Step
+from .._lazy.forced import Forced, describe_forced
 from .._random.rng import Rng
 from .._registry.registry import members
 from .._trace.fallback import OWN_CODE, Fallback, describe
@@ -36,7 +38,9 @@ from .._trace.tracer import Observer
 if availability.UNAVAILABLE_REASON is None:
     from .._plan import plans
 
-_DRAWS_OF_OWN_CODE = 8
+_DRAWS_OF_OWN_CODE, _MOST_STEPS_SHOWN = 8, 12
+# Alone before a call that needs pixels, these save less than a launch costs.
+_CHEAP_STEPS = (Calculate, Channels, Convert, Copy, Crop, Flip, Normalize, Pad)
 
 
 @dataclasses.dataclass
@@ -46,6 +50,7 @@ class _Row:
     note: str = ""
     masks: str = ""  # where they run
     inside: str = ""  # what a user's code makes of lazy images
+    key: int = 0  # the id of the transform
 
     @property
     def notes(self) -> str:
@@ -54,22 +59,24 @@ class _Row:
 
 @dataclasses.dataclass
 class Explanation:
-    """Prints as text, and shows as a table in Jupyter."""
+    """What `explain` found. It prints as text, and shows as a table in Jupyter."""
 
     subject: str
     rows: list[_Row]
     runs: list[str]
     batching: str
     remarks: list[str]
+    forced: list[str]  # a line for each call in user code that needs pixels
 
     def __repr__(self) -> str:
         width = max(shutil.get_terminal_size((100, 24)).columns, 60)
+        wrap = functools.partial(textwrap.wrap, width=width, break_long_words=False, break_on_hyphens=False)
         lines = [f"Plan for {self.subject}, with every random branch taken:"]
         for number, row in enumerate(self.rows, 1):
             lines.append(f"{number:>3}  {row.runs_in:<12} {textwrap.shorten(row.transform, width - 19)}")
-            lines += textwrap.wrap(row.notes, width, initial_indent=" " * 18, subsequent_indent=" " * 18)
+            lines += wrap(row.notes, initial_indent=" " * 18, subsequent_indent=" " * 18)
         for line in self._summary():
-            lines += textwrap.wrap(line, width, subsequent_indent="    ")
+            lines += wrap(line, subsequent_indent="    ")
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
@@ -88,19 +95,29 @@ class Explanation:
 
     def _summary(self) -> list[str]:
         runs = [f"Run {number}, {run}" for number, run in enumerate(self.runs, 1)]
-        return [*self.remarks, *runs, self.batching]
+        forced = ["These calls need pixels:", *(f"- {line}" for line in self.forced)] if self.forced else []
+        return [*self.remarks, *forced, *runs, self.batching]
+
+
+class _UserCall(NamedTuple):
+    """What one call of user code did with lazy images."""
+
+    row: _Row
+    steps: Sequence[Step]
+    forced: Sequence[Forced]
 
 
 class _Notes(Observer):
     """Collects a row for each transform that a sample is traced through."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings, self.is_aside = settings, False
+    def __init__(self, settings: Settings, seed: int) -> None:
+        self.settings, self.seed, self.is_aside = settings, seed, False
         self.rows: list[_Row] = []
         self.runs: list[str] = []
         self.problems: set[str] = set()
         self.last_materialized = 0  # the row before which pixels were last needed
-        self.user_calls: list[tuple[int, int]] = []  # how many calls forced pixels in each, and its steps
+        self.user_calls: list[_UserCall] = []
+        self.shapes: list[tuple[int, ...] | None] = []  # of the result's leaves
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
@@ -121,6 +138,7 @@ class _Notes(Observer):
             self.rows.append(_Row(describe(transform), backend_for(device, self.settings).name))
             if not self.settings.builtin and (problem := kernel_problem(device)):
                 self.problems.add(problem)
+        self.rows[-1].key = id(transform)
 
     def fell_back(self, fallback: Fallback) -> None:
         reason, row = fallback.reason, self.rows[-1]
@@ -132,14 +150,12 @@ class _Notes(Observer):
         if "torchvision" not in row.masks:
             row.masks = f"Masks run in torchvision: {refusal}." if refusal else "Masks run in the kernels."
 
-    def traced_user_code(self, steps: Sequence[Step], forced: Sequence[Any], is_trial: bool) -> None:
-        names = " > ".join(_describe_step(step) for step in steps if type(step) is not Copy)
-        row = self.rows[-1]
-        self.user_calls.append((len(forced), len(steps)))
-        if names:
-            row.inside = f"{'With lazy=True it would make' if is_trial else 'It makes'} steps: {names}."
+    def traced_user_code(self, steps: Sequence[Step], forced: Sequence[Forced]) -> None:
+        self.user_calls.append(_UserCall(self.rows[-1], steps, forced))
+        if names := _describe_steps(steps):
+            self.rows[-1].inside = f"It makes steps: {names}."
         elif not forced:
-            row.inside = "With lazy=True it would need no pixels." if is_trial else "It needs no pixels."
+            self.rows[-1].inside = "It needs no pixels."
 
     def materialized(self, pictures: Sequence[Picture]) -> None:
         self.last_materialized = len(self.rows)
@@ -155,27 +171,78 @@ class _Notes(Observer):
 def explain(transforms: Sequence[Transform], settings: Settings, sample: object) -> Explanation:
     """Traces a copy of the sample through every random branch, and reports what would run where."""
 
-    def trace(seed: int) -> _Notes:
-        notes = _Notes(settings)
-        with states_kept(Rng().generator):
-            torch.default_generator.manual_seed(seed)
-            random.seed(seed)
-            np.random.seed(seed)
-            options: dict[str, Any] = {"prefetches": True, "observer": notes, "tracer": EveryBranchTracer}
-            pending, _ = run(Request(transforms, settings, [copied(sample)], **options))
-        notes.add_runs([group.picture for group in pending.groups()])
-        return notes
-
-    draws = [trace(0)]
+    draws = [_trace(transforms, settings, sample, 0)]
     remarks = sorted(draws[0].problems)
-    if draws[0].user_calls:
+    has_user_code = draws[0].user_calls or any(row.runs_in == OWN_CODE for row in draws[0].rows)
+    if has_user_code:
         remarks.append(f"Your own code took its own branches, in the busiest of {_DRAWS_OF_OWN_CODE} draws.")
         for seed in range(1, _DRAWS_OF_OWN_CODE):
             with contextlib.suppress(Exception):  # its error is for the call that draws it
-                draws.append(trace(seed))
-    notes = max(draws, key=lambda each: [sum(column) for column in zip(*each.user_calls, strict=True)])
+                draws.append(_trace(transforms, settings, sample, seed))
+    notes, calls = max(draws, key=_busyness), [call for each in draws for call in each.user_calls]
+    if has_user_code and not settings.lazy and (trials := _try_lazily(transforms, settings, sample, draws)):
+        calls = [call for each in trials for call in each.user_calls]
+        if _is_gain(trials):
+            _add_advice(notes, calls)
+        elif any(call.forced for call in calls):
+            remarks.append("Lazy images would gain nothing, since your code needs its pixels early.")
+    forced = describe_forced(each for call in calls for each in call.forced)
     batching = _describe_batching(transforms, copied(sample), settings, notes.last_materialized)
-    return Explanation(_describe_value(sample), notes.rows, notes.runs, batching, remarks)
+    return Explanation(_describe_value(sample), notes.rows, notes.runs, batching, remarks, forced)
+
+
+def _trace(transforms: Sequence[Transform], settings: Settings, sample: object, seed: int) -> _Notes:
+    """Traces a copy of the sample with this seed, and returns the notes. The RNGs are left as they were."""
+    notes = _Notes(settings, seed)
+    with states_kept(Rng().generator):
+        for set_seed in (torch.default_generator.manual_seed, random.seed, np.random.seed):
+            set_seed(seed)
+        options: dict[str, Any] = {"prefetches": True, "observer": notes, "tracer": EveryBranchTracer}
+        pending, _ = run(Request(transforms, settings, [copied(sample)], **options))
+    notes.add_runs([group.picture for group in pending.groups()])
+    notes.shapes = [_shape_of(leaf) for leaf in leaves_of(next(pending.samples()), deep=True)]
+    return notes
+
+
+def _try_lazily(
+    transforms: Sequence[Transform], settings: Settings, sample: object, draws: Sequence[_Notes]
+) -> list[_Notes]:
+    """Repeats the draws with `lazy`. Returns none if user code then fails, or gives other shapes."""
+    try:
+        trials = [_trace(transforms, settings._replace(lazy=True), sample, each.seed) for each in draws]
+    except Exception:  # code that tests `type(image)` can tell
+        return []
+    return trials if [each.shapes for each in trials] == [each.shapes for each in draws] else []
+
+
+def _shape_of(leaf: Any) -> tuple[int, ...] | None:
+    if isinstance(leaf, PIL_IMAGE):
+        return len(leaf.getbands()), leaf.height, leaf.width
+    return tuple(leaf.shape) if isinstance(leaf, Picture | torch.Tensor) else None
+
+
+def _busyness(notes: _Notes) -> tuple[int, int]:
+    """Returns how many calls of user code forced pixels in a draw, and how many steps they made."""
+    return sum(len(x.forced) for x in notes.user_calls), sum(len(x.steps) for x in notes.user_calls)
+
+
+def _is_gain(trials: Sequence[_Notes]) -> bool:
+    """Returns whether `lazy` pays: user code makes a costly step, or lets steps fuse across it."""
+    for notes in trials:
+        if any(not isinstance(step, _CHEAP_STEPS) for call in notes.user_calls for step in call.steps):
+            return True
+    is_forced = any(call.forced for notes in trials for call in notes.user_calls)
+    return not is_forced and any(notes.user_calls and notes.runs for notes in trials)
+
+
+def _add_advice(notes: _Notes, trials: Sequence[_UserCall]) -> None:
+    """Tells, on each row of user code, what `lazy=True` would make of it."""
+    for row in notes.rows:
+        own = [call for call in trials if call.row.key == row.key and not row.inside]
+        if names := _describe_steps(max((call.steps for call in own), key=len, default=())):
+            row.inside = f"With lazy=True it would make steps: {names}."
+        elif own and not any(call.forced for call in own):
+            row.inside = "With lazy=True it would need no pixels."
 
 
 def _describe_batching(transforms: Sequence[Transform], sample: object, settings: Settings, last: int) -> str:
@@ -201,6 +268,12 @@ def _describe_run(segment: Picture, schedule: Schedule) -> str:
     elif isinstance(source, Deferred):
         names = [f"decode by {source.library}", *names]
     return f"{'masks, in ' * segment.is_mask}{schedule.where}: {' > '.join(names) or 'copy'}"
+
+
+def _describe_steps(steps: Sequence[Step]) -> str:
+    names = [_describe_step(step) for step in steps if type(step) is not Copy]
+    rest = len(names) - _MOST_STEPS_SHOWN
+    return " > ".join(names[:_MOST_STEPS_SHOWN]) + f", and {rest} more" * (rest > 0)
 
 
 def _describe_step(step: Step) -> str:

@@ -168,6 +168,13 @@ def finish(session: Session, results: list[list[Any]]) -> None:
             leaves[index] = _real(state)
 
 
+def abandon(session: Session) -> None:
+    """Materializes the images that are still referenced after an error, since user code may have kept one."""
+    session.on_forced = None
+    with contextlib.suppress(Exception):  # the first error is the one to report
+        finish(session, [])
+
+
 def make_real(image: Any) -> None:
     """Materializes a lazy image, and gives the object itself the real class."""
     if isinstance(image, LAZY_TYPES) and (real := _real(image)) is not image and not real.requires_grad:

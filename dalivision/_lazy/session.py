@@ -1,39 +1,27 @@
 """The span during which images stay lazy: one request, or one batch of a lazy loader."""
 
-import sys
 import threading
-import traceback
+import time
 import types
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from .._backends.render import render
 from .._base.options import Options, Settings, Transform, resolve
-from .._io.encoded import printable
 from .._ir.picture import Picture
 from .._ir.steps import Step
 from .._registry.patches import patch_of
 from . import hooks
+from .forced import Forced as Forced
+from .forced import find_caller
 
 # Runs a stock transform on inputs that may hold lazy images, and returns lazy images. It is the driver.
 ApplyTransform = Callable[[Transform, tuple[Any, ...], "Session"], Any]
 Render = Callable[[Sequence[Picture]], list[Any]]
 current_session: Callable[[], "Session | None"] = hooks.current.get
-_LIBRARIES = frozenset({"torch", "torchvision", "PIL", "numpy", "copy", "dalivision"})
-
-
-class Forced(NamedTuple):
-    """A call in user code that materialized a lazy image."""
-
-    operation: str
-    file: str
-    line: int
-
-    def __str__(self) -> str:
-        return f"at {self.file}:{self.line}, for {self.operation}"
 
 
 class Session:
@@ -95,9 +83,15 @@ class Session:
 
     def materialize(self, pictures: Sequence[Picture], is_forced: bool = True) -> list[Any]:
         """Computes pictures. With `is_forced`, it records the call in user code that needs them."""
-        if is_forced and self.on_forced is not None:
-            self.forced.append(forced := _find_caller())
-            self.on_forced(forced)
+        if not is_forced or self.on_forced is None:
+            return self._compute(pictures)
+        self.forced.append(forced := find_caller(Session.run.__code__))
+        self.on_forced(forced)
+        start, results = time.perf_counter(), self._compute(pictures)
+        forced.seconds = time.perf_counter() - start
+        return results
+
+    def _compute(self, pictures: Sequence[Picture]) -> list[Any]:
         compute = self.render or (lambda pictures: render(pictures, self.settings))
         if torch.is_inference_mode_enabled() == self._is_inference:
             return outside_sessions(compute, pictures)
@@ -120,24 +114,3 @@ def _call_in(session: Session | None, function: Callable[..., Any], arguments: S
             hooks.current.set(previous)
     finally:
         hooks.current.set(previous)  # in case Ctrl-C interrupted the first try
-
-
-def _find_caller() -> Forced:
-    """Returns the innermost line of user code on the stack, and the library function that it has called."""
-    operation, place = "an operation", None
-    for frame, line in traceback.walk_stack(sys._getframe()):
-        code, package = frame.f_code, str(frame.f_globals.get("__name__")).partition(".")[0]
-        if code is Session.run.__code__:
-            break
-        if package != "dalivision":
-            place = printable(code.co_filename), line
-        if package not in _LIBRARIES:
-            break
-        if code.co_name in ("__torch_function__", "__torch_dispatch__"):
-            operation = getattr(frame.f_locals.get("function"), "__name__", operation)
-        elif code.co_name in ("forward", "__call__") and code.co_varnames[0] == "self":
-            operation = type(frame.f_locals["self"]).__name__
-        elif "_hook" not in code.co_varnames and (package != "dalivision" or code.co_name == "method"):
-            name = frame.f_locals["name"] if package == "dalivision" else code.co_name
-            operation = operation if name.startswith("_") and not name.endswith("__") else name
-    return Forced(operation, *(place or ("a library", 0)))

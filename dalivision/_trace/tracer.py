@@ -54,7 +54,7 @@ class Observer:
     def placed_masks(self, refusal: str | None) -> None:
         """Called when an op meets a mask, with the reason if that falls back to torchvision."""
 
-    def traced_user_code(self, steps: Sequence[Step], forced: Sequence[Any], is_trial: bool) -> None:
+    def traced_user_code(self, steps: Sequence[Step], forced: Sequence[Any]) -> None:
         """Called after user code ran on lazy images, with its steps and its calls that materialized one."""
 
     def aside(self) -> AbstractContextManager[None]:

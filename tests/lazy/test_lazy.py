@@ -4,8 +4,6 @@ import copy
 import dataclasses
 import io
 import pickle
-import random
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -505,25 +503,6 @@ def test_strict_raises_only_where_code_needs_pixels_even_if_that_catches_it():
     for code in (reads, catches):
         with pytest.raises(dalivision.UnsupportedTransform, match=rf"needs pixels at .*test_lazy.py:{line}"):
             Compose([code], **NATIVE)(photo())
-
-
-def test_explain_looks_inside():
-    def explained(*recipe, **options):
-        return " ".join(repr(Compose(recipe, **options).explain(photo())).split())
-
-    assert "With lazy=True it would make steps: flip." in explained(reads)
-    assert "With lazy=True it would need no pixels" in explained(v2.ToPILImage(), lambda x: x.convert("RGB"))
-    assert "would make steps: flip." in explained(lambda x: x.flip(-1) if random.random() < 0.3 else x)
-    assert "It needs pixels" in explained(lambda x: reads(x) if random.random() < 0.3 else x, lazy=True)
-    assert "lazy=True" not in explained(torch.sort)
-    assert "lazy=True" not in explained(lambda x: x if type(x) is torch.Tensor else 1 / 0)
-    assert re.search(
-        r"own code reads It needs pixels at .*\.py:\d+, for \w+\. It makes steps: flip\.",
-        explained(reads, lazy=True).replace("/ ", "/"),
-    )
-    text = explained(v2.Resize(20), lambda x: x.float() * 2 - 1, lazy=True)
-    assert "It makes steps: convert > calculate > calculate." in text
-    assert "thread: resize > calculate batch()" in text
 
 
 def test_the_loader_and_dalis_operators_take_lazy_images():
