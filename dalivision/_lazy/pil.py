@@ -4,30 +4,35 @@ import functools
 import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import PIL.Image
 
 from .._base.errors import Declined
+from .._io.encoded import Encoded
 from .._ir.info import Info, copy_info, info_after, info_of, replace_info
 from .._ir.picture import PIL_IMAGE, Picture
 from .._ir.steps import Copy, Step
 from . import pil_ops
 from .disguise import lazy_class
+from .pil_calls import KNOWN_CALLS
+from .pil_replay import OpenedFile, materialize_now
+from .session import current_session
 from .state import STATE, LazyState, declining, picture_of
 
 _BLANK = dict(vars(PIL_IMAGE()))
 # Older releases of Pillow have these without the underscore.
-_PIXELS, _MODE = (name if name in _BLANK else name[1:] for name in ("_im", "_mode"))
+_PIXELS, _MODE, _READONLY = (name if name in _BLANK else name[1:] for name in ("_im", "_mode", "_readonly"))
 del _BLANK[_PIXELS]
 # The attributes that a lazy image lacks. Decoding a PNG sets `_text`.
 _WITHHELD = (_PIXELS, "_text")
 _FIRST = "_dalivision_first"  # the attributes that a wrapped real image began with
-FILLER = "_dalivision_filler"  # in place of STATE, in an image that is not made from a picture
+_FILE = "_dalivision_file"  # keeps the `OpenedFile` of its source alive
+_FILLER = "_dalivision_filler"  # in place of STATE, in an image that is not made from a picture
 # What reading a file's metadata or closing it may set, with no effect on its pixels.
 _FILE_STATE = frozenset({"_exif", "_exclusive_fp", "_fp", "_size", "decoderconfig", "fp", "tile"})
-_FILE_STATE |= {"readonly", "_readonly"}
-_METADATA = frozenset({"info", "_exif", _MODE, "_size", STATE, _FIRST})
+_FILE_STATE |= {"_text", _READONLY}
+_METADATA = frozenset({"info", "_exif", _MODE, "_size"})
 _COPY, _PILLOWS_GLOBALS = (Copy(),), vars(PIL.Image)
 
 
@@ -46,20 +51,39 @@ def wrap(state: LazyState, info: Info | None = None) -> Any:
     if (original := picture.original) is None:
         channels, height, width, _ = picture.form
         info = info_of(picture) if info is None else copy_info(info)
-        image = new_lazy(pil_ops.MODES[channels], (width, height), info)
+        image = _new_lazy(pil_ops.MODES[channels], (width, height), info)
     else:
-        image = object.__new__(lazy_class(LazyPil, type(original)))
+        real_class: type = type(original)
+        image = cast(Any, object.__new__(lazy_class(LazyPil, real_class)))
         first = {name: value for name, value in vars(original).items() if name not in _WITHHELD}
         image.__dict__ = {**first, _FIRST: first}
-        if picture.source is not original and not picture.steps:  # a file has no `info`
-            picture.steps = (replace_info(first["info"]),)
-    image.__dict__[STATE] = state
+    own = image.__dict__
+    if type(source := picture.source) is Encoded:
+        own[_FILE] = OpenedFile.of(source)
+        if own[_FILE] is None and original is not None:
+            own[_FILE] = OpenedFile(source, original)
+            picture.steps = (replace_info(image.info), *picture.steps)  # the source has none
+    own[STATE] = state
     state.register(image)
     return image
 
 
-def new_lazy(mode: str, size: tuple[int, int], info: Info) -> Any:
-    """Returns a lazy image with these attributes. The caller gives it a STATE or a FILLER."""
+def wrap_filler(filler: Filler, mode: str, size: tuple[int, int], info: Info) -> Any:
+    """Returns a lazy image that has no picture, and gets its pixels from `filler`."""
+    image = _new_lazy(mode, size, info)
+    image.__dict__[_FILLER] = filler
+    if session := current_session():
+        session.track(image)
+    return image
+
+
+def filler_of(image: object) -> Filler | None:
+    """Returns the filler of an image from `wrap_filler` that has no pixels yet, and else None."""
+    own = vars(image) if isinstance(image, LazyPil) else _BLANK
+    return None if _PIXELS in own else own.get(_FILLER)
+
+
+def _new_lazy(mode: str, size: tuple[int, int], info: Info) -> Any:
     image: Any = object.__new__(lazy_class(LazyPil, PIL_IMAGE))
     image.__dict__ = {**_BLANK, _MODE: mode, "_size": size, "info": info}
     return image
@@ -90,7 +114,7 @@ def state_of(image: Any) -> LazyState | None:
         if not _changed_names(own) <= _FILE_STATE | {"info"} or own["_size"] != own[_FIRST]["_size"]:
             return None
         if own.get("tile"):
-            own["tile"] = []
+            own["tile"], own[_READONLY] = [], 0
     return state
 
 
@@ -98,15 +122,15 @@ def _changed_names(own: dict[str, Any]) -> set[str]:
     """Returns the names of the attributes that were set since the image was made."""
     first = own.get(_FIRST, _BLANK)
     changed = {name for name, value in own.items() if first.get(name, first) is not value}
-    return changed - {STATE, _FIRST}
+    return changed - {STATE, _FIRST, _FILE}
 
 
 def materialize(image: Any) -> Any:
     """Turns a lazy image into a real one in place, and returns it. A real one is returned as it is."""
     own = image.__dict__
-    if (filler := own.get(FILLER)) is not None:
+    if (filler := own.get(_FILLER)) is not None:
         real = filler.compute()
-        if own.pop(FILLER, None) is not None:
+        if own.pop(_FILLER, None) is not None:
             own.setdefault(_PIXELS, vars(real)[_PIXELS])
     elif (state := own.get(STATE)) is not None:
         with state.session.lock:
@@ -120,11 +144,14 @@ def _take_pixels(image: Any, state: LazyState) -> None:
     own, original = image.__dict__, state.described.original
     if original is None:
         if _PIXELS not in own:
-            own[_PIXELS] = vars(state.materialize())[_PIXELS]
+            own[_PIXELS] = vars(materialize_now(state))[_PIXELS]
         del own[STATE]
         own.pop(_FIRST, None)
+        own.pop(_FILE, None)
         return
     state.materialize()
+    if file := own.get(_FILE):
+        file.release_image()
     if not own.get("tile") and _PIXELS not in own:
         original.load()  # type: ignore[attr-defined]
     # They are aliases: whatever is done to either is done to both.
@@ -136,14 +163,14 @@ def assign_pixels(image: Any, result: Any) -> None:
     """Gives `image` the size and the pixels of `result`, which is used up."""
     old, new = state_of(image), state_of(result)
     is_callers = old is not None and old.described.original is old.described.source
-    if new is None or is_callers or (old is None and FILLER not in vars(image)):
+    if new is None or is_callers or (old is None and filler_of(image) is None):
         materialize(image).im = result.im
     else:
         own = vars(image)
-        own.pop(FILLER, None)
+        own.pop(_FILLER, None)
         if png := own.get("png"):
             own["_text"] = png.im_text
-        own[STATE] = new
+        own[STATE], own[_FILE] = new, vars(result).get(_FILE)
         own.get(_FIRST, {})["_size"] = result.size
         new.register(image)
     image._size = result.size
@@ -209,7 +236,8 @@ def _lazy_method(op: Callable[..., Sequence[Step]]) -> Any:
     return method
 
 
-_resize, _point = _lazy_method(pil_ops.resize), _lazy_method(pil_ops.point)
+_METHODS = {call.op.__name__: _lazy_method(call.op) for call in KNOWN_CALLS if call.op}
+_resize, _point = _METHODS.pop("resize"), _METHODS.pop("point")  # LazyPil prepares their arguments
 
 
 class Canvas:
@@ -223,11 +251,11 @@ def _paste_onto(picture: Picture, canvas: Any, box: Sequence[int]) -> Sequence[S
     left, top, *far_corner = pil_ops.items(box)
     if far_corner not in ([], [left + picture.form.width, top + picture.form.height]):
         raise Declined("the box has another size than the image")
-    return (pil_ops.window(picture, -top, -left, canvas.height, canvas.width, vars(canvas)[FILLER].levels),)
+    return (pil_ops.window(picture, -top, -left, canvas.height, canvas.width, vars(canvas)[_FILLER].levels),)
 
 
 class LazyPil:
-    """The methods that stay lazy. `rotate`, most of `ImageOps` and torchvision's v1 are built on them.
+    """The mixin of lazy PIL images. Beside the methods here, it has one for each op in `KNOWN_CALLS`.
 
     A bound method may outlive `materialize`, so each also has to work on a real image.
     """
@@ -235,10 +263,6 @@ class LazyPil:
     _real_class: Any
     info: Info
     mode: str
-    crop, reduce = _lazy_method(pil_ops.crop), _lazy_method(pil_ops.reduce)
-    transpose, transform = _lazy_method(pil_ops.transpose), _lazy_method(pil_ops.transform)
-    convert, copy = _lazy_method(pil_ops.convert), _lazy_method(pil_ops.copy)
-    filter = _lazy_method(pil_ops.filter)
     _state, _materialize, _as_picture = state_of, materialize, picture_of
 
     def resize(self, size: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -257,9 +281,8 @@ class LazyPil:
         return materialize(self).thumbnail(*arguments, **keywords)
 
     def paste(self, im: Any, box: Any = None, mask: Any = None) -> None:
-        is_blank = type(vars(self).get(FILLER)) is Canvas and _PIXELS not in vars(self)
         is_usual = isinstance(im, LazyPil) and mask is None and (box is None or type(box) is tuple)
-        if is_blank and is_usual and _stock_method(self, "paste"):
+        if type(filler_of(self)) is Canvas and is_usual and _stock_method(self, "paste"):
             source = im if im.mode == self.mode else im.convert(self.mode)
             if (result := derive(source, _paste_onto, self, (0, 0) if box is None else box)) is not None:
                 return assign_pixels(self, result)
@@ -276,17 +299,20 @@ class LazyPil:
             getattr(type(self), "_real_class", type(self)).__exit__(self, *exception)
 
     def _is_unmodified(self) -> bool:
-        """Returns whether its picture can take its place."""
+        """Returns whether its picture can take its place. An edited `info` is first added to the picture."""
         own = vars(self)
         picture, changed = own[STATE].described, _changed_names(own)
         if picture.original is picture.source:
             return not changed
         if picture.original is not None:  # a file
+            own[_FILE].release_image()
             is_unedited = changed <= _FILE_STATE and not ("_exif" in changed and _has_edited_exif(self))
             return is_unedited and state_of(self) is not None and self._has_info_of(picture)
         if _FIRST in own or not changed <= _METADATA or _has_edited_exif(self):
             return False
-        return self._has_info_of(picture)
+        if not self._has_info_of(picture):
+            picture.extend((replace_info(self.info),))
+        return True
 
     def _has_info_of(self, picture: Picture) -> bool:
         info, expected = self.info, info_of(picture)
@@ -304,6 +330,10 @@ class LazyPil:
         return materialize(self).__reduce_ex__(protocol)
 
 
+for _name, _method in _METHODS.items():
+    setattr(LazyPil, _name, _method)
+
+
 def _has_edited_exif(image: Any) -> bool:
     """Returns whether the object that `getexif` returned now differs from what `info` holds."""
     if image._exif is None:
@@ -311,3 +341,6 @@ def _has_edited_exif(image: Any) -> bool:
     fresh = PIL_IMAGE()
     fresh.info = image.info
     return dict(image._exif) != dict(fresh.getexif())
+
+
+from . import pil_hooks  # noqa: E402, F401  (it registers its hooks, which need all of the above)

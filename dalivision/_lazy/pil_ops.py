@@ -39,8 +39,8 @@ MODES = {1: "L", 3: "RGB"}  # by the number of channels
 _SEQUENCES = (tuple, list, np.ndarray)
 _NUMBERS = (int, float, np.number)
 # By Pillow's number for a filter: its name, and how far it reaches.
-_FILTERS = {0: ("nearest", 0.0), 1: ("lanczos", 3.0), 2: ("bilinear", 1.0), 3: ("bicubic", 2.0)}
-_FILTERS |= {4: ("box", 0.5), 5: ("hamming", 1.0)}
+FILTERS = {0: ("nearest", 0.0), 1: ("lanczos", 3.0), 2: ("bilinear", 1.0), 3: ("bicubic", 2.0)}
+FILTERS |= {4: ("box", 0.5), 5: ("hamming", 1.0)}
 # By Pillow's number for a transposition: the angle to turn by, and the flip that follows.
 _TRANSPOSITIONS = {0: (0, True, False), 1: (0, False, True), 2: (90, False, False), 3: (0, True, True)}
 _TRANSPOSITIONS |= {4: (270, False, False), 5: (90, False, True), 6: (90, True, False)}
@@ -97,7 +97,7 @@ def resize(
     reducing_gap: float | None = None,
 ) -> Sequence[Step]:
     (width, height), (_, rows, columns, _) = items(size), picture.form
-    name, reach = _FILTERS[3 if resample is None else operator.index(resample)]
+    name, reach = FILTERS[3 if resample is None else operator.index(resample)]
     require(width > 0 and height > 0, "the result is empty")
     picture.check_size(height, width)
     whole = Crop(0, 0, height, width)
@@ -144,7 +144,7 @@ def _reduce_axis(
     return int(scale / gap) or 1, max(int(start - margin), 0), min(math.ceil(end + margin), size)
 
 
-def reduce(picture: Picture, factor: int | Sequence[int], box: Sequence[int] | None = None) -> Sequence[Step]:
+def reduce(picture: Picture, factor: Any, box: Sequence[int] | None = None) -> Sequence[Step]:
     across, down = items(factor) if isinstance(factor, list | tuple) else [operator.index(factor)] * 2
     require(min(across, down) > 0 and across * down <= _LARGEST_BLOCK, "the factor is out of range")
     _, rows, columns, _ = picture.form
