@@ -41,12 +41,15 @@ class DecodeVideo(torch.nn.Module):
     Args:
         frames: how many frames the clip has.
         stride: the step from one to the next, in frames. The default is 1.
-        fps: step by time instead, and take the frame that is shown at each moment.
-        sampling: the clip starts at "random", or lies at the "center"; "uniform" spreads it over the video.
+        fps: step by time instead. The clip starts on a frame, and takes the frame that is shown at each
+            moment, to within 1 ms or the container's clock.
+        sampling: "random" draws one of the starts from which the clip fits, and "center" takes the middle
+            one. "uniform" spreads the frames over the video, as `UniformTemporalSubsample` does.
         key: the dict key or tuple index of the file. The default is the sample's first file.
         span_key: the dict key or tuple index of a `(start, end)` in seconds from the first frame. The clip is
             sampled as if the video held only the frames with `start <= time < end`. An edge that
             misses a frame's time only by rounding, to a millisecond or to float32, counts as on that frame.
+            A span that is reversed, not finite or without a frame raises a `ValueError` that names the file.
 
     Example:
         >>> t = dalivision.Compose([dalivision.DecodeVideo(16, stride=4), v2.RandomResizedCrop(112)])
