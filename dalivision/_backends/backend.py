@@ -30,12 +30,13 @@ class Group(NamedTuple):
     outputs: Tensors = ()
 
     def part(self, samples: slice) -> "Group":
+        """Returns a group of just these samples."""
         return Group(
             self.picture, self.sources[samples], self.table.of_samples(samples), self.outputs[samples]
         )
 
     def with_sources_on(self, device: torch.device) -> "Group":
-        """For sources that are tensors."""
+        """Returns the group with its sources, which must be tensors, moved to `device`."""
         if self.sources[0].device == device:
             return self
         if isinstance(self.sources, torch.Tensor):
@@ -44,32 +45,34 @@ class Group(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """How a backend would compute one picture: where, in words, and the steps that it would really run."""
+    """How a backend would compute one picture: a description of where, and the steps after fusion."""
 
     where: str
     fused: Sequence[Step]
 
 
 class Backend(Protocol):
+    """Computes groups of single segments on one kind of device."""
+
     name: str  # as `explain` shows it
     reads_cache: bool  # so a source may be a file with a locator
     takes_masks: bool  # for which a nearest resize or warp has to pick the same pixel as torchvision
 
     def check(self, steps: Sequence[Step], form: Form) -> None:
-        """Declines steps, on frames of `form`, that it cannot compute within the parity contract."""
+        """Raises `Declined` if it cannot run the steps on frames of `form` within the parity contract."""
 
     def prepare(self, picture: Picture) -> None:
-        """Makes a picture whose steps hold columns ready for many batches. It may raise `NotPlannable`."""
+        """Lowers a plan's picture once for all its batches, or raises `NotPlannable`."""
 
     def schedule(self, picture: Picture, settings: Settings) -> Schedule:
-        """What `write` would do for this picture alone."""
+        """Returns how `write` would compute this picture if it were alone."""
 
     def write(self, groups: Sequence[Group], settings: Settings) -> None:
         """Fills the groups' outputs. Their sources are pixels, or files that DALI can decode."""
 
 
 def describe_chunks(count: int, unit: str, threads: int) -> str:
-    """The end of a schedule's `where`."""
+    """Returns how work is split among threads, such as ", 7 frames in chunks of 3 + 4"."""
     lengths = sorted(last - first for first, last in split_evenly(count, threads))
     chunks = f" in chunks of {' + '.join(map(str, lengths))}" if len(lengths) > 1 else ""
     return f", {count} {unit}{chunks}" if count > 1 else ""

@@ -1,5 +1,6 @@
 """Computes the pixels of pictures, many at a time, each on the backend that it is meant for."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -16,6 +17,8 @@ from .._ir.steps import Crop, Jpeg
 from .._ir.strides import interleaved_strides
 from .backend import Backend, Group, Schedule, Tensors
 from .loading import give_back_memory, portions, sources_of, write_loaded
+from .memory import with_huge_pages
+from .waves import waves
 
 if availability.UNAVAILABLE_REASON is None:
     from .builtin.backend import BUILTIN
@@ -28,13 +31,14 @@ Result = TypeVar("Result")
 
 
 def backend_for(device: torch.device, settings: Settings) -> Backend:
+    """Returns our kernels for this device, or DALI's operators if they are asked for or needed."""
     if settings.builtin:
         return BUILTIN
     return KERNELS if device == CPU else BUILTIN if problem_on(device) else CUDA_KERNELS
 
 
 def kernel_problem(device: torch.device) -> str | None:
-    """A sentence on why DALI's operators take the place of our kernels on this device, if they do."""
+    """Returns a sentence on why the kernels cannot be used on this device, or None if they can."""
     problem = device != CPU and problem_on(device)
     return f"The kernels cannot be used on {device}: {problem}." if problem else None
 
@@ -60,7 +64,9 @@ def _empty_like_torchvision(picture: Picture) -> torch.Tensor:
     if picture.kind is not PIL_IMAGE and not picture.is_mask:
         shape, strides = picture.shape, picture.torchvision_strides()
         if strides == interleaved_strides(shape):
-            return torch.empty_strided(shape, strides, dtype=picture.form.dtype, device=picture.device)
+            return with_huge_pages(
+                torch.empty_strided(shape, strides, dtype=picture.form.dtype, device=picture.device)
+            )
     return empty(picture, picture.shape)
 
 
@@ -74,7 +80,7 @@ def _restrided(tensor: torch.Tensor, picture: Picture) -> torch.Tensor:
 
 
 def schedules(picture: Picture, settings: Settings) -> Iterator[tuple[Picture, Schedule]]:
-    """What `render` would do for this picture alone, segment by segment."""
+    """Yields each segment of the picture, and how `render` would compute it if the picture were alone."""
     if view_of_input(picture) is None:
         segments = [_segmented(picture, settings)]
         while isinstance(earlier := segments[0].source, Picture):
@@ -91,7 +97,7 @@ def as_kind(picture: Picture, tensor: torch.Tensor, source: object = None, regis
 
 
 def view_of_input(picture: Picture) -> object:
-    """The result if it is the input itself or a window of it, as in torchvision; or else None."""
+    """Returns the result if it needs no kernel, being the input or a crop of it. Otherwise returns None."""
     result, source = picture.original, picture.source
     if result is None:
         crops: Any = picture.steps
@@ -113,10 +119,12 @@ def view_of_input(picture: Picture) -> object:
 
 
 def group_of(picture: Picture) -> Group:
+    """Returns a group of just this picture, with no outputs yet."""
     return Group(picture, [picture.first_source], ONE_SAMPLE)
 
 
 def on_their_devices(compute: Callable[[], Result], groups: Sequence[Group]) -> Result:
+    """Returns `compute()`, called on the right stream of each GPU that the groups use."""
     gpus = [gpu for group in groups for gpu in group.picture.gpus]
     with no_fork():
         if not gpus:
@@ -127,6 +135,7 @@ def on_their_devices(compute: Callable[[], Result], groups: Sequence[Group]) -> 
 
 
 def with_outputs(group: Group, stacked: bool = False, channels_last: bool = False) -> Group:
+    """Returns the group with unwritten outputs: a tensor for each sample, or one for all if `stacked`."""
     picture, sources, table, _ = group
     if stacked:
         outputs: Tensors = empty(picture, (table.count, *map(table.first, picture.shape)), channels_last)
@@ -136,31 +145,28 @@ def with_outputs(group: Group, stacked: bool = False, channels_last: bool = Fals
 
 
 def empty(picture: Picture, size: Sequence[int], channels_last: bool = False) -> torch.Tensor:
+    """Allocates a tensor with the picture's dtype and device. `channels_last` applies only to 4D images."""
     is_interleaved = channels_last and len(size) == 4 and not picture.is_mask
     layout = torch.channels_last if is_interleaved else None
-    return torch.empty(size, dtype=picture.form.dtype, device=picture.device, memory_format=layout)
+    return with_huge_pages(
+        torch.empty(size, dtype=picture.form.dtype, device=picture.device, memory_format=layout)
+    )
 
 
 def write(groups: Sequence[Group], settings: Settings) -> None:
-    """The passes, in order: portions of bounded memory, earlier segments, the loading of files, a backend."""
-    files = sources_of(groups)
+    """Computes the groups into their outputs: a portion at a time, and each portion in waves of segments."""
+    files, split = sources_of(groups), functools.partial(_segmented, settings=settings)
     for portion in portions(groups, files, settings):
-        _write_segments(portion, settings, bool(files))
+        for wave in waves(portion, with_outputs, split, shares_decoding=not settings.builtin):
+            _write_wave(wave, settings, bool(files))
     give_back_memory(files)
 
 
-def _write_segments(groups: Sequence[Group], settings: Settings, has_files: bool) -> None:
-    earlier: dict[Picture, Group] = {}  # views share the segment before them
+def _write_wave(groups: Sequence[Group], settings: Settings, has_files: bool) -> None:
+    """Gives each backend its share of a wave."""
     by_backend: dict[Backend, list[Group]] = {}
     for group in groups:
-        picture = _segmented(group.picture, settings)
-        if type(source := picture.source) is Picture:
-            if source not in earlier:
-                earlier[source] = with_outputs(group._replace(picture=source))
-            group = group._replace(picture=picture, sources=earlier[source].outputs)
-        by_backend.setdefault(_backend_of(picture, settings), []).append(group)
-    if earlier:
-        _write_segments(list(earlier.values()), settings, has_files)
+        by_backend.setdefault(_backend_of(group.picture, settings), []).append(group)
     for backend, own in by_backend.items():
         if has_files:
             write_loaded(backend, own, settings)
@@ -169,7 +175,7 @@ def _write_segments(groups: Sequence[Group], settings: Settings, has_files: bool
 
 
 def _segmented(picture: Picture, settings: Settings) -> Picture:
-    """The kernels have no JPEG codec, so there such a step is a segment for DALI's operator."""
+    """Returns the picture with each Jpeg step as a segment of its own, since the kernels have no codec."""
     is_split = Jpeg in map(type, picture.steps) and _backend_of(picture, settings) is not BUILTIN
     return picture.split_around(Jpeg) if is_split else picture
 

@@ -30,7 +30,7 @@ class Kernels(Backend):
     def schedule(self, picture: Picture, settings: Settings) -> Schedule:
         program, threads = program_of(picture), settings.threads_per_run
         if isinstance(picture.source, Encoded):
-            return Schedule("fused kernels in a DALI pipeline", program.steps)
+            return Schedule("fused kernels after DALI's decoder", program.steps)
         bands = _band_count(picture, threads)
         size = picture.frame_count * program.size
         is_small = running.is_small(size, program.is_as_fast_as_a_copy, threads)
@@ -53,6 +53,7 @@ KERNELS = Kernels()
 
 
 def _parts(group: Group, threads: int) -> Iterator[Part]:
+    """Yields the group as one part, or as bands of rows if that keeps `threads` otherwise idle ones busy."""
     whole = part_of(group.with_sources_on(CPU) if getattr(group.sources[0], "is_cuda", False) else group)
     picture, (channels, height, width, dtype) = group.picture, group.picture.form
     bands = (
@@ -70,7 +71,7 @@ def _parts(group: Group, threads: int) -> Iterator[Part]:
 
 
 def _band_count(picture: Picture, threads: int) -> int:
-    """A few large frames would leave threads idle, so they are cut into bands of rows."""
+    """Returns how many bands of rows to cut each frame into, which is 1 unless they are few and large."""
     is_large = picture.start.values + picture.form.values >= 2 * running.MIN_PIPELINE_VALUES
     is_cut = is_large and picture.frame_count < threads and is_divisible(program_of(picture).steps)
     is_cut &= picture.start.dtype not in SIXTEEN_BITS  # each band would convert the whole frame

@@ -1,5 +1,6 @@
 """The one lowering: from groups of samples to programs, and to a table with a job for each frame."""
 
+import copy
 import itertools
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
@@ -81,10 +82,9 @@ def part_of(group: Group) -> Part:
     picture, sources, table, outputs = group
     program = program_of(picture)
     memory = locate(sources, picture.selection, program.window, table)
-    is_stacked = isinstance(outputs, torch.Tensor)
-    if all(map(torch.Tensor.is_contiguous, [outputs] if is_stacked else outputs)):
+    if all(map(torch.Tensor.is_contiguous, [outputs] if isinstance(outputs, torch.Tensor) else outputs)):
         return Part(program, table, memory, addresses_of(outputs))
-    if is_stacked:
+    if isinstance(outputs, torch.Tensor):
         placements = [_placement_in(outputs[0], picture.is_mask)] * table.count
     else:
         placements = [_placement_in(output, picture.is_mask) for output in outputs]
@@ -138,6 +138,20 @@ class Launch:
     def programs_at(self) -> int:
         return self.address + 8 * self.job_count * _JOB_WORDS
 
+    def jobs_by_file(self) -> list[list[int]]:
+        """Returns the indices of the jobs that read each distinct file."""
+        readers: dict[int, list[int]] = {}
+        for index, (file, _) in self.files.items():
+            readers.setdefault(id(file), []).append(index)
+        return list(readers.values())
+
+    def copy(self) -> "Launch":
+        """Returns a launch with its own jobs and programs, and without the files and `keep_alive`."""
+        new = copy.copy(self)
+        new.words, new.files, new.keep_alive = self.words.copy(), {}, []
+        new.address = new.words.ctypes.data
+        return new
+
 
 def lower(parts: Iterable[Part]) -> Launch:
     """Returns one launch with a job for each frame of each part, in order."""
@@ -181,6 +195,31 @@ def lower(parts: Iterable[Part]) -> Launch:
         indices, *columns = np.array(placed).T
         for name, column in zip(("output", "output_channel_stride", "is_interleaved"), columns, strict=True):
             launch.jobs[name][indices] = column
+    return launch
+
+
+def with_merged_windows(launch: Launch) -> Launch:
+    """Returns a launch whose jobs on one file all have the same window: the smallest that holds their own."""
+    files = [file for file, _ in launch.files.values()]
+    if len(distinct := dict(zip(map(id, files), files, strict=True))) == len(files):
+        return launch
+    original, launch = launch, launch.copy()
+    launch.keep_alive.append(original)
+    windows = [window for _, window in original.files.values()]
+    numbers = dict(zip(distinct, itertools.count()))
+    owners, own = np.array([numbers[id(file)] for file in files]), np.array(windows)
+    starts, ends = np.full((len(distinct), 2), own.max()), np.zeros((len(distinct), 2), np.int64)
+    np.minimum.at(starts, owners, own[:, :2])
+    np.maximum.at(ends, owners, own[:, :2] + own[:, 2:])
+    indices, jobs = list(original.files), launch.jobs
+    rows, bytes_into_row = np.divmod(jobs["address"][indices], jobs["row_stride"][indices])
+    down, right = (own[:, :2] - starts[owners]).T
+    jobs["row_stride"][indices] = row_strides = 3 * (ends - starts)[owners, 1]
+    jobs["address"][indices] = (rows + down) * row_strides + 3 * right + bytes_into_row
+    merged = list(
+        zip(distinct.values(), map(tuple, np.hstack([starts, ends - starts]).tolist()), strict=True)
+    )
+    launch.files.update(zip(indices, map(merged.__getitem__, owners.tolist()), strict=True))
     return launch
 
 

@@ -17,7 +17,7 @@ Window = tuple[int, int, int, int]  # a top, a left, a height and a width
 
 
 class Memory(NamedTuple):
-    """The samples' numbers lie end to end."""
+    """The addresses and strides of a group's sources. Each field lists all samples' values, end to end."""
 
     addresses: Sequence[int]
     strides: Sequence[int]  # of channels, rows and pixels
@@ -30,6 +30,7 @@ class Memory(NamedTuple):
 
 
 def addresses_of(tensors: Sequence[torch.Tensor] | torch.Tensor) -> Sequence[int]:
+    """Returns the address of each tensor in a list, or of each row of one tensor."""
     if not isinstance(tensors, torch.Tensor):
         return list(map(torch.Tensor.data_ptr, tensors))
     first, count, step = tensors.data_ptr(), tensors.shape[0], tensors.stride(0) * tensors.itemsize
@@ -37,7 +38,10 @@ def addresses_of(tensors: Sequence[torch.Tensor] | torch.Tensor) -> Sequence[int
 
 
 def locate(sources: Any, selection: Sequence[int] | None, window: Crop, table: Table) -> Memory:
-    """For sources of one dtype and with the same leading dims. Only `window` of each frame may be read."""
+    """Returns where the sources lie in memory. They have one dtype and the same leading dims.
+
+    Only `window` of each frame may be read through the result.
+    """
     if isinstance(sources, torch.Tensor):
         strides, frames = (
             sources.stride()[-3:] * table.count,
@@ -55,7 +59,7 @@ def locate(sources: Any, selection: Sequence[int] | None, window: Crop, table: T
             files[index] = source, area
         elif isinstance(source, torch.Tensor):
             frames += frame_offsets(source, 0, selection)
-        address, *own, keep_alive = _of_source(source, area)
+        address, *own, keep_alive = _locate_source(source, area)
         locator: Any = keep_alive if type(source) is Deferred else None
         addresses.append(address)
         in_bytes += own
@@ -64,8 +68,8 @@ def locate(sources: Any, selection: Sequence[int] | None, window: Crop, table: T
     return Memory(addresses, in_bytes, 1, frames, files, kept, locators if any(locators) else ())
 
 
-def _of_source(source: Any, window: Window) -> tuple[int, int, int, int, object]:
-    """The address of its corner, its strides in bytes, and what keeps those valid."""
+def _locate_source(source: Any, window: Window) -> tuple[int, int, int, int, object]:
+    """Returns the address of the source's first pixel, its strides in bytes, and what keeps those valid."""
     if isinstance(source, torch.Tensor):
         size, (*_, channel_stride, row_stride, pixel_stride) = source.itemsize, source.stride()
         return source.data_ptr(), channel_stride * size, row_stride * size, pixel_stride * size, source
@@ -78,7 +82,7 @@ def _of_source(source: Any, window: Window) -> tuple[int, int, int, int, object]
     if exported := exported_pixels(source):
         address, pixel_stride, capsule = exported
         return address, 1, source.width * pixel_stride, pixel_stride, capsule
-    address, *strides, copy = _of_source(
+    address, *strides, copy = _locate_source(
         as_tensor(source.crop((left, top, left + width, top + height))), window
     )
     return address - top * strides[1] - left * strides[2], strides[0], strides[1], strides[2], copy
