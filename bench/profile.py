@@ -41,10 +41,8 @@ def split(call, value, is_batch, rounds):
 
     with contextlib.ExitStack() as stack:
         for phase, owner, name in (
-            *(
-                ("drawing", driver, name)
-                for name in ("try_cached_plan", "_open_files", "_draw", "_trace_each")
-            ),
+            ("drawing", driver, "_try_planned"),
+            ("drawing", driver, "_trace_each"),
             ("lowering", Kernels, "write"),
             ("running", running, "run"),
         ):

@@ -1,5 +1,6 @@
 """The public Compose."""
 
+import contextvars
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -23,6 +24,9 @@ from .._trace.sample import sample_of
 from .._trace.tracer import Tracer
 from .transform_list import TransformList, call_list
 
+# The Compose that an outer one is calling as a member of its list.
+_nested_compose: contextvars.ContextVar[object] = contextvars.ContextVar("nested_compose", default=None)
+
 
 class Compose(TransformList, v2.Compose, v1.Compose):
     """Replaces torchvision's `Compose`, v1 or v2, and gives the same results for the same seed.
@@ -30,7 +34,7 @@ class Compose(TransformList, v2.Compose, v1.Compose):
     Args:
         transforms: torchvision transforms, containers, `weights.transforms()` presets or any callables. The
             list is kept as `.transforms` and read at each call, so edits take effect. Another Compose, such
-            as timm's, stands for its list. One of ours also passes on each option that is not given here.
+            as timm's, stands for its list. One of ours also supplies the options left at defaults here.
         device: "cpu", "cuda", "cuda:1", "gpu" or a `torch.device`. Images, masks, boxes, key points and the
             label tensors beside boxes come back on it; PIL results stay on the host. None follows the input.
         num_threads: CPU threads. None means `torch.get_num_threads()`, or 1 in a DataLoader worker.
@@ -92,7 +96,8 @@ class Compose(TransformList, v2.Compose, v1.Compose):
         """
         if img is not None and inputs:
             raise TypeError("Compose got its input twice: by position, and as img=")
-        return call_list(self, self.transforms, inputs if img is None else (img,), generator)
+        inputs = inputs if img is None else (img,)
+        return call_list(self, self.transforms, inputs, generator, _nested_compose.get() is self)
 
     @torch.compiler.disable
     def batch(
@@ -177,4 +182,4 @@ def _nested(t: Compose, s: Tracer) -> None:
         s.trace_with(t.transforms, resolve(t))
     else:
         reason = "it is a Compose with options of its own; as a part of the outer list, it would be fused"
-        s.fall_back_transform(Fallback(reason, by_design=True))
+        marking(_nested_compose, lambda _: s.fall_back_transform(Fallback(reason, by_design=True)))(t)

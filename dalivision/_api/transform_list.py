@@ -69,11 +69,13 @@ def call_list(
     transforms: Sequence[Transform],
     inputs: tuple[Any, ...],
     generator: torch.Generator | None = None,
+    keeps_strides: bool = False,
 ) -> Any:
     """Runs one call of the transforms with the holder's options. In lazy code it returns lazy images."""
     sample, session = sample_of(inputs), current_session()
     if session is None:
-        return run(Request(transforms, settings_of(holder, transforms), [sample], "sample", generator))
+        settings = settings_of(holder, transforms)
+        return run(Request(transforms, settings, [sample], "sample", generator, keeps_strides=keeps_strides))
     settings = session.settings_for(holder)
     if settings.builtin != session.settings.builtin or not (session.adopts or holds_lazy_image(inputs)):
         request = Request(transforms, settings, [sample], "sample", generator)
@@ -85,4 +87,4 @@ def call_list(
 
 def stock_copy(container: Any, cls: type) -> Any:
     """Returns the container as a plain `cls`, for a `forward` that a hook or a subclass has wrapped."""
-    return container if type(container) is cls and rule_of(container) else cls(container.transforms)
+    return container if rule_of(container) and type(container) is cls else cls(container.transforms)

@@ -4,6 +4,7 @@ torchvision's v2 looks only inside the containers that torch's pytree knows. Wit
 also look inside any other Mapping, Sequence or dataclass.
 """
 
+import array
 import collections
 import contextlib
 import copyreg
@@ -17,7 +18,17 @@ from torch.utils import _pytree
 
 _NUMBERS = frozenset({int, float, bool})
 _SCALARS = _NUMBERS | {str, bytes, type(None)}
-_NOT_CONTAINERS = (str, bytes, bytearray, memoryview, range, collections.UserString, torch.Size, type)
+_NOT_CONTAINERS = (
+    str,
+    bytes,
+    bytearray,
+    memoryview,
+    array.array,
+    range,
+    collections.UserString,
+    torch.Size,
+    type,
+)
 _BUILTINS = (collections.OrderedDict, collections.defaultdict, dict, list, tuple)
 Items = tuple[Any, Sequence[Any]]  # a container's keys, if it has any, and its values
 
@@ -73,6 +84,15 @@ def is_same_structure(first: Structure | None, second: Structure | None) -> bool
     return is_alike and all(map(is_same_structure, first.children, second.children))
 
 
+def is_builtin(structure: Structure | None) -> bool:
+    """Returns whether all its containers are named tuples, or Python's own dicts, lists and tuples."""
+    if structure is None:
+        return True
+    kind, _, children, _ = structure
+    is_own = kind in _BUILTINS or (issubclass(kind, tuple) and hasattr(kind, "_fields"))
+    return is_own and (isinstance(children, int) or all(map(is_builtin, children)))
+
+
 def map_leaves(change: Callable[[Any], Any], value: Any, copies: dict[int, Any] | None = None) -> Any:
     """Returns the value with `change` applied to each leaf at any depth, other than numbers and strings.
 
@@ -92,6 +112,12 @@ def map_leaves(change: Callable[[Any], Any], value: Any, copies: dict[int, Any] 
         if any(map(operator.is_not, changed, values)):
             copies[id(value)] = value, _rebuilt(value, keys, changed)
     return copies[id(value)][1]
+
+
+def copy_containers(value: Any) -> Any:
+    """Returns the value's own leaves in new containers, at every depth."""
+    items = _items_of(value, True)
+    return value if items is None else _rebuilt(value, items[0], list(map(copy_containers, items[1])))
 
 
 def item_of(sample: Any, key: Hashable, name: str = "key") -> Any:
@@ -173,7 +199,7 @@ def _items_of(value: Any, deep: bool) -> Items | None:
     if isinstance(value, torch.Tensor) or kind in _SCALARS:
         return None
     is_known = kind in _pytree.SUPPORTED_NODES or (isinstance(value, tuple) and hasattr(kind, "_fields"))
-    if not (is_known or deep) or isinstance(value, _NOT_CONTAINERS):
+    if not is_known and (not deep or isinstance(value, _NOT_CONTAINERS)):
         return None
     if isinstance(value, Mapping):
         return tuple(value), tuple(value.values())
@@ -204,6 +230,7 @@ def _flatten(
     is_wanted: Callable[[Any], bool] | None,
     parents: tuple[int, ...],
 ) -> Structure | None:
+    """Appends a value's leaves to `leaves`, and returns its structure. `parents` guards against cycles."""
     start, items = len(leaves), _items_of(value, deep)
     if items is not None and id(value) not in parents:
         keys, values = items
@@ -238,9 +265,9 @@ def _rebuilt(old: Any, keys: Any, values: Sequence[Any]) -> Any:
     write to memory that a shallow copy shares with `old`.
     """
     kind = type(old)
-    plain = list(values) if keys is None else dict(zip(keys, values, strict=True))
-    if kind in (dict, list, tuple):
-        return tuple(plain) if kind is tuple else plain
+    plain: Any = list(values) if keys is None else dict(zip(keys, values, strict=True))
+    if kind in (dict, list, tuple) or hasattr(kind, "n_fields"):  # the latter are C's named tuples
+        return kind(plain)
     if kind in _pytree.SUPPORTED_NODES and not isinstance(old, Mapping) and keys is None:
         node = _pytree.SUPPORTED_NODES[kind]
         return node.unflatten_fn(plain, node.flatten_fn(old)[1])
@@ -254,7 +281,7 @@ def _rebuilt(old: Any, keys: Any, values: Sequence[Any]) -> Any:
     if not isinstance(old, Mapping | Sequence):
         return _with_attributes(object.__new__(kind), attributes, old)
     for name, inner in attributes.items():  # a wrapper, such as UserDict
-        if inner is not old and _is_same(contents_of(inner), previous):
+        if previous and inner is not old and _is_same(contents_of(inner), previous):
             attributes[name] = _rebuilt(inner, keys, values)
     for build in (lambda: _with_attributes(object.__new__(kind), attributes, old), lambda: kind(plain)):
         with contextlib.suppress(Exception):
@@ -264,6 +291,7 @@ def _rebuilt(old: Any, keys: Any, values: Sequence[Any]) -> Any:
 
 
 def _is_same(first: dict[Any, Any], second: dict[Any, Any]) -> bool:
+    """Returns whether two dicts hold the same objects under the same keys."""
     return first.keys() == second.keys() and all(item is second[key] for key, item in first.items())
 
 
@@ -293,6 +321,7 @@ def _attributes_of(value: object) -> dict[str, Any]:
 
 
 def _with_attributes(new: Any, attributes: dict[str, Any], old: Any) -> Any:
+    """Sets the attributes on `new`, and returns it. If `old` is its own `__dict__`, so is `new`."""
     if attributes and type(old).__dictoffset__ and object.__getattribute__(old, "__dict__") is old:
         object.__setattr__(new, "__dict__", new)
         return new

@@ -40,6 +40,7 @@ class Settings(NamedTuple):
 
     @property
     def threads_per_run(self) -> int:
+        """The threads that one DALI run can keep busy."""
         return min(self.threads, self.batch_size or self.threads)
 
 
@@ -110,6 +111,10 @@ _OPTIONS = {
 _ATTRIBUTES, _DEFAULTS, _ = zip(*_OPTIONS.values(), strict=True)
 _ASIDE = "_option_"  # the prefix of an option whose name a subclass uses for an attribute of its own
 _constructing: contextvars.ContextVar[object] = contextvars.ContextVar("constructing", default=None)
+# While it holds a dict, `resolve` moves the options that a loader's main process applies into that.
+deferred_options: contextvars.ContextVar[dict[str, Any] | None] = contextvars.ContextVar(
+    "deferred", default=None
+)
 
 
 class Options:
@@ -166,6 +171,7 @@ def _is_own(holder: Options, name: str) -> bool:
 
 
 def _set_aside(holder: Options, name: str) -> None:
+    """Moves an option to its prefixed attribute, which frees its name for a subclass's use."""
     attributes = vars(holder)
     if _ASIDE + name not in attributes:
         default = dict(zip(_ATTRIBUTES, _DEFAULTS, strict=True)).get(name)
@@ -180,6 +186,7 @@ def set_options(holder: Options, values: dict[str, Any]) -> None:
 
 
 def _stored(holder: Options) -> list[Any]:
+    """Returns each option's stored value, in the order of `Settings`."""
     attributes = vars(holder)
     values = map(attributes.get, _ATTRIBUTES, _DEFAULTS)
     if type(holder).__module__ == "dalivision":
@@ -202,12 +209,21 @@ def changed_options(holder: Options) -> dict[str, Any]:
 
 def resolve(holder: Options) -> Settings:
     """Returns the settings for a call on this thread. Raises if the device cannot be used here."""
-    device, threads, batch_size, operators, *rest = _stored(holder)
-    device = None if device is None else _usable(torch.device(device))
-    return Settings(device, threads or _default_threads(), batch_size, operators == "builtin", *rest)
+    device, threads, batch_size, operators, strict, lazy, channels_last, decoder = _stored(holder)
+    device = None if device is None else torch.device(device)
+    if (deferred := deferred_options.get()) is not None:
+        if device is not None and device.type == "cuda":
+            deferred["device"], device = device, None
+        if channels_last:
+            deferred["memory_format"], channels_last = torch.channels_last, False
+        if decoder != "exact":
+            deferred["decoder"] = decoder
+    device, threads = device and _usable(device), threads or _default_threads()
+    return Settings(device, threads, batch_size, operators == "builtin", strict, lazy, channels_last, decoder)
 
 
 def _default_threads() -> int:
+    """Returns the thread count that `num_threads=None` stands for."""
     if (threads := torch.get_num_threads()) > 1:
         return min(threads, machine.cores())  # torch knows nothing of a container's quota
     return machine.cores_of_rank() if get_worker_info() is None else 1

@@ -1,7 +1,7 @@
 """A batch that has been traced, by either tracer, and whose pixels are still to be computed."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,16 +12,14 @@ from torch.utils.data._utils.collate import collate, default_collate_fn_map
 from .._backends import render
 from .._backends.backend import Group
 from .._backends.loading import fault_of
-from .._base.containers import flatten, is_same_structure, leaves_of, unflatten
+from .._base.containers import Structure, copy_containers, is_builtin, is_same_structure, leaves_of, unflatten
 from .._base.options import Settings
 from .._base.threads import map_on_threads
 from .._base.versions import must_return_subclass
 from .._io.frames import copied
 from .._ir.columns import ONE_SAMPLE
-from .._ir.picture import PIL_IMAGE
-from .._lazy.exchange import to_lazy
-from .._lazy.session import Session
-from .._trace.targets import find_result_images
+from .._ir.picture import PIL_IMAGE, Picture
+from .._trace.targets import with_channels_last
 from .._trace.template import Field, Slot, Template
 
 # The memory for the results: by slot, a tensor for each sample; and by the index of a leaf, a whole batch.
@@ -56,11 +54,8 @@ class PendingBatch:
 
     def allocate(self) -> tuple[Outputs, list[Group]]:
         """Allocates the results, and returns them with the groups that will write to them."""
-        outputs, groups, channels_last = (
-            self._allocate_stacks() if self.collates else {},
-            [],
-            self.settings.channels_last,
-        )
+        outputs = self._allocate_stacks() if self.collates else {}
+        groups: list[Group] = []
         rows = {n: batch.unbind() for n, batch in outputs.items()} if len(self.templates) > 1 else {}
         start = 0
         for leaves, _, size in self.templates:
@@ -72,7 +67,7 @@ class PendingBatch:
                     own = rows[index][start : start + size] if rows else outputs[index]
                     groups.append(Group(picture, sources, table, own))
                 elif table is not ONE_SAMPLE or (view := render.view_of_input(picture)) is None:
-                    groups.append(render.with_outputs(slot.group, False, channels_last))
+                    groups.append(render.with_outputs(slot.group, False, self.settings.channels_last))
                     outputs[slot] = groups[-1].outputs
                 else:
                     slot.originals = [view]
@@ -83,60 +78,42 @@ class PendingBatch:
         """Allocates a batch for each leaf that is an image of one shape in all samples."""
         stacks: Outputs = {}
         for index, column in enumerate(self._columns() or ()):
-            if all(type(leaf) is Slot for leaf in column):
-                pictures = [leaf.group.picture for leaf in column]
-                kinds = {
-                    (p.kind is PIL_IMAGE or p.unsupported_reason, p.form.dtype, p.device) for p in pictures
-                }
-                if len(kinds) == 1 and not kinds.pop()[0]:
-                    shape = (len(self.indices), *_common_shape(slot.group for slot in column))
-                    stacks[index] = render.empty(pictures[0], shape, self.settings.channels_last)
+            if _can_stack(column):
+                shape = (len(self.indices), *_common_shape(slot.group for slot in column))
+                stacks[index] = render.empty(column[0].group.picture, shape, self.settings.channels_last)
         return stacks
 
     def _columns(self) -> Iterator[tuple[Any, ...]] | None:
         """Returns each leaf across all templates, or None if they cannot be collated leaf by leaf."""
         if not self.indices:
             raise IndexError("an empty batch cannot be collated; collate=False gives an empty list")
-        first = self.templates[0].structure
-        if _has_custom_collation() or not all(is_same_structure(first, x.structure) for x in self.templates):
+        first, *others = [each.structure for each in self.templates]
+        # torch's copy of another container could keep the stand-ins of `_collate_columns` as attributes.
+        if _has_custom_collation() or not is_builtin(first):
+            return None
+        if not all(is_same_structure(first, other) for other in others):
             return None
         return zip(*(each.leaves for each in self.templates), strict=True)
 
     def assemble(self, outputs: Outputs) -> Any:
         """Returns the results, in their containers, once the outputs have been written."""
-        columns = self._columns() if self.collates else None
-        if columns is None:
+        channels_last = self.settings.channels_last
+        if self.collates and (columns := self._columns()) is not None:
+            batch = _collate_columns(columns, self.templates[0].structure, outputs)
+        else:
             samples = [sample for template in self.templates for sample in _samples_of(template, outputs)]
-            if self.settings.channels_last:
-                samples = [_with_channels_last(sample, leaves_of(sample, True), 4) for sample in samples]
+            if channels_last:
+                samples = [with_channels_last(sample, leaves_of(sample, True), 4) for sample in samples]
             if not self.collates:
                 return samples
-            batch = collate(samples, collate_fn_map=default_collate_fn_map | _checked_stacking())
-        else:
+            batch = _collate(samples)
+        return with_channels_last(batch, leaves_of(next(self.samples()), True), 3) if channels_last else batch
 
-            def collate_column(fields: Sequence[Field], collate_fn_map: object) -> Any:
-                index, column = fields[0].values
-                if index in outputs:
-                    kind = column[0].group.picture.kind
-                    return outputs[index].as_subclass(kind) if must_return_subclass() else outputs[index]
-                if type(column[0]) is Field and isinstance(column[0].values, torch.Tensor):
-                    return column[0].values
-                # torch returns a column of strings as it gets it: a list in a dict, and otherwise a tuple.
-                values = type(fields)(itertools.chain.from_iterable(_values_of(x, outputs) for x in column))  # type: ignore[call-arg]
-                return collate(values, collate_fn_map=default_collate_fn_map | _checked_stacking())
-
-            fields = unflatten(list(map(Field, enumerate(columns))), self.templates[0].structure)
-            batch = collate([fields], collate_fn_map={Field: collate_column})
-        if self.settings.channels_last:
-            return _with_channels_last(batch, leaves_of(next(self.samples()), True), 3)
-        return batch
-
-    def as_lazy_images(self, session: Session) -> Any:
-        """Returns the result of its one sample, with lazy images in place of the slots."""
+    def fill(self, convert: Callable[[list[Picture]], list[Any]]) -> Any:
+        """Returns the result of its one sample, with the images that `convert` makes of its pictures."""
         ((leaves, structure, _),) = self.templates
-        return unflatten(
-            [to_lazy(session, x.group.picture) if type(x) is Slot else x for x in leaves], structure
-        )
+        images = iter(convert([group.picture for group in self.groups()]))
+        return unflatten([next(images) if type(leaf) is Slot else leaf for leaf in leaves], structure)
 
     def samples(self) -> Iterator[Any]:
         """Yields one sample for each template, with pictures in place of its images."""
@@ -169,23 +146,15 @@ class PendingBatch:
 
     def drop_bad_files(self) -> dict[int, Exception]:
         """Removes the samples whose files cannot be decoded, and returns their errors by position."""
-        sources = {
-            id(file): file
-            for group in self.groups()
-            if group.picture.starts_from_files
-            for file in group.sources
-        }
-        errors = dict(
-            zip(sources, map_on_threads(fault_of, list(sources.values()), self.settings.threads), strict=True)
-        )
+        groups = [group for group in self.groups() if group.picture.starts_from_files]
+        files = {id(file): file for group in groups for file in group.sources}
+        found = map_on_threads(fault_of, list(files.values()), self.settings.threads)
+        errors = dict(zip(files, found, strict=True))
         faults, templates, positions = {}, [], iter(self.indices)
         for template in self.templates:
-            groups, kept = (
-                [x.group for x in template.leaves if type(x) is Slot and x.group.picture.starts_from_files],
-                [],
-            )
+            columns, kept = [leaf.group.sources for leaf in template.leaves if type(leaf) is Slot], []
             for row, position in zip(range(template.size), positions, strict=False):
-                if error := next(filter(None, (errors[id(group.sources[row])] for group in groups)), None):
+                if error := next(filter(None, (errors.get(id(column[row])) for column in columns)), None):
                     faults[position] = error
                 else:
                     kept.append(row)
@@ -219,6 +188,49 @@ def _values_of(leaf: Any, outputs: Outputs) -> Sequence[Any]:
     return values
 
 
+def _can_stack(column: Sequence[Any]) -> bool:
+    """Returns whether these leaves are all tensors to be computed, of one dtype and on one device."""
+    pictures = [leaf.group.picture for leaf in column if type(leaf) is Slot]
+    traits = {
+        (p.form.dtype, p.device) if p.kind is not PIL_IMAGE and not p.unsupported_reason else None
+        for p in pictures
+    }
+    return len(pictures) == len(column) and len(traits) == 1 and None not in traits
+
+
+def _collate_columns(
+    columns: Iterable[tuple[Any, ...]], structure: Structure | None, outputs: Outputs
+) -> Any:
+    """Collates a batch leaf by leaf. torch collates one stand-in sample, so the containers are its own."""
+
+    def collate_column(fields: Any, collate_fn_map: object) -> Any:
+        index, column = fields[0].values
+        if index in outputs:
+            kind = column[0].group.picture.kind
+            return outputs[index].as_subclass(kind) if must_return_subclass() else outputs[index]
+        if type(column[0]) is Field and isinstance(column[0].values, torch.Tensor):
+            return column[0].values
+        # torch returns a column of strings as it gets it: a list in a dict, and otherwise a tuple.
+        return _collate(type(fields)(itertools.chain.from_iterable(_values_of(x, outputs) for x in column)))
+
+    stand_in = unflatten(list(map(Field, enumerate(columns))), structure)
+    return collate([stand_in], collate_fn_map={Field: collate_column})
+
+
+def _collate(samples: Any) -> Any:
+    """Returns `default_collate(samples)`, but names the cure if sizes differ, and modifies no sample."""
+    # torch writes to shallow copies of the first sample's containers, which may share the originals' storage.
+    if (first := copy_containers(samples[0])) is not samples[0]:
+        samples = type(samples)([first, *samples[1:]])
+    checked = {} if _has_custom_collation() else {torch.Tensor: _stack}
+    return collate(samples, collate_fn_map=default_collate_fn_map | checked)  # type: ignore[operator]
+
+
+def _stack(tensors: Any, collate_fn_map: object) -> Any:
+    _check_shapes([tuple(each.shape) for each in tensors if isinstance(each, torch.Tensor)])
+    return default_collate(tensors)
+
+
 def _common_shape(groups: Iterable[Group]) -> Sequence[int]:
     """Returns the shape of all the groups' results, or raises if they differ."""
     shapes: list[Any] = []
@@ -232,6 +244,7 @@ def _common_shape(groups: Iterable[Group]) -> Sequence[int]:
 
 
 def _check_shapes(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    """Returns the first shape, or raises if another differs."""
     for index, shape in enumerate(shapes):
         if shape != shapes[0]:
             raise RuntimeError(
@@ -242,16 +255,6 @@ def _check_shapes(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
     return shapes[0]
 
 
-def _checked_stacking() -> dict[Any, Any]:
-    """Returns collation for tensors whose error on unequal sizes names the cure."""
-
-    def stack(tensors: Sequence[Any], collate_fn_map: object) -> Any:
-        _check_shapes([tuple(each.shape) for each in tensors if isinstance(each, torch.Tensor)])
-        return default_collate(tensors)
-
-    return {} if _has_custom_collation() else {torch.Tensor: stack}
-
-
 def _has_custom_collation() -> bool:
     """Returns whether the user has told `default_collate` what to do with a tensor, array or container."""
     return any(
@@ -260,19 +263,3 @@ def _has_custom_collation() -> bool:
         and issubclass(kind, torch.Tensor | np.ndarray | tuple | list | dict)
         for kind, function in default_collate_fn_map.items()
     )
-
-
-def _with_channels_last(result: Any, sample: Sequence[Any], dims: int) -> Any:
-    """Converts the result's 4-D images that the kernels have not written, such as a fallback's.
-
-    Collating drops the types that tell an image from a mask, so those are read from the leaves of a `sample`,
-    in which the images have `dims` dims.
-    """
-    images = find_result_images(sample)
-    is_image = (n in images for n, leaf in enumerate(sample) if len(getattr(leaf, "shape", ())) == dims)
-    leaves, structure = flatten(result, deep=True)
-    for index, leaf in enumerate(leaves):
-        is_due = isinstance(leaf, torch.Tensor) and leaf.ndim == 4 and next(is_image, False)
-        if is_due and not leaf.is_contiguous(memory_format=torch.channels_last):
-            leaves[index] = leaf.contiguous(memory_format=torch.channels_last).as_subclass(type(leaf))
-    return unflatten(leaves, structure)

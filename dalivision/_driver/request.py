@@ -8,10 +8,12 @@ from typing import Any, Literal
 
 import torch
 
-from .._base.options import Options, Settings, Transform, resolve
+from .._base.options import Options, Settings, Transform, deferred_options, resolve
 from .._eager.tracer import EagerTracer
+from .._io.encoded import is_file
 from .._lazy.session import Session
 from .._registry.registry import members, rule_of
+from .._trace.sample import sample_of
 from .._trace.tracer import Observer
 
 # The subclass of Compose whose own `forward` or `__call__` is running.
@@ -38,6 +40,7 @@ class Request:
         faults: if given, samples with unreadable files are left out, and their errors put here by position.
         session: that of the lazy code which makes this call. The result's images are then lazy too.
         observer, tracer: for `explain` and `preview`.
+        keeps_strides: the result goes on to other transforms, so it gets torchvision's strides.
     """
 
     transforms: Sequence[Transform]
@@ -51,12 +54,22 @@ class Request:
     session: Session | None = None
     observer: Observer | None = None
     tracer: type[EagerTracer] = EagerTracer
+    keeps_strides: bool = False
 
-    def key_for(self, sample: object) -> Hashable:
-        """Returns the key of the item that the transforms get, or None if they get the whole sample."""
-        if self.select is Select.FIRST_ITEM:
-            return 0 if isinstance(sample, tuple | list) else None
-        return None if self.select is Select.EACH_ITEM else self.select
+
+def key_for(sample: object, select: Hashable | Select) -> Hashable:
+    """Returns the key of the item that the transforms get, or None if they get the whole sample."""
+    if select is Select.FIRST_ITEM:
+        return 0 if isinstance(sample, tuple | list) else None
+    return None if select is Select.EACH_ITEM else select
+
+
+def as_arguments(sample: object) -> object:
+    """Returns a sample whose items the transforms get as separate arguments, for `unpack=True`."""
+    if not isinstance(sample, Sequence) or is_file(sample) or not sample:
+        kind = type(sample).__name__
+        raise TypeError(f"unpack=True needs samples with items, such as (image, target), but one is a {kind}")
+    return sample_of(tuple(sample))
 
 
 def expand(transform: Any) -> tuple[Sequence[Transform], Settings]:
@@ -82,14 +95,17 @@ def settings_of(holder: Options, transforms: Sequence[Transform]) -> Settings:
     settings = resolve(holder)
     if settings.channels_last or not _has_channels_last(transforms):
         return settings
+    if (deferred := deferred_options.get()) is not None:
+        deferred["memory_format"] = torch.channels_last
+        return settings
     return settings._replace(channels_last=True)
 
 
 def _has_channels_last(transforms: Any) -> bool:
+    """Returns whether a Compose at any depth of the list has that memory format."""
     for each in transforms:
-        if "transforms" in getattr(each, "__dict__", ()) and (
-            (isinstance(each, Options) and each.memory_format is torch.channels_last)
-            or _has_channels_last(members(each))
-        ):
-            return True
+        if "transforms" in getattr(each, "__dict__", ()) or type(each) is torch.nn.Sequential:
+            is_asked = isinstance(each, Options) and each.memory_format is torch.channels_last
+            if is_asked or _has_channels_last(members(each)):
+                return True
     return False

@@ -113,4 +113,4 @@ def _kind_of_argument(name: str, value: object) -> Hashable:
         return value % 360 if value % 90 == 0 else None  # type: ignore[operator]
     if isinstance(value, int | float):
         return value if value in (0, 1) else float
-    return len(value) if isinstance(value, list | tuple) else type(value)
+    return len(value) if isinstance(value, list | tuple) else type(value).__name__
