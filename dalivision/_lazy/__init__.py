@@ -3,4 +3,4 @@
 A known call appends steps to an image. Any other materializes it, and so is right as well.
 """
 
-from . import functionals, stock  # noqa: F401  (they register their hooks)
+from . import functionals, pil_hooks, stock  # noqa: F401  (they register their hooks)

@@ -291,6 +291,10 @@ class LazyPil:
     def load(self) -> Any:
         return _PixelAccess(self) if state_of(self) else materialize(self).load()
 
+    def tobytes(self, *arguments: Any, **keywords: Any) -> bytes:
+        """Materializes at once. `np.asarray` calls this, and Pillow's own would go through `load` first."""
+        return materialize(self).tobytes(*arguments, **keywords)
+
     def __exit__(self, *exception: object) -> None:
         own = vars(self)
         if own.get(_FIRST, _BLANK).get("tile"):
@@ -341,6 +345,3 @@ def _has_edited_exif(image: Any) -> bool:
     fresh = PIL_IMAGE()
     fresh.info = image.info
     return dict(image._exif) != dict(fresh.getexif())
-
-
-from . import pil_hooks  # noqa: E402, F401  (it registers its hooks, which need all of the above)
