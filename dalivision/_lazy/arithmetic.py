@@ -27,6 +27,7 @@ NAMES |= {f"{name}_": own for name, own in NAMES.items() if not name.startswith(
 
 
 def is_in_place(name: str) -> bool:
+    """Returns whether the method of this name writes to its tensor."""
     return name.startswith("__i") if name.startswith("__") else name.endswith("_")
 
 
@@ -37,18 +38,24 @@ def steps_of(
     arguments: Sequence[Any],
     keywords: dict[str, Any],
     is_reflected: bool,
+    ndim: int,
+    channel_dim: int | None,
 ) -> Sequence[Step]:
-    """`is_reflected` says that the image was the second argument, and not the first."""
+    """Returns the steps for a call of `function` on a tensor that holds frames like the picture's.
+
+    `arguments` are the call's others, and `is_reflected` says that the tensor was the second one. The tensor
+    has `ndim` dims, and its channels run along the negative `channel_dim`, if along any.
+    """
     operation, (channels, _, _, dtype) = NAMES[name], picture.form
     require(dtype in PIXEL_DTYPES and not picture.is_mask, "its dtype has no kernel")
     require(not (is_reflected and is_in_place(name)), "it writes to the other tensor")
     require(keywords.keys() <= ({"min", "max"} if "clamp" in operation else set()), "it has options")
     operands = [each for each in (*arguments, *keywords.values()) if each is not None]
-    kinds = {_dtype_of(each, picture) for each in operands}
+    kinds = {_dtype_of(each, picture, ndim, channel_dim) for each in operands}
     if dtype is torch.uint8 and operation != "div" and kinds <= {dtype}:
         # torch itself fills in the table, so it wraps around, and refuses, as torch does.
         levels = torch.arange(256, dtype=dtype, device="cpu").repeat(channels, 1, 1)
-        rest = [each.cpu() if torch.is_tensor(each) else each for each in arguments]
+        rest, keywords = list(map(_as_column, arguments)), {n: _as_column(x) for n, x in keywords.items()}
         table = function(rest[0], levels, *rest[1:]) if is_reflected else function(levels, *rest, **keywords)
         return (Lookup(table),)
     require(dtype is torch.float32 or not is_in_place(name), "torch refuses to write floats to bytes")
@@ -57,27 +64,33 @@ def steps_of(
     return (*cast, Calculate(_operations(operation, arguments, keywords, is_reflected, channels)))
 
 
-def _dtype_of(operand: Any, picture: Picture) -> torch.dtype:
-    """A whole number counts as a byte, since it leaves an image of bytes one."""
+def _as_column(operand: Any) -> Any:
+    return operand.cpu().reshape(-1, 1, 1) if isinstance(operand, torch.Tensor) else operand
+
+
+def _dtype_of(operand: Any, picture: Picture, ndim: int, channel_dim: int | None) -> torch.dtype:
+    """Returns an operand's dtype, or declines. An int counts as uint8, since it does not promote that."""
     if type(operand) is int or isinstance(operand, float):
         require(abs(operand) <= (2**24 if type(operand) is int else 1e38), "a number is out of range")
         return torch.uint8 if type(operand) is int else torch.float32
     is_plain = (
         type(operand) is torch.Tensor and operand.device == picture.device and not operand.requires_grad
     )
-    require(is_plain and 3 <= operand.ndim <= len(picture.shape), "it is no plain tensor")
-    require(operand.shape[-2:] == (1, 1) and operand.numel() == operand.shape[-3], "it varies over the frame")
-    require(
-        operand.numel() in (1, picture.form.channels) and operand.dtype in PIXEL_DTYPES, "it does not fit"
-    )
+    require(is_plain and 1 <= len(shape := operand.shape) <= ndim, "it is no plain tensor")
+    if (count := shape.numel()) != 1:
+        require(channel_dim is not None and count == picture.form.channels, "it varies over the frame")
+        require(shape[channel_dim:][0] == count and len(shape) >= -channel_dim, "it varies along another dim")  # type: ignore[operator]
+    require(operand.dtype in PIXEL_DTYPES, "its dtype has no kernel")
     return operand.dtype
 
 
 def _operations(
     operation: str, arguments: Sequence[Any], keywords: dict[str, Any], is_reflected: bool, channels: int
 ) -> dict[int, Sequence[float]]:
+    """Returns the operands of a `Calculate` step, by operation."""
+
     def values(operand: Any, sign: float = 1.0) -> Sequence[float]:
-        numbers = operand.flatten().tolist() if torch.is_tensor(operand) else [operand]
+        numbers = operand.flatten().tolist() if isinstance(operand, torch.Tensor) else [operand]
         require(not any(map(math.isnan, numbers)), "a number is NaN")
         return [sign * number for number in numbers] * (channels // len(numbers))
 

@@ -147,7 +147,7 @@ def finish(session: Session, results: list[list[Any]]) -> None:
     ]
     for leaves, index in places:
         leaves[index] = _state_or_image(session, to_lazy(session, leaves[index]))
-    states = [leaves[index] for leaves, index in places if type(leaves[index]) is LazyState]
+    states = [leaves[index] for leaves, index in places if isinstance(leaves[index], LazyState)]
     uses = collections.Counter(state.root for state in states)
     kept = [image for image in session.live_images() if isinstance(image, LAZY_TYPES)]
     roots = [state.root for image in kept if (state := vars(image).get(STATE))]
@@ -156,7 +156,7 @@ def finish(session: Session, results: list[list[Any]]) -> None:
         for image in kept:
             make_real(image)
     for leaves, index in places:
-        if type(state := leaves[index]) is LazyState:
+        if isinstance(state := leaves[index], LazyState):
             image = state.image()
             if not state.is_materialized:
                 leaves[index] = state.picture()

@@ -1,12 +1,12 @@
-"""What is behind a lazy image.
+"""The state of a lazy image: its pending picture, its aliases, and its pixels once it is materialized.
 
-Its picture is either the caller's own memory or a window of that, or else it reads only a copy. So no write
-changes a result that was made earlier, and a lazy image that is kept stays right.
+A pending picture either is a view of the caller's memory, or reads only a snapshot. So a later write to the
+input never changes an earlier result, and a lazy image that user code keeps stays right.
 """
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,48 +15,60 @@ from .._base.errors import Declined
 from .._ir.columns import require
 from .._ir.passes import leading_window
 from .._ir.picture import PIL_IMAGE, Picture
-from .._ir.steps import Copy, Crop, Step
+from .._ir.steps import Channels, Copy, Crop, Gray, Step
+from .._ir.strides import Strides
 from .session import Session
 
 STATE = "_dalivision_state"  # the attribute of a lazy image that holds it
+_MAY_EXPAND = frozenset({Channels, Gray})  # torchvision may give their channels a stride of 0
+
+
+class Metadata(NamedTuple):
+    """What a lazy tensor can tell without its pixels. `original` is the caller's tensor, if it is that."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    original: Any
 
 
 class LazyState:
-    """A picture or, if it has a `base`, a view of a window of that one's memory.
+    """The pending pixels of a lazy image: a picture or, with a `base`, a view of a window of that state.
 
     Attributes:
-        kind: the type that the image would have had.
+        kind: the type that the real image would have had.
         pixels: the real image, once it has been materialized. From then on, all calls go to that.
+        image: returns the lazy image, or None once that has been freed.
+        metadata: that of a lazy tensor, which its `wrap` sets.
+        strided_view: a cache for `stacks.view_of`.
     """
 
     __slots__ = (
-        "_frames",
-        "_images",
-        "_picture",
-        "base",
-        "has_views",
-        "image",
-        "kind",
-        "pixels",
-        "session",
-        "window",
-    )
+        "_images", "_memory", "_picture", "base", "has_views", "image", "kind", "metadata", "pixels",
+        "session", "strided_view", "window",
+    )  # fmt: skip
+    metadata: Metadata
 
     def __init__(self, session: Session, picture: Picture) -> None:
-        if session.may_write and not is_view(picture):
+        if session.may_write and not picture.owns_source and not is_view(picture):
             if picture.is_view:  # on another device
                 picture.extend((Copy(),))
             picture.snapshot_input()
-        self.session, self._picture, self.kind, picture.alias = session, picture, picture.kind, None
-        self.base: LazyState | None = None
+        self._picture, picture.alias = picture, None
+        self._initialize(session, None, picture.kind)
+
+    def _initialize(self, session: Session, base: "LazyState | None", kind: type) -> None:
+        self.session, self.base, self.kind, self.has_views = session, base, kind, False
         self.window: Crop | None = None
         self.pixels: Any = None
-        self.has_views = False
+        self.strided_view: Any = None
         self.image: Callable[[], Any] = _no_image
         self._images: list[Callable[[], Any]] = []
+        if base is not None:
+            base.has_views = True
 
     def register(self, image: Any) -> None:
-        """Records the lazy image that stands for this state. `image()` returns it while it is alive."""
+        """Records the lazy image that stands for this state."""
         self.image = reference = weakref.ref(image)
         self.session.images.append(reference)
         (self.base or self)._images.append(reference)
@@ -68,7 +80,7 @@ class LazyState:
 
     @property
     def is_materialized(self) -> bool:
-        return self.root.pixels is not None
+        return (self.base or self).pixels is not None
 
     @property
     def is_reachable(self) -> bool:
@@ -80,28 +92,47 @@ class LazyState:
         """A picture that has its shape, dtype and device. It must not be modified."""
         return self._picture if self.base is None else self.picture()
 
+    def describe(self) -> Metadata:
+        """Returns the metadata of a pending tensor."""
+        picture = self.described
+        return Metadata(torch.Size(picture.shape), picture.form.dtype, picture.device, picture.original)
+
+    def strides(self) -> Strides:
+        """Returns the strides that the real tensor would have had."""
+        return self.root._picture.torchvision_strides()
+
+    def own_pictures(self) -> list[Picture]:
+        """Returns the pictures that fill the memory of a root."""
+        return [self._picture]
+
     def pending_pictures(self) -> list[Picture]:
-        """Returns the pictures that own its memory, unless they have been materialized."""
-        return [] if self.is_materialized else [self.root._picture]
+        """Returns the pictures that fill its root's memory, or none once they have been materialized."""
+        return [] if self.is_materialized else self.root.own_pictures()
 
     def picture(self) -> Picture:
         """Returns a new picture that computes this image."""
-        picture = self.root._picture.copy()
+        if self.base is None:
+            return self._picture.copy()
+        picture = self.base._picture.copy()
         if self.window is not None:
             picture.extend((self.window,))
         picture.become(self.kind)
         return picture
+
+    def require_pending(self) -> None:
+        """Declines once the image has been materialized, or its session has ended."""
+        require(self.session.is_open and (self.base or self).pixels is None, "it has been materialized")
 
     def picture_for_steps(self) -> Picture:
         """Returns a new picture to append steps to.
 
         It declines once the image has been materialized, or if its source has been reshaped in place.
         """
-        require(self.session.is_open and not self.is_materialized, "it has been materialized")
+        self.require_pending()
         picture = self.picture()
-        source, (channels, height, width, dtype) = picture.source, picture.start
         if picture.owns_source:
             return picture
+        source, (channels, height, width, dtype) = picture.source, picture.start
         if isinstance(source, torch.Tensor):
             require(
                 source.shape[-3:] == (channels, height, width) and source.dtype is dtype, "it has changed"
@@ -110,79 +141,106 @@ class LazyState:
             require(source.size == (width, height) and len(source.mode) == channels, "it has changed")
         return picture
 
+    def outline_for_steps(self) -> Picture:
+        """Returns a picture of the image's shape, for choosing steps and then passing them to `after`.
+
+        Unlike `picture_for_steps` it also works for a stack, whose outline cannot be computed.
+        """
+        return self.picture_for_steps()
+
     def after(
         self, picture: Picture, steps: Sequence[Step], kind: type | None = None, call: Any = None
     ) -> "LazyState":
         """Returns the state of the result of these steps, which stand for the functional `call`.
 
-        `picture` is from `picture_for_steps`, and is used up.
+        `picture` is from `outline_for_steps`, and is used up.
         """
         kind = kind or self.kind
         if kind is not PIL_IMAGE and self.kind is not PIL_IMAGE and all(type(step) is Crop for step in steps):
             self.session.steps += steps
             return self.view(steps, kind)
-        self._extend(picture, steps, call)
+        record_steps(self.session, picture, steps)
+        picture.extend(steps, call)
         picture.become(kind)
         return LazyState(self.session, picture)
 
     def apply_in_place(self, picture: Picture, steps: Sequence[Step]) -> None:
-        """Appends steps to this image itself. It declines for the caller's memory, and for a window."""
-        root = self.root
-        require(self.window is None and not is_view(root._picture), "it writes to real memory")
-        self._extend(picture, steps, None)
-        picture.become(root.kind)
-        root._picture = picture
+        """Appends steps to this image itself, given its outline. It declines for a window."""
+        require(self.window is None, "it writes to a part")
+        self.root.extend_in_place(steps)
 
-    def _extend(self, picture: Picture, steps: Sequence[Step], call: Any) -> None:
-        backend_for(picture.device, self.session.settings).check(steps, picture.form)
-        picture.extend(steps, call)
-        self.session.steps += steps
+    def extend_in_place(self, steps: Sequence[Step]) -> None:
+        """Appends steps to a root's pictures, keeping its strides. It declines for the caller's memory."""
+        picture = self._picture.copy()
+        require(not is_view(picture), "it writes to real memory")
+        if picture.kind is not PIL_IMAGE and not _MAY_EXPAND.isdisjoint(map(type, picture.steps)):
+            require(0 not in picture.torchvision_strides(), "torch refuses to write to an expanded tensor")
+        record_steps(self.session, picture, steps)
+        picture.extend(steps)
+        if picture.kind is not PIL_IMAGE:
+            picture.history = self._picture.history
+        self._picture = picture
 
     def view(self, crops: Sequence[Step], kind: type) -> "LazyState":
         """Returns the state of a tensor of this type that aliases a window of this one."""
         root, new = self.root, LazyState.__new__(LazyState)
-        crops = (*filter(None, [self.window]), *crops)
-        new.session, new.kind, new.base, new.pixels, root.has_views = self.session, kind, root, None, True
-        new.window, new.image = leading_window(crops, root._picture.form)[0] if crops else None, _no_image
+        new._initialize(self.session, root, kind)
+        if crops := (*filter(None, [self.window]), *crops):
+            new.window = leading_window(crops, root._picture.form)[0]
         return new
+
+    def take_from(self, pixels: torch.Tensor) -> torch.Tensor:
+        """Returns the part of its root's real tensor that this view shows."""
+        return pixels if self.window is None else crop_tensor(pixels, self.window)
 
     def materialize(self, is_forced: bool = True) -> Any:
         """Returns the real image, computing it on first use. With `is_forced`, user code needs it."""
         with self.session.lock:
             if self.pixels is None and self.base is None:
-                self._set_pixels(self.session.materialize([self._picture], is_forced)[0])
+                self._set_pixels(self.compute([self], is_forced)[0])
             elif self.pixels is None:
                 self.root.materialize(is_forced)
-                pixels, crop = self.root._frames, self.window
-                if crop is not None:
-                    pixels = pixels[
-                        ..., crop.top : crop.top + crop.height, crop.left : crop.left + crop.width
-                    ]
-                self.pixels = pixels.as_subclass(self.kind)
+                self.pixels = self.take_from(self.root._memory).as_subclass(self.kind)
             return self.pixels
+
+    @classmethod
+    def compute(cls, roots: Sequence[Any], is_forced: bool) -> list[Any]:
+        """Returns the real images of pending roots of this class, from a single launch."""
+        return roots[0].session.materialize([root._picture for root in roots], is_forced)
 
     @staticmethod
     def materialize_together(states: Iterable["LazyState"], is_forced: bool = False) -> None:
-        """Materializes the states of one session in a single launch."""
-        if roots := list(dict.fromkeys(state.root for state in states if not state.is_materialized)):
-            with (session := roots[0].session).lock:
-                results = session.materialize([root._picture for root in roots], is_forced)
-                for root, pixels in zip(roots, results, strict=True):
+        """Materializes the states of one session, with one launch for plain images and one for stacks."""
+        pending = dict.fromkeys(state.root for state in states if not state.is_materialized)
+        for cls in dict.fromkeys(map(type, pending)):
+            roots = [root for root in pending if type(root) is cls]
+            with roots[0].session.lock:
+                for root, pixels in zip(roots, cls.compute(roots, is_forced), strict=True):
                     root._set_pixels(pixels)
 
     def _set_pixels(self, pixels: Any) -> None:
         if self.has_views:  # they keep their shape, even if this one is reshaped in place
-            self._frames = pixels.as_subclass(torch.Tensor)
+            self._memory = pixels.as_subclass(torch.Tensor)
         self.pixels = pixels
 
     def expose(self) -> Any:
         """Returns the real image, but stays lazy: from now on it reads that image, writes included."""
-        if self.is_materialized:
-            return self.materialize()
+        if self.is_materialized or self.root.strided_view is not None:
+            return self.materialize(is_forced=False)
         if not is_view(picture := self.root._picture):
             self.root._picture = Picture(self.session.materialize([picture], False)[0], picture.device)
             self.root._picture.trail = picture.trail
         return self.session.materialize([self.picture()], False)[0]
+
+
+def record_steps(session: Session, picture: Picture, steps: Sequence[Step]) -> None:
+    """Adds steps to the session's list, and declines if the picture's backend cannot run them."""
+    backend_for(picture.device, session.settings).check(steps, picture.form)
+    session.steps += steps
+
+
+def crop_tensor(tensor: torch.Tensor, crop: Crop) -> torch.Tensor:
+    return tensor[..., crop.top : crop.top + crop.height, crop.left : crop.left + crop.width]
 
 
 def _no_image() -> None:

@@ -1,0 +1,275 @@
+"""The states of lazy tensors that are more than one picture: stacks, and views with any order of dims."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from .._backends.render import group_of, on_their_devices, view_of_input, write
+from .._base.errors import Declined
+from .._ir.columns import require
+from .._ir.picture import Picture
+from .._ir.steps import Convert, Copy, Crop, Flip, Form, Pad, Resize, Step
+from .._ir.strides import Strides
+from . import frames as layout
+from .frames import CHANNEL, COLUMN, COPY, ROW, Frames
+from .session import Session
+from .state import STATE, LazyState, Metadata, crop_tensor, is_view, record_steps
+
+
+class View(NamedTuple):
+    """Two meta tensors of one shape, on which torch itself works out what a view shows.
+
+    Attributes:
+        strided: has the strides and the offset that the real tensor would have.
+        coordinates: has those in the made-up storage of `frames.py`.
+    """
+
+    strided: torch.Tensor
+    coordinates: torch.Tensor
+
+    def map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "View":
+        return View(function(self.strided), function(self.coordinates))
+
+
+class StridedState(LazyState):
+    """A view of another state's memory, in which dims may be reordered, added, dropped or sliced."""
+
+    __slots__ = ()
+
+    def __init__(self, session: Session, base: LazyState | None, view: View | None, kind: type) -> None:
+        self._initialize(session, base, kind)
+        self.strided_view = view
+
+    def frames(self) -> Frames:
+        """Returns new pictures for just the frames, channels and window that it shows."""
+        self.require_pending()
+        shown = self.strided_view.coordinates
+        return layout.select(self.pending_pictures(), shown.shape, shown.stride(), shown.storage_offset())
+
+    def strides(self) -> Strides:
+        return self.strided_view.strided.stride()
+
+    def describe(self) -> Metadata:
+        picture = self.pending_pictures()[0]
+        return Metadata(self.strided_view.strided.shape, picture.form.dtype, picture.device, None)
+
+    def picture(self) -> Picture:
+        """Returns a new picture that computes it, and declines if that takes several or a permutation."""
+        require(
+            (picture := _as_picture(self.frames(), self.strides(), self.kind)) is not None, "it is a stack"
+        )
+        return picture
+
+    def picture_for_steps(self) -> Picture:
+        return self.picture()
+
+    def outline_for_steps(self) -> Picture:
+        self.require_pending()
+        shape, outline = self.metadata.shape, self.pending_pictures()[0].copy()
+        require(len(shape) >= 3 and not outline.is_mask, "it is no image")
+        outline.lead, outline.form = tuple(shape[:-3]), Form(*shape[-3:], outline.form.dtype)
+        outline.kind, outline.history, outline.trail = self.kind, self.strides(), None
+        return outline
+
+    def after(
+        self, picture: Picture, steps: Sequence[Step], kind: type | None = None, call: Any = None
+    ) -> LazyState:
+        if all(type(step) is Crop for step in steps):
+            self.session.steps += steps
+            return self.view(steps, kind or self.kind)
+        frames = self.frames()
+        append_steps(self.session, frames, _fit(steps, frames))
+        picture.extend(steps, call)
+        return state_for(self.session, frames, picture.torchvision_strides(), kind or self.kind)
+
+    def apply_in_place(self, picture: Picture, steps: Sequence[Step]) -> None:
+        self.write_through(_fit(steps, self.frames()))
+
+    def write_through(self, steps: Sequence[Step]) -> None:
+        """Appends steps to the pictures of its root. It declines unless it shows all of that."""
+        root = self.root
+        require(self.metadata.shape.numel() == root.describe().shape.numel(), "it writes to a part")
+        require(all(step.is_pointwise for step in steps) or self.frames().is_upright, "it is permuted")
+        root.extend_in_place(steps)
+
+    def view(self, crops: Sequence[Step], kind: type) -> LazyState:
+        return StridedState(self.session, self.root, _cropped(view_of(self), crops), kind)
+
+    def take_from(self, pixels: torch.Tensor) -> torch.Tensor:
+        strided = self.strided_view.strided
+        offset = pixels.storage_offset() + strided.storage_offset()
+        return pixels.as_strided(strided.shape, strided.stride(), offset)
+
+    def expose(self) -> Any:
+        return self.materialize(is_forced=False)
+
+
+class StackState(StridedState):
+    """Owns the memory of a tensor that is several pictures, or one with its dims in another order."""
+
+    __slots__ = ("_strides", "contents")
+
+    def __init__(self, session: Session, contents: Frames, strides: Strides, kind: type) -> None:
+        super().__init__(session, None, None, kind)
+        self.contents, self._strides = contents, strides
+        for picture in contents.pictures:
+            picture.history = None
+            if not picture.is_mask:
+                picture.become(torch.Tensor)
+            if session.may_write:
+                picture.snapshot_input()
+
+    def frames(self) -> Frames:
+        self.require_pending()
+        return Frames(
+            [each.copy() for each in self.contents.pictures], self.contents.shape, self.contents.axes
+        )
+
+    def strides(self) -> Strides:
+        return self._strides
+
+    def describe(self) -> Metadata:
+        picture = self.contents.pictures[0]
+        return Metadata(torch.Size(self.contents.shape), picture.form.dtype, picture.device, None)
+
+    def own_pictures(self) -> list[Picture]:
+        return self.contents.pictures
+
+    def picture(self) -> Picture:
+        require(len(self.contents.pictures) == 1, "it is a stack")
+        return super().picture()
+
+    def extend_in_place(self, steps: Sequence[Step]) -> None:
+        append_steps(self.session, self.contents, steps)
+
+    @classmethod
+    def compute(cls, roots: Sequence[Any], is_forced: bool) -> list[Any]:
+        session = roots[0].session
+
+        def launch() -> list[torch.Tensor]:
+            made = [root.contents.allocate(root.strides(), root.describe().device) for root in roots]
+            write([group for _, groups in made for group in groups], session.settings)
+            return [tensor for tensor, _ in made]
+
+        def render(pictures: Sequence[Picture]) -> list[Any]:
+            tensors = on_their_devices(launch, list(map(group_of, pictures)))
+            return [
+                _with_strides(x, root.strides(), root.kind) for x, root in zip(tensors, roots, strict=True)
+            ]
+
+        previous = session.render
+        try:
+            session.render = render
+            return session.materialize([each for root in roots for each in root.own_pictures()], is_forced)
+        finally:
+            session.render = previous
+
+
+def _with_strides(tensor: torch.Tensor, strides: Strides, kind: type) -> torch.Tensor:
+    """Returns the tensor, or a copy of it, with these strides and this type."""
+    if tensor.stride() != strides:
+        stored = tensor[tuple(slice(None if stride else 1) for stride in strides)]
+        copy = torch.empty_strided(stored.shape, strides, dtype=tensor.dtype, device=tensor.device)
+        tensor = copy.copy_(stored).as_strided(tensor.shape, strides)
+    return tensor if kind is torch.Tensor else tensor.as_subclass(kind)
+
+
+def is_stack(value: object) -> bool:
+    """Returns whether a value is a pending lazy tensor that no single picture can stand for."""
+    state = getattr(value, STATE, None)
+    if not isinstance(state, StridedState) or state.is_materialized:
+        return False
+    try:
+        state.picture()
+    except Declined:
+        return True
+    return False
+
+
+def real_memory(state: LazyState) -> torch.Tensor | None:
+    """Returns the plain real tensor that a pending state aliases, or None if it has steps to compute."""
+    if type(state) is not LazyState or not is_view(state.root.own_pictures()[0]):
+        return None
+    real: Any = view_of_input(state.picture_for_steps())
+    return real if type(real) is torch.Tensor else real.as_subclass(torch.Tensor)
+
+
+def frames_of(state: LazyState) -> Frames:
+    """Returns new pictures for a pending state's pixels, to derive another state from."""
+    if isinstance(state, StridedState):
+        return state.frames()
+    picture = state.picture_for_steps()
+    if picture.is_view or picture.original is not None:
+        dims = layout.UPRIGHT if picture.is_mask else layout.guess_image_dims(picture.shape)
+        if dims is not layout.UPRIGHT and (real := real_memory(state)) is not None:
+            return layout.frames_of_tensor(real, layout.numbered(real.shape, dims))
+        picture.extend(COPY)
+    return layout.frames_of_picture(picture)
+
+
+def view_of(state: LazyState) -> View:
+    """Returns the meta tensors of a pending state that does not alias real memory."""
+    if state.strided_view is None:
+        if state.base is not None:
+            state.strided_view = _cropped(view_of(state.base), [state.window] if state.window else ())
+        else:
+            frames = contents_of(state)
+            require(type(state) is not LazyState or not frames.pictures[0].is_view, "it is only uploaded")
+            state.strided_view = View(
+                meta(frames.shape, state.strides()), meta(frames.shape, frames.coordinates())
+            )
+    return state.strided_view
+
+
+def contents_of(root: LazyState) -> Frames:
+    """Returns the frames that fill a root's memory. They must not be modified."""
+    return root.contents if isinstance(root, StackState) else layout.frames_of_picture(root.described)
+
+
+def meta(shape: Sequence[int], strides: Strides) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=torch.uint8, device="meta")
+
+
+def _cropped(view: View, crops: Sequence[Any]) -> View:
+    for crop in crops:
+        view = View(crop_tensor(view.strided, crop), crop_tensor(view.coordinates, crop))
+    return view
+
+
+def state_for(session: Session, frames: Frames, strides: Strides, kind: type = torch.Tensor) -> LazyState:
+    """Returns the state of a new tensor that holds these frames. It is a plain one if that is possible."""
+    picture = _as_picture(frames, strides, kind)
+    return StackState(session, frames, strides, kind) if picture is None else LazyState(session, picture)
+
+
+def _as_picture(frames: Frames, strides: Strides, kind: type) -> Picture | None:
+    picture = frames.pictures[0]
+    if len(frames.pictures) > 1 or picture.is_mask or not frames.is_upright:
+        return None
+    layout.regroup(picture, frames.shape[:-3], strides)
+    picture.become(kind)
+    return picture
+
+
+def append_steps(session: Session, frames: Frames, steps: Sequence[Step]) -> None:
+    """Appends steps to all frames, and declines if the backend cannot run them."""
+    require(not frames.pictures[0].is_mask, "it holds masks")
+    record_steps(session, frames.pictures[0], steps)
+    frames.extend(steps)
+
+
+def _fit(steps: Sequence[Step], frames: Frames) -> Sequence[Step]:
+    """Adapts steps that were chosen for a tensor's last three dims to the axes of its frames, or declines."""
+    has_planes = frames.has_axis_at(ROW, -2) and frames.has_axis_at(COLUMN, -1)
+    if has_planes and frames.has_axis_at(CHANNEL, -3):
+        return steps
+    fitted = []
+    for step in steps:
+        if type(step) is Pad and has_planes and len(set(step.fill)) == 1:
+            step = replace(step, fill=step.fill[:1] * frames.form.channels)
+        elif type(step) is not Copy and not (type(step) is Convert and step.normalize is None):
+            require(has_planes and type(step) in (Crop, Flip, Resize), "its dims are in another order")
+        fitted.append(step)
+    return fitted
