@@ -24,6 +24,7 @@ UNAVAILABLE_REASON = _find_unavailable_reason()
 
 @functools.cache
 def warn_once() -> None:
+    """Warns, once per process, if DALI is unavailable or torchvision is newer than any tested release."""
     if UNAVAILABLE_REASON is not None:
         problem = f"{UNAVAILABLE_REASON}, so dalivision runs all transforms in torchvision"
     elif versions.TORCHVISION > versions.NEWEST_TESTED_TORCHVISION:

@@ -1,4 +1,4 @@
-"""The one public exception, the two that steer a call from inside, and warnings."""
+"""The public exception, the two private ones that trigger fallbacks, and a warning helper."""
 
 import warnings
 import weakref
@@ -9,7 +9,7 @@ _warned: "weakref.WeakKeyDictionary[object, set[str]]" = weakref.WeakKeyDictiona
 
 
 def warn_once(owner: object, message: str) -> None:
-    """Warns once for each transform or loader, however many samples give cause."""
+    """Issues a warning, unless the same one has been issued for `owner`, a transform or a loader."""
     if owner is not None and message not in (given := _warned.setdefault(owner, set())):
         given.add(message)
         warnings.warn(message, stacklevel=2)

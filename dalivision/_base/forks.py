@@ -17,7 +17,7 @@ _forked = False
 
 
 def no_fork() -> threading.RLock:
-    """A context in which no other thread can fork. Any number of threads may be inside one."""
+    """Returns a context that blocks other threads' forks. Any number of threads may be inside theirs."""
     lock = getattr(_local, "lock", None)
     if lock is None:
         lock = threading.RLock()
@@ -28,10 +28,12 @@ def no_fork() -> threading.RLock:
 
 
 def is_forked_child() -> bool:
+    """Returns whether this process was forked after dalivision was imported."""
     return _forked
 
 
 def _wait_for_all_threads() -> None:
+    """Waits until no other thread is inside `no_fork`, and keeps them all out."""
     _registry_lock.acquire()
     _held.append(_registry_lock)
     for lock in list(_thread_locks):
@@ -40,6 +42,7 @@ def _wait_for_all_threads() -> None:
 
 
 def _release_all_threads() -> None:
+    """Lets other threads enter `no_fork` again."""
     while _held:
         lock = _held.pop()
         lock.release()

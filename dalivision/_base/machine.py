@@ -11,7 +11,7 @@ CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 @functools.cache
 def memory() -> float:
-    """In bytes."""
+    """Returns the bytes of RAM that this process may use: the machine's, or its cgroup's limit."""
     if not hasattr(os, "sysconf"):
         return math.inf
     limits = [*_settings("", "memory.max"), *_settings("memory", "memory.limit_in_bytes")]
@@ -19,20 +19,20 @@ def memory() -> float:
 
 
 def cores(process: int = 0) -> int:
-    """Those that this process, or another in its container, may use. Its affinity may change at any time."""
+    """Returns how many cores a process (0 for this one) may use now, by its affinity and our CPU quota."""
     count = len(os.sched_getaffinity(process)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min([count, *_quotas()])
 
 
 def cores_of_rank() -> int:
-    """This rank's share where torchrun has set OMP_NUM_THREADS to 1, and otherwise 1."""
+    """Returns this rank's share of the cores if torchrun has set OMP_NUM_THREADS to 1, and otherwise 1."""
     share = _share_of_launcher()
     return min(share, cores()) if share > 1 else 1
 
 
 @functools.cache
 def _share_of_launcher() -> int:
-    """The launcher's cores count, since a rank may have been bound to its share of them already."""
+    """Returns the cores per local rank. It counts the launcher's, since a rank may be bound to its share."""
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if ranks == 1 or os.environ.get("OMP_NUM_THREADS") != "1":
         return 1
@@ -41,12 +41,13 @@ def _share_of_launcher() -> int:
 
 @functools.cache
 def _quotas() -> list[int]:
+    """Returns the CPU quota, in cores, of each cgroup that limits this process."""
     quotas = [*_settings("", "cpu.max"), *_settings("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
     return [math.ceil(quota / period) for quota, period in quotas]
 
 
 def _settings(controller: str, *names: str) -> Iterator[list[int]]:
-    """The numbers in these files, for our cgroup and each above it that sets a limit. Version 2's is ''."""
+    """Yields the numbers in these files for our cgroup and each limited parent. v2's controller is ''."""
     for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
         _, controllers, group = line.split(":", 2)
         if controller not in controllers.split(","):

@@ -1,4 +1,4 @@
-"""Work on other threads. An executor will not do: it refuses work once the main thread has ended."""
+"""Runs work on other threads. An executor will not do: it refuses work once the main thread has ended."""
 
 import contextlib
 import threading
@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 
 
 class Task(Generic[Result]):
-    """Calls a function on a thread of its own. Where that never happens, as after a fork, `result` does."""
+    """Calls a function on a new thread. If that thread never runs, as after a fork, `result` calls it."""
 
     def __init__(self, function: Callable[[], Result]) -> None:
         self._function = function
@@ -28,7 +28,7 @@ class Task(Generic[Result]):
                 self._outcome.append((None, error))
 
     def result(self) -> Result:
-        """Waits for it. It can be asked once."""
+        """Waits for the function, and returns its result or raises its exception. Call this only once."""
         if self._thread is not None:
             self._thread.join()
         if not self._outcome:
@@ -39,9 +39,9 @@ class Task(Generic[Result]):
 
 
 def map_on_threads(function: Callable[[Item], Result], items: Sequence[Item], threads: int) -> list[Result]:
-    """`list(map(function, items))`, with the caller as one of the threads.
+    """Returns `list(map(function, items))`, computed on up to `threads` threads, including the caller's.
 
-    No fork happens meanwhile. So `function` must not ask for `no_fork`, as a kernel's first use does.
+    Forks are blocked meanwhile, so `function` must not enter `no_fork`, as compiling a kernel does.
     """
     if min(threads, len(items)) <= 1:
         with no_fork():
@@ -76,8 +76,8 @@ def map_on_threads(function: Callable[[Item], Result], items: Sequence[Item], th
 def shielded(function: Callable[[], Result]) -> Result:
     """Calls `function` where no signal handler can interrupt it. A handler's exception is raised afterwards.
 
-    Handlers run on the main thread alone, so from there the call moves to another. No fork happens
-    meanwhile, so `function` must not ask for `no_fork`.
+    Handlers run only on the main thread, so a call from there moves to another. Forks are blocked
+    meanwhile, so `function` must not enter `no_fork`.
     """
     with no_fork():
         return (
@@ -86,7 +86,10 @@ def shielded(function: Callable[[], Result]) -> Result:
 
 
 def on_a_new_thread(function: Callable[[], Result]) -> Result:
-    """It waits for the call even if it is interrupted. If no thread can start, it makes the call itself."""
+    """Calls `function` on a new thread, or on this one if none can start, and returns its result.
+
+    After Ctrl-C it still waits for the call to end.
+    """
     outcome: Future[Result] = Future()
 
     def work() -> None:
@@ -104,6 +107,7 @@ def on_a_new_thread(function: Callable[[], Result]) -> Result:
 
 
 def _started(work: Callable[[], None]) -> threading.Thread | None:
+    """Starts a thread that runs `work` and returns it, or returns None if no thread can start."""
     with contextlib.suppress(RuntimeError):  # there are too many, or Python is shutting down
         thread = threading.Thread(target=work, name="dalivision")
         thread.start()

@@ -30,10 +30,10 @@ class Decode(torch.nn.Module):
 
     The pixels are those of `PIL.Image.open(file).convert("RGB")`. Bytes may also come as a 1-D uint8
     tensor or array, and a PIL image is converted. In a sample such as `(path, label)`, the first such
-    item is the image.
+    item is the image. An image of more than 8 bits is scaled to 8.
 
     Args:
-        key: the dict key or tuple index of the item to decode. A list of files there becomes one `Video`.
+        key: the key, index or field name of the item to decode. A list of files there becomes a `Video`.
         mode: "RGB" or "L"; "unchanged" for the stored values, such as 16 bits or alpha; or "mask" for those
             as a `tv_tensors.Mask` of shape (H, W).
         min_size: decode a JPEG at 1/2, 1/4 or 1/8 scale, while both sides stay at least this long.
@@ -131,6 +131,7 @@ def as_result(found: File | Pixels, kind: type) -> torch.Tensor:
 
 
 def _by_pil(item: FileItem, name: Name, reading: Reading) -> File | Pixels:
+    """Opens a file without DALI, for a `Decode` that is called outside a Compose."""
     data = read(item)
     found = images.inspect(data, name, None, reading)
     return images.decode(data, name, reading) if isinstance(found, Encoded) else found

@@ -1,4 +1,4 @@
-"""Tensors and PIL images as runs of frames in memory, and back."""
+"""Converts between tensors, NumPy arrays and PIL images, and copies them."""
 
 import copy
 import ctypes
@@ -38,7 +38,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 def split_evenly(count: int, parts: int) -> list[tuple[int, int]]:
-    """The bounds of at most `parts` chunks, none empty, whose lengths differ by at most one."""
+    """Returns the bounds of at most `parts` chunks, none empty, whose lengths differ by at most one."""
     if parts == 1:
         return [(0, count)]
     parts = min(parts, count)
@@ -46,14 +46,14 @@ def split_evenly(count: int, parts: int) -> list[tuple[int, int]]:
 
 
 def can_export(image: PIL.Image.Image) -> bool:
-    """Whether its memory is likely to be one block of unpadded rows, which Pillow can export."""
+    """Returns whether the image is likely to be one block of unpadded rows, which Pillow can export."""
     if not PILLOW_EXPORTS_PIXELS or image.readonly or PIL.Image.core.get_alignment() != 1:
         return False  # a read-only image maps foreign memory
     return image.width * image.height * (4 if image.mode == "RGB" else 1) <= PIL.Image.core.get_block_size()
 
 
 def exported_pixels(image: PIL.Image.Image) -> tuple[int, int, object] | None:
-    """The address of Pillow's own memory, the bytes to a pixel, and what keeps the address valid."""
+    """Returns the address of an image's pixels, the bytes per pixel and an owner to keep alive; or None."""
     if not can_export(image):
         return None
     try:
@@ -70,7 +70,7 @@ def exported_pixels(image: PIL.Image.Image) -> tuple[int, int, object] | None:
 
 
 def as_tensor(source: Pixels, mode: str | None = None) -> torch.Tensor:
-    """A PIL image is converted to `mode` and copied in bands, since whole it would be held three times."""
+    """Returns a tensor as it is, or a CHW copy of a PIL image in `mode`, made in bands to save memory."""
     if isinstance(source, torch.Tensor):
         return source
     (width, height), pixels = source.size, None
@@ -86,12 +86,12 @@ def as_tensor(source: Pixels, mode: str | None = None) -> torch.Tensor:
 
 
 def from_array(array: np.ndarray) -> torch.Tensor:
-    """A CHW view of an HW or HWC array."""
+    """Returns a CHW view of an HW or HWC array."""
     return torch.from_numpy(array[None] if array.ndim == 2 else array.transpose(2, 0, 1))
 
 
 def as_pil(frame: torch.Tensor, info: Mapping[Any, object]) -> PIL.Image.Image:
-    """A contiguous uint8 frame of one or three channels, as an image with pixels of its own."""
+    """Returns a PIL copy, with this `info`, of a contiguous uint8 frame of one or three channels."""
     planes = [PIL.Image.fromarray(plane) for plane in frame.cpu().numpy()]
     image = PIL.Image.merge("RGB", planes) if len(planes) == 3 else planes[0].copy()
     image.info.update(info)

@@ -28,7 +28,7 @@ _NO_FORM = Form(0, 0, 0, torch.uint8)
 
 
 class Many(NamedTuple):
-    """In place of a source: those of all the samples in a batch that is traced once."""
+    """A placeholder for the sources of all samples, in a picture that a plan holds."""
 
     are_tensors: bool
     are_files: bool
@@ -85,6 +85,7 @@ class Picture:
         self.form = self.start
 
     def _take_tensor(self, tensor: torch.Tensor) -> str | None:
+        """Sets the source and the form from a tensor. Returns why it is unsupported, or None."""
         if self.kind not in _TENSOR_KINDS:
             return f"the input is a {self.kind.__name__}, a subclass of Tensor"
         if self.kind is not torch.Tensor:
@@ -108,6 +109,7 @@ class Picture:
         return availability.UNAVAILABLE_REASON
 
     def _take_pil(self, image: PIL.Image.Image) -> str | None:
+        """Loads a PIL image and sets the form from it. Returns why it is unsupported, or None."""
         self.kind = PIL_IMAGE
         if type(image) is not PIL_IMAGE and not type(image).__module__.startswith("PIL."):
             return f"the input is a {type(image).__name__}, a subclass of PIL's Image"
@@ -123,7 +125,7 @@ class Picture:
 
     @property
     def is_mask(self) -> bool:
-        """A mask's layers are frames of one channel, which is no dim of the result."""
+        """Whether it is a `Mask`. Its layers are held as frames of one channel, a dim that `shape` omits."""
         return self.kind is tv_tensors.Mask
 
     @property
@@ -142,7 +144,7 @@ class Picture:
 
     @property
     def gpus(self) -> tuple[torch.device, ...]:
-        """Those that its segments run on."""
+        """The CUDA devices that its segments run on."""
         earlier = self.source.gpus if type(self.source) is Picture else ()
         return earlier if self.device == CPU else (*earlier, self.device)
 
@@ -152,7 +154,7 @@ class Picture:
         return isinstance(self.source, torch.Tensor) and all(type(step) is Crop for step in self.steps)
 
     def check_size(self, height: int, width: int) -> None:
-        """Refuses a size that would get the process killed, with the error of a failed allocation."""
+        """Raises an out-of-memory error if a result of this size would not fit in RAM."""
         pixel_size = self.frame_count * self.form.channels * self.form.dtype.itemsize
         if type(self.source) is Many:
             require(1.0 * height * width <= machine.memory() / pixel_size, "an output is too large")
@@ -163,12 +165,13 @@ class Picture:
             )
 
     def copy(self) -> "Picture":
+        """Returns a shallow copy, to which other steps can be appended."""
         new = Picture.__new__(Picture)
         new.restore(self)
         return new
 
     def restore(self, other: "Picture") -> None:
-        """Becomes what `other` is."""
+        """Overwrites all attributes with those of `other`, in place."""
         self.source, self.selection, self.start = other.source, other.selection, other.start
         self.steps, self.kind, self.lead, self.form = other.steps, other.kind, other.lead, other.form
         self.device, self.keeps_info, self.original = other.device, other.keeps_info, other.original
@@ -176,21 +179,21 @@ class Picture:
         self.trail, self.program, self.alias, self.history = other.trail, None, other.alias, other.history
 
     def with_source(self, source: Pixels) -> "Picture":
-        """The same steps, for another source of the same form."""
+        """Returns a copy with the same steps, for another source of the same form."""
         new = self.copy()
         new.source, new.original = source, source if self.original is self.source else None
         new.owns_source = False
         return new
 
     def with_steps(self, steps: Sequence[Step]) -> "Picture":
-        """The same source, with other steps."""
+        """Returns a copy with the same source, and these steps in place of its own."""
         new = self.copy()
         new.steps, new.form, new.trail = (), self.start, None
         new.extend(steps)
         return new
 
     def of_frames(self, part: slice, source: torch.Tensor) -> "Picture":
-        """The same steps for a part of a clip's frames, which `source` holds."""
+        """Returns a copy with the same steps for a slice of a clip's frames, which `source` holds."""
         new = self.with_steps(
             [replace(x, weights=x.weights[part]) if type(x) is Mix else x for x in self.steps]
         )
@@ -198,7 +201,7 @@ class Picture:
         return new
 
     def for_many(self, height: int, width: int) -> "Picture":
-        """A picture with no steps yet that stands for all of a batch, whose sizes are these columns."""
+        """Returns a picture without steps that stands for a whole batch, with this symbolic size."""
         new = self.copy()
         new.source, new.original = Many(isinstance(self.source, torch.Tensor), self.starts_from_files), None
         new.start = new.form = self.form._replace(height=height, width=width)
@@ -237,7 +240,7 @@ class Picture:
         return (*strides[:-3], *strides[-2:]) if self.is_mask else strides
 
     def keep_frames(self, times: Sequence[int]) -> None:
-        """Keeps these indices of the last leading dim."""
+        """Selects these indices along the last leading dim, such as a clip's frames, in place."""
         if any(type(step) is Mix for step in self.steps):
             self.start_segment()  # its weights go by the old numbers of the frames
         length, frames = self.lead[-1], self.selection or range(self.frame_count)
@@ -247,24 +250,24 @@ class Picture:
         self.mark_contiguous()
 
     def start_segment(self, device: torch.device | None = None) -> None:
-        """Makes all that has been gathered so far the source of the steps to come, which run on `device`."""
+        """Moves the pending steps to a picture that becomes the source. Later steps run on `device`."""
         self.source, self.start, self.steps, self.selection = self.copy(), self.form, (), None
         self.device, self.original, self.alias = device or self.device, None, None
 
     def restart_from(self, pixels: torch.Tensor, steps: Sequence[Step]) -> None:
-        """Makes its computed result, to which nothing else can write, its source."""
+        """Replaces the source with `pixels`, a private copy of the result so far, followed by `steps`."""
         self.source, self.start = pixels.unsqueeze(-3) if self.is_mask else pixels, self.form
         self.steps, self.selection, self.owns_source = tuple(steps), None, True
 
     def branches(self, count: int) -> list["Picture"]:
-        """Pictures that each go on from this one. What has been gathered so far is computed once for all."""
+        """Returns `count` pictures that continue from this one. Its pending steps run once for them all."""
         first = self.copy()
         if self.steps or isinstance(self.source, File | Picture):
             first.start_segment()
         return [first.copy() for _ in range(count)]
 
     def split_around(self, kind: type) -> "Picture":
-        """The same picture, with each step of this kind in a segment of its own."""
+        """Returns an equivalent picture, with each step of this kind in a segment of its own."""
         new = self.with_steps(())
         for step in self.steps:
             if type(step) is kind:
@@ -285,12 +288,8 @@ class Picture:
             source.snapshot_input()
         elif isinstance(source, Pixels):
             window, self.steps = leading_window(self.steps, self.start)
-            top, left, bottom, right = (
-                window.top,
-                window.left,
-                window.top + window.height,
-                window.left + window.width,
-            )
+            top, left = window.top, window.left
+            bottom, right = top + window.height, left + window.width
             self.start = window.form_after(self.start)
             if isinstance(source, PIL_IMAGE):
                 self.source = _unchecked_crop(source, (left, top, right, bottom))
@@ -299,7 +298,7 @@ class Picture:
 
     @property
     def held_bytes(self) -> int:
-        """How much more memory its source takes than its result would."""
+        """The bytes that its source takes beyond those that its result would."""
         source = self.first_source
         if isinstance(source, torch.Tensor):
             size = source.nbytes
@@ -318,12 +317,12 @@ class Picture:
 
 
 def _unchecked_crop(image: PIL.Image.Image, box: tuple[int, int, int, int]) -> PIL.Image.Image:
-    """`crop` would take a large window for a decompression bomb."""
+    """Crops a PIL image without the decompression bomb check, which a large window would fail."""
     return image._new(image.im.crop(box))
 
 
 def _unreadable_reason(tensor: torch.Tensor) -> str | None:
-    """Why the pixels cannot just be read from the tensor's memory."""
+    """Returns why the kernels cannot read the tensor's memory directly, or None if they can."""
     if tensor.requires_grad and torch.is_grad_enabled():
         return "the input needs gradients"
     if not (tensor.is_cpu or tensor.is_cuda):

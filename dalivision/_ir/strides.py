@@ -32,6 +32,7 @@ class _Layout(NamedTuple):
     is_dense: bool
 
     def strides(self, shape: Sequence[int]) -> Strides:
+        """Returns the strides of a tensor of this layout and shape."""
         strides, step = [0] * len(shape), 1
         for dim in reversed(self.order):
             if dim not in self.expanded:
@@ -43,6 +44,7 @@ _probed: Recent[Hashable, _Layout | None] = Recent(1024)
 
 
 def contiguous_strides(shape: Sequence[int]) -> Strides:
+    """Returns the strides of a contiguous tensor of this shape."""
     return _Layout(tuple(range(len(shape))), (), True).strides(shape)
 
 
@@ -69,12 +71,14 @@ def strides_after(history: History, shape: Sequence[int]) -> Strides:
 
 
 def _explicit(history: History, shape: Sequence[int]) -> Strides:
+    """Returns the strides that the start of a history stands for."""
     if history is None:
         return contiguous_strides(shape)
     return interleaved_strides(shape) if history is INTERLEAVED else history
 
 
 def _layout_of(shape: Sequence[int], strides: Strides) -> _Layout:
+    """Returns the layout of a tensor of this shape and these strides."""
     expanded = tuple(dim for dim, stride in enumerate(strides) if stride == 0 and shape[dim] > 1)
     # As in `empty_like`, an expanded dim keeps its place.
     ranked = iter(sorted(set(range(len(shape))) - set(expanded), key=lambda x: (-strides[x], shape[x] == 1)))

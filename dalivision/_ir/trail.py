@@ -8,7 +8,7 @@ from .steps import IDENTITY, Form, Matrix, Step, product
 
 @dataclass(frozen=True, slots=True)
 class Trail:
-    """When a batch is traced once, its numbers may be columns.
+    """The affine map from a tracked picture back to its input. Under a plan, its numbers may be columns.
 
     Attributes:
         input_size, size: the height and the width where it starts, and by now.
@@ -22,6 +22,7 @@ class Trail:
     problem: str | None = None
 
     def after(self, step: Step, form: Form) -> "Trail":
+        """Returns the trail after one more step, which is applied to frames of this form."""
         try:
             matrix = product(self.matrix, step.source_map(form))
         except Declined as refusal:
@@ -29,6 +30,7 @@ class Trail:
         return Trail(self.input_size, step.form_after(form)[1:3], matrix, self.problem)
 
     def continuing(self, earlier: "Trail | None") -> "Trail":
+        """Returns this trail composed with an earlier one, so that it leads back to that one's input."""
         if earlier is None or earlier.matrix is IDENTITY:
             return self
         return Trail(earlier.input_size, self.size, product(earlier.matrix, self.matrix))

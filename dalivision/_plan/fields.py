@@ -55,6 +55,7 @@ class Fields(NamedTuple):
 
 
 def _traits_of(leaf: Any) -> Hashable:
+    """Returns what a trace may depend on of one leaf, other than its type, height and width."""
     if isinstance(leaf, torch.Tensor):
         if leaf.is_nested:
             raise NotPlannable("a tensor is nested")
@@ -91,6 +92,7 @@ def fields_of(samples: Sequence[Any] | torch.Tensor) -> Fields:
 
 
 def _kind_of(column: Sequence[object]) -> type:
+    """Returns the one type of a field's values. Raises `NotPlannable` if a plan cannot take them."""
     kinds = set(map(type, column))
     if kinds.isdisjoint(_ARRAYS) and all(
         issubclass(kind, PIL_IMAGE) and kind.__module__.startswith("PIL.") for kind in kinds
@@ -129,6 +131,7 @@ def images_of(column: Sequence[Any]) -> tuple[Sources, array]:
 
 
 def _from_arrays(arrays: Sequence[np.ndarray]) -> list[torch.Tensor]:
+    """Returns CHW views of HWC arrays. Raises `NotPlannable` if they differ or a stride is negative."""
     is_alike = len(set(map(operator.attrgetter("dtype", "ndim"), arrays))) == 1
     if not is_alike or min(map(min, map(operator.attrgetter("strides"), arrays))) < 0:
         raise NotPlannable(_UNLIKE)

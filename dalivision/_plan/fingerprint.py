@@ -70,6 +70,7 @@ class _Fingerprint:
         self._owners.append(owner)
 
     def _values_of(self, transforms: Iterable[Transform]) -> Hashable:
+        """Returns the transforms' classes and attributes as a cache key, and watches them for edits."""
         self._containers.append(transforms)
         found: list[object] = []
         for transform in transforms:
@@ -188,6 +189,7 @@ def _array_contents(array: Any) -> object:
 
 
 def _added_bases(cls: type) -> list[type]:
+    """Returns the classes that a subclass adds to the MRO of its translated base, most basic first."""
     return [base for base in reversed(cls.__mro__) if base not in translated_class(cls).__mro__]
 
 

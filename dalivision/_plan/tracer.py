@@ -40,8 +40,8 @@ class PlanTracer(Tracer):
     """Traces a batch's first sample with symbolic sizes and parameters, so that the trace serves them all.
 
     Attributes:
-        height, width: the sizes of those images.
-        picture, leaf_index: that picture, once there is one, and the index of its leaf.
+        height, width: the symbolic size of each sample's image.
+        picture, leaf_index: the picture that stands for all those images, once there is one, and its index.
         decodes: whether the images are files.
         views: the pictures that have taken that one's place, if there are views.
     """
@@ -66,6 +66,7 @@ class PlanTracer(Tracer):
         super().trace_one(transform, fallback)
 
     def _stand_for_all(self, example: Picture, index: int) -> Picture:
+        """Returns a picture like the first sample's, at this leaf, that stands for all samples' images."""
         self.picture, self.leaf_index = example.for_many(self.height, self.width), index
         return self.picture
 
