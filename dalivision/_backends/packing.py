@@ -11,7 +11,7 @@ import torch
 
 from .block import Block
 
-# From this size on, torch's own reducer is cheaper: it copies once at most, and the block twice.
+# From this size on, a tensor in shared memory is worth a descriptor of its own, which saves copying it.
 _LARGE_BYTES = 2**20
 # A span is not sent whole if it is large and this many times the size of the tensors in it.
 _MAX_SPARSENESS = 8
@@ -25,14 +25,14 @@ View = tuple[int, slice, torch.dtype, tuple[int, ...], tuple[int, ...]]
 class Layout(NamedTuple):
     """Where the tensors of a pickled value lie.
 
-    The buffers are numbered: first the outputs, then the `small` ones, and then those that travel apart.
+    The buffers are numbered: first the outputs, then those in the block, and then those that travel apart.
 
     Attributes:
-        small: the places of buffers in the block.
+        places: those of the buffers in the block.
         views: for each tensor, its view of a buffer; or a buffer's index if that is the tensor itself.
     """
 
-    small: list[slice]
+    places: list[slice]
     views: list[View | int]
 
 
@@ -102,12 +102,12 @@ class _Unpickler(pickle.Unpickler):
 def lay_out(
     tensors: Sequence[torch.Tensor], outputs: Mapping[StorageKey, int], block: Block
 ) -> tuple[Layout, list[torch.Tensor], list[torch.Tensor]]:
-    """Assigns each tensor to a buffer, and appends the small buffers to the block.
+    """Assigns each tensor to a buffer, and appends the buffers to the block.
 
     Tensors that overlap share a buffer. `outputs` has the buffer index of each storage that is unwritten.
 
     Returns:
-        The layout, the large buffers as flat bytes, and the tensors that are no plain CPU memory.
+        The layout, the large buffers in shared memory, and the tensors that are not plain CPU memory.
     """
     views: list[Any] = [None] * len(tensors)
     members, others = [], []
@@ -118,19 +118,18 @@ def lay_out(
             views[number] = member.view(outputs[member.storage], 0)
         else:
             members.append(member)
-    spans = sorted(_spans(members), key=lambda span: span.is_large)
-    small, large = [], []
-    for index, (start, end, inside) in enumerate(spans, len(outputs)):
-        for member in inside:
-            views[member.number] = member.view(index, start)
-        if end - start < _LARGE_BYTES:
-            small.append(block.append(ctypes.string_at(inside[0].storage[0] + start, end - start)))
-        else:
-            flat = torch.empty(0, dtype=torch.uint8, device="cpu")
-            large.append(flat.set_(inside[0].tensor.untyped_storage(), start, (end - start,), (1,)))
+    spans = sorted(_spans(members), key=lambda span: span.is_shared)
+    places, shared = [], []
+    for index, span in enumerate(spans, len(outputs)):
+        for member in span.members:
+            views[member.number] = member.view(index, span.start)
+        if span.is_shared:
+            shared.append(span.as_tensor())
+        else:  # a large one is copied only as the block is sent, which is when torch's loader copies it too
+            places.append(block.append(span.as_tensor().numpy() if span.is_large else span.as_bytes()))
     for index, number in enumerate(others, len(outputs) + len(spans)):
         views[number] = index
-    return Layout(small, views), large, [tensors[number] for number in others]
+    return Layout(places, views), shared, [tensors[number] for number in others]
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -172,6 +171,20 @@ class _Span(NamedTuple):
     @property
     def is_large(self) -> bool:
         return self.end - self.start >= _LARGE_BYTES
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether it is large and already in shared memory, and so is left to torch's reducer."""
+        return self.is_large and self.members[0].tensor.is_shared()
+
+    def as_tensor(self) -> torch.Tensor:
+        """Returns a flat uint8 view of it."""
+        storage, size = self.members[0].tensor.untyped_storage(), self.end - self.start
+        return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage, self.start, (size,), (1,))
+
+    def as_bytes(self) -> bytes:
+        """Returns a copy of it."""
+        return ctypes.string_at(self.members[0].storage[0] + self.start, self.end - self.start)
 
 
 def _spans(members: Sequence[_Member]) -> Iterator[_Span]:

@@ -48,8 +48,8 @@ class _Manifest(NamedTuple):
 class LoweredBatch:
     """A value whose images are not computed yet, in a form that is cheap to pickle and to compute.
 
-    It holds launches, file contents and small tensors in one block, and no reference to the given objects.
-    Large ordinary tensors stay outside the block, for torch's own reducer.
+    It holds launches, file contents and ordinary tensors in one block. Large tensors that are already in
+    shared memory stay outside it, for torch's own reducer.
 
     Args:
         value: any picklable object. It may hold the groups' outputs, or views of them.
@@ -84,7 +84,7 @@ class LoweredBatch:
                 if not (faults := _find_faults(sources_of(groups), threads)):
                     raise
                 tensors = []
-            layout, self._large, self._others = packing.lay_out(tensors, outputs, self._block)
+            layout, self._shared, self._others = packing.lay_out(tensors, outputs, self._block)
         manifest = _Manifest(self._block.append(pickled), layout, [x[1] for x in outputs], portions, faults)
         self._manifest_at = self._block.append(pickle.dumps(manifest, pickle.HIGHEST_PROTOCOL))
 
@@ -105,10 +105,10 @@ class LoweredBatch:
         if manifest.faults:
             raise self._read_faults()[0][1]
         with no_fork():
-            small = [_as_tensor(memory[place]) for place in manifest.layout.small]
+            ordinary = [_as_tensor(memory[place]) for place in manifest.layout.places]
             if device == CPU:
-                return self._run_on_cpu(small, settings, pin_memory)
-            compute = functools.partial(self._run_for_gpu, small, device, settings)
+                return self._run_on_cpu(ordinary, settings, pin_memory)
+            compute = functools.partial(self._run_for_gpu, ordinary, device, settings)
             if availability.UNAVAILABLE_REASON:
                 return compute(has_kernels=False)
             has_kernels = bool(manifest.portions) and not problem_on(device)
@@ -135,20 +135,25 @@ class LoweredBatch:
     _manifest = functools.cached_property(_read_manifest)
 
     def _run_on_cpu(
-        self, small: list[torch.Tensor], settings: Settings, pin_memory: bool | torch.device
+        self, ordinary: list[torch.Tensor], settings: Settings, pin_memory: bool | torch.device
     ) -> list[torch.Tensor]:
         if not pin_memory:
             outputs = self._write_outputs(new_bytes, CPU, settings)
-            return [*outputs, *map(torch.clone, small), *self._large, *self._others]
+            return [
+                *outputs,
+                *(new_bytes(len(each)).copy_(each) for each in ordinary),
+                *self._shared,
+                *self._others,
+            ]
         gpu = torch.device("cuda", cuda.current_device()) if pin_memory is True else pin_memory
         outputs = self._write_outputs(lambda size: cuda.pinned_block(size, gpu), CPU, settings)
-        ordinary = [cuda.pinned_block(len(each), gpu).copy_(each) for each in (*small, *self._large)]
-        return [*outputs, *ordinary, *(each.pin_memory() if each.is_cpu else each for each in self._others)]
+        pinned = [cuda.pinned_block(len(each), gpu).copy_(each) for each in (*ordinary, *self._shared)]
+        return [*outputs, *pinned, *(each.pin_memory() if each.is_cpu else each for each in self._others)]
 
     def _run_for_gpu(
-        self, small: list[torch.Tensor], device: torch.device, settings: Settings, has_kernels: bool
+        self, ordinary: list[torch.Tensor], device: torch.device, settings: Settings, has_kernels: bool
     ) -> list[torch.Tensor]:
-        outputs, on_host = [], [*small, *self._large]
+        outputs, on_host = [], [*ordinary, *self._shared]
         if has_kernels:
             empty = functools.partial(torch.empty, dtype=torch.uint8, device=device)
             outputs = self._write_outputs(empty, device, settings)

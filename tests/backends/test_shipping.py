@@ -1,6 +1,7 @@
 """A lowered batch gives the bits of `write` in any process, and keeps the rest of its value as it was."""
 
 import dataclasses
+import multiprocessing
 import os
 import pickle
 from multiprocessing.reduction import ForkingPickler
@@ -73,16 +74,32 @@ def test_it_is_computed_after_the_process_that_lowered_it_has_ended(method):
     assert_all_equal(batch.compute(SETTINGS), expected)
 
 
+def test_a_batch_whose_sender_has_died_raises_and_leaves_nothing_open():
+    def send_and_die():
+        theirs.send(LoweredBatch(image, [], SETTINGS))
+        os._exit(1)
+
+    context, before, image = multiprocessing.get_context("fork"), open_blocks(), noise(3, 200, 200)
+    ours, theirs = context.Pipe()
+    child = context.Process(target=send_and_die)
+    child.start()
+    child.join()
+    with pytest.raises((ConnectionError, FileNotFoundError)):
+        ours.recv()
+    assert open_blocks() == before
+
+
 def test_neither_results_nor_dropped_batches_keep_a_block():
     before = open_blocks()
     groups = groups_of(pictures_of_every_kind())
-    value = [[group.outputs[0] for group in groups], torch.arange(5), noise(3, 200, 200)]
+    value = [[group.outputs[0] for group in groups], torch.arange(5), noise(3, 700, 700)]
     batches = [sent(LoweredBatch(value, groups, SETTINGS)) for _ in range(3)]
     assert open_blocks() > before
     kept = [batches[0].compute(SETTINGS), batches[1].compute(SETTINGS._replace(threads=1))]
     del batches
     assert open_blocks() == before
     assert_all_equal(kept[0][1:], value[1:])
+    assert not any(each.is_shared() for each in kept[0][1:])
 
 
 def test_it_is_sent_inline_where_no_memfd_can_be_written(monkeypatch):
