@@ -271,6 +271,8 @@ def _rebuilt(old: Any, keys: Any, values: Sequence[Any]) -> Any:
     if kind in _pytree.SUPPORTED_NODES and not isinstance(old, Mapping) and keys is None:
         node = _pytree.SUPPORTED_NODES[kind]
         return node.unflatten_fn(plain, node.flatten_fn(old)[1])
+    if isinstance(old, tuple) and not kind.__dictoffset__:
+        return tuple.__new__(kind, plain)
     previous, attributes = contents_of(old), _attributes_of(old)
     # Dataclasses, and dicts with attribute access, hold items as attributes.
     for name in attributes.keys() & previous.keys():

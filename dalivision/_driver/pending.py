@@ -24,6 +24,10 @@ from .._trace.template import Field, Slot, Template
 
 # The memory for the results: by slot, a tensor for each sample; and by the index of a leaf, a whole batch.
 Outputs = dict[Slot | int, Any]
+Column = tuple[Any, ...]  # one leaf of each template
+_STOCK_COLLATION = {
+    k: f for k, f in default_collate_fn_map.items() if getattr(f, "__module__", None) == collate.__module__
+}
 
 
 class PendingBatch:
@@ -35,7 +39,7 @@ class PendingBatch:
         has_run_user_code: whether a fallback or a user's callable ran while it was traced.
     """
 
-    __slots__ = ("collates", "has_run_user_code", "indices", "settings", "templates")
+    __slots__ = ("_columns", "collates", "has_run_user_code", "indices", "settings", "templates")
 
     def __init__(
         self,
@@ -47,6 +51,7 @@ class PendingBatch:
     ) -> None:
         self.templates, self.indices, self.settings, self.collates = templates, indices, settings, collates
         self.has_run_user_code = has_run_user_code
+        self._columns: list[Column] | None = None  # if it is being collated leaf by leaf
 
     def groups(self) -> list[Group]:
         """Returns the group of each slot, without outputs."""
@@ -54,7 +59,8 @@ class PendingBatch:
 
     def allocate(self) -> tuple[Outputs, list[Group]]:
         """Allocates the results, and returns them with the groups that will write to them."""
-        outputs = self._allocate_stacks() if self.collates else {}
+        self._columns = self._find_columns() if self.collates else None
+        outputs = self._allocate_stacks(self._columns) if self._columns else {}
         groups: list[Group] = []
         rows = {n: batch.unbind() for n, batch in outputs.items()} if len(self.templates) > 1 else {}
         start = 0
@@ -74,32 +80,31 @@ class PendingBatch:
             start += size
         return outputs, groups
 
-    def _allocate_stacks(self) -> Outputs:
+    def _allocate_stacks(self, columns: list[Column]) -> Outputs:
         """Allocates a batch for each leaf that is an image of one shape in all samples."""
         stacks: Outputs = {}
-        for index, column in enumerate(self._columns() or ()):
+        for index, column in enumerate(columns):
             if _can_stack(column):
                 shape = (len(self.indices), *_common_shape(slot.group for slot in column))
                 stacks[index] = render.empty(column[0].group.picture, shape, self.settings.channels_last)
         return stacks
 
-    def _columns(self) -> Iterator[tuple[Any, ...]] | None:
+    def _find_columns(self) -> list[Column] | None:
         """Returns each leaf across all templates, or None if they cannot be collated leaf by leaf."""
         if not self.indices:
             raise IndexError("an empty batch cannot be collated; collate=False gives an empty list")
         first, *others = [each.structure for each in self.templates]
-        # torch's copy of another container could keep the stand-ins of `_collate_columns` as attributes.
         if _has_custom_collation() or not is_builtin(first):
             return None
         if not all(is_same_structure(first, other) for other in others):
             return None
-        return zip(*(each.leaves for each in self.templates), strict=True)
+        return list(zip(*[each.leaves for each in self.templates], strict=True))
 
     def assemble(self, outputs: Outputs) -> Any:
         """Returns the results, in their containers, once the outputs have been written."""
         channels_last = self.settings.channels_last
-        if self.collates and (columns := self._columns()) is not None:
-            batch = _collate_columns(columns, self.templates[0].structure, outputs)
+        if self._columns is not None:
+            batch = _collate_columns(enumerate(self._columns), self.templates[0].structure, outputs)
         else:
             samples = [sample for template in self.templates for sample in _samples_of(template, outputs)]
             if channels_last:
@@ -199,22 +204,30 @@ def _can_stack(column: Sequence[Any]) -> bool:
 
 
 def _collate_columns(
-    columns: Iterable[tuple[Any, ...]], structure: Structure | None, outputs: Outputs
+    columns: Iterator[tuple[int, Column]], structure: Structure | None, outputs: Outputs, holder: type = list
 ) -> Any:
-    """Collates a batch leaf by leaf. torch collates one stand-in sample, so the containers are its own."""
+    """Collates the next numbered columns into the containers that `default_collate` makes of `structure`.
 
-    def collate_column(fields: Any, collate_fn_map: object) -> Any:
-        index, column = fields[0].values
-        if index in outputs:
-            kind = column[0].group.picture.kind
-            return outputs[index].as_subclass(kind) if must_return_subclass() else outputs[index]
-        if type(column[0]) is Field and isinstance(column[0].values, torch.Tensor):
-            return column[0].values
-        # torch returns a column of strings as it gets it: a list in a dict, and otherwise a tuple.
-        return _collate(type(fields)(itertools.chain.from_iterable(_values_of(x, outputs) for x in column)))
-
-    stand_in = unflatten(list(map(Field, enumerate(columns))), structure)
-    return collate([stand_in], collate_fn_map={Field: collate_column})
+    torch returns strings in the `holder` that it has gathered them in: a list for a dict, or else a tuple.
+    """
+    if structure is not None:
+        kind, keys, children, prototype = structure
+        children, holder = (
+            (None,) * children if isinstance(children, int) else children,
+            list if keys else tuple,
+        )
+        items = [_collate_columns(columns, child, outputs, holder) for child in children]
+        return items if kind is tuple else unflatten(items, Structure(kind, keys, len(items), prototype))
+    index, column = next(columns)
+    if index in outputs:
+        return (
+            outputs[index].as_subclass(column[0].group.picture.kind)
+            if must_return_subclass()
+            else outputs[index]
+        )
+    if type(column[0]) is Field and isinstance(column[0].values, torch.Tensor):
+        return column[0].values
+    return _collate(holder(itertools.chain.from_iterable([_values_of(leaf, outputs) for leaf in column])))
 
 
 def _collate(samples: Any) -> Any:
@@ -257,8 +270,8 @@ def _check_shapes(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
 
 def _has_custom_collation() -> bool:
     """Returns whether the user has told `default_collate` what to do with a tensor, array or container."""
-    return any(
-        getattr(function, "__module__", None) != collate.__module__
+    return default_collate_fn_map != _STOCK_COLLATION and any(
+        function is not _STOCK_COLLATION.get(kind)
         and isinstance(kind, type)
         and issubclass(kind, torch.Tensor | np.ndarray | tuple | list | dict)
         for kind, function in default_collate_fn_map.items()

@@ -12,13 +12,13 @@ from .._base.errors import NotPlannable
 from .._base.forks import no_fork
 from .._base.options import Transform
 from .._eager.batch import EagerBatch
-from .._eager.profitability import gains_of
 from .._io.encoded import is_file
 from .._io.video.decode import DecodeVideo, index_ahead
 from .._lazy.exchange import to_lazy
 from .._lazy.session import Session
 from .._random.rng import Rng
-from .._trace.sample import Arguments, sample_of
+from .._trace.sample import sample_of
+from .leading import run_leading_fallbacks
 from .pending import PendingBatch
 from .request import Request, Select, as_arguments, key_for
 
@@ -32,8 +32,14 @@ _IN_MEMORY = (list, tuple, torch.Tensor)
 
 def run(request: Request) -> Any:
     """Takes a request's samples through its transforms, and returns what `request.returns` says."""
+    if request.returns != "sample":
+        request.samples = _checked_samples(request)
+    elif request.settings.may_skip_runs and request.generator is None and request.observer is None:
+        rest, value = run_leading_fallbacks(request.transforms, request.samples[0])
+        if request.transforms and not rest and not request.settings.channels_last:
+            return value
+        request.transforms, request.samples = rest, [value]
     rng = Rng(request.generator)
-    _prepare(request, rng)
 
     # 1. Look up the samples' plan, and open their files for it.
     plan = try_cached_plan(request)
@@ -91,25 +97,6 @@ def _try_planned(request: Request, stage: Callable[..., Any], *arguments: Any) -
         return None
 
 
-def _prepare(request: Request, rng: Rng) -> None:
-    """Validates and unpacks a batch's samples, or runs a call's leading fallbacks. It edits the request."""
-    transforms, samples, settings = request.transforms, request.samples, request.settings
-    if request.returns != "sample":
-        _check_samples(samples)
-        if request.select is Select.EACH_ITEM:
-            unpacked = (None if request.prefetches and x is None else as_arguments(x) for x in samples)
-            request.samples = list(unpacked) if isinstance(samples, _IN_MEMORY) else unpacked
-    elif (
-        settings.may_skip_runs
-        and not request.observer
-        and type(samples[0]) is not Arguments
-        and gains_of(transforms)
-    ):
-        # With those out of the way, the rest of the list can have a plan.
-        batch = EagerBatch(settings, rng, run_lazily)
-        request.transforms, samples[0] = batch.run_leading_fallbacks(transforms, samples[0])
-
-
 def _trace_each(request: Request, rng: Rng) -> PendingBatch:
     """Traces the samples in turn, which runs every fallback and user's callable as a loop would."""
     transforms, samples, settings = request.transforms, request.samples, request.settings
@@ -134,13 +121,18 @@ def _write(pending: PendingBatch) -> Any:
     return outputs
 
 
-def _check_samples(samples: object) -> None:
-    """Raises unless `samples` can be a batch."""
+def _checked_samples(request: Request) -> Any:
+    """Returns a batch's samples, as arguments if they are to be unpacked. Raises if they are no batch."""
+    samples = request.samples
     if isinstance(samples, torch.Tensor):
         if samples.ndim < 4:
             shape = tuple(samples.shape)
             raise ValueError(f"a batch as one tensor has the shape (N, ..., C, H, W), not {shape}")
-        return
-    is_many = isinstance(samples, Iterable) or hasattr(samples, "__getitem__")
-    if isinstance(samples, Mapping) or is_file(samples) or not is_many:
-        raise TypeError(f"batch() takes a sequence of samples, not a single {type(samples).__name__}")
+    elif type(samples) is not list:
+        is_many = isinstance(samples, Iterable) or hasattr(samples, "__getitem__")
+        if isinstance(samples, Mapping) or is_file(samples) or not is_many:
+            raise TypeError(f"batch() takes a sequence of samples, not a single {type(samples).__name__}")
+    if request.select is not Select.EACH_ITEM:
+        return samples
+    unpacked = (None if request.prefetches and x is None else as_arguments(x) for x in samples)
+    return list(unpacked) if isinstance(samples, _IN_MEMORY) else unpacked

@@ -236,7 +236,7 @@ class Picture:
 
     def torchvision_strides(self) -> Strides:
         """Returns the strides that torchvision's result would have."""
-        strides = strides_after(self.history, (*self.lead, *self.form[:3]))
+        strides = self.history = strides_after(self.history, (*self.lead, *self.form[:3]))
         return (*strides[:-3], *strides[-2:]) if self.is_mask else strides
 
     def keep_frames(self, times: Sequence[int]) -> None:

@@ -6,6 +6,7 @@ is run once on zeros, and the layout of its result is cached.
 """
 
 import enum
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ FunctionalCall = tuple[Callable[..., torch.Tensor], Mapping[str, Any]]
 # contiguous. Each link is a list of: the earlier history, the leading dims, the form, the steps, the call.
 History = Any
 INTERLEAVED = "interleaved"
+_CHOICES = (str, bool, enum.Enum, torch.dtype)
 
 
 class _Layout(NamedTuple):
@@ -31,27 +33,29 @@ class _Layout(NamedTuple):
     expanded: tuple[int, ...]  # the dims with a stride of 0
     is_dense: bool
 
-    def strides(self, shape: Sequence[int]) -> Strides:
-        """Returns the strides of a tensor of this layout and shape."""
-        strides, step = [0] * len(shape), 1
-        for dim in reversed(self.order):
-            if dim not in self.expanded:
-                strides[dim], step = step, step * shape[dim] + (step == 1 and not self.is_dense)
-        return tuple(strides)
-
 
 _probed: Recent[Hashable, _Layout | None] = Recent(1024)
 
 
+@functools.lru_cache(maxsize=1024)
+def _strides_of(layout: _Layout, shape: tuple[int, ...]) -> Strides:
+    """Returns the strides of a tensor of this layout and shape."""
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(layout.order):
+        if dim not in layout.expanded:
+            strides[dim], step = step, step * shape[dim] + (step == 1 and not layout.is_dense)
+    return tuple(strides)
+
+
 def contiguous_strides(shape: Sequence[int]) -> Strides:
     """Returns the strides of a contiguous tensor of this shape."""
-    return _Layout(tuple(range(len(shape))), (), True).strides(shape)
+    return _strides_of(_Layout(tuple(range(len(shape))), (), True), tuple(shape))
 
 
 def interleaved_strides(shape: Sequence[int]) -> Strides:
     """Returns the strides of a (..., C, H, W) view of HWC memory."""
     *lead, channels, height, width = range(len(shape))
-    return _Layout((*lead, height, width, channels), (), True).strides(shape)
+    return _strides_of(_Layout((*lead, height, width, channels), (), True), tuple(shape))
 
 
 def strides_after(history: History, shape: Sequence[int]) -> Strides:
@@ -66,7 +70,7 @@ def strides_after(history: History, shape: Sequence[int]) -> Strides:
         if not all(type(step) is Crop for step in steps):
             layout = _layout_of(before, history)
             probed = call and _probe(call, steps, form, before, history, layout)
-            history = (probed or _Layout(layout.order, (), True)).strides(after)
+            history = _strides_of(probed or _Layout(layout.order, (), True), after)
     return _explicit(history, shape)
 
 
@@ -77,13 +81,14 @@ def _explicit(history: History, shape: Sequence[int]) -> Strides:
     return interleaved_strides(shape) if history is INTERLEAVED else history
 
 
-def _layout_of(shape: Sequence[int], strides: Strides) -> _Layout:
+@functools.lru_cache(maxsize=1024)
+def _layout_of(shape: tuple[int, ...], strides: Strides) -> _Layout:
     """Returns the layout of a tensor of this shape and these strides."""
     expanded = tuple(dim for dim, stride in enumerate(strides) if stride == 0 and shape[dim] > 1)
     # As in `empty_like`, an expanded dim keeps its place.
     ranked = iter(sorted(set(range(len(shape))) - set(expanded), key=lambda x: (-strides[x], shape[x] == 1)))
     order = tuple(dim if dim in expanded else next(ranked) for dim in range(len(shape)))
-    dense = _Layout(order, expanded, True).strides(shape)
+    dense = _strides_of(_Layout(order, expanded, True), shape)
     return _Layout(
         order, expanded, all(a == b or n == 1 for a, b, n in zip(dense, strides, shape, strict=True))
     )
@@ -94,8 +99,8 @@ def _probe(
 ) -> _Layout | None:
     """Returns the layout of the call's result for an input like this one, or None if it cannot be run."""
     functional, arguments = call
-    options = tuple(_kind_of_argument(*item) for item in arguments.items())
-    ones = tuple(size == 1 for size in shape)
+    options = tuple(map(_kind_of_argument, arguments, arguments.values()))
+    ones = tuple([size == 1 for size in shape])
     key = (functional, options, tuple(map(type, steps)), form.dtype, form.channels, ones, layout)
     if key not in _probed:
         try:
@@ -111,10 +116,10 @@ def _probe(
 
 def _kind_of_argument(name: str, value: object) -> Hashable:
     """Returns as much of an argument as may select a code path."""
-    if isinstance(value, str | bool | enum.Enum | torch.dtype):
+    if isinstance(value, _CHOICES):
         return value
     if name == "angle":
         return value % 360 if value % 90 == 0 else None  # type: ignore[operator]
-    if isinstance(value, int | float):
+    if isinstance(value, (int, float)):
         return value if value in (0, 1) else float
-    return len(value) if isinstance(value, list | tuple) else type(value).__name__
+    return len(value) if isinstance(value, (list, tuple)) else type(value).__name__
