@@ -16,6 +16,7 @@ import dalivision
 from dalivision._backends.cpu import running
 from dalivision._backends.cpu.backend import Kernels
 from dalivision._driver import run as driver
+from dalivision._plan.plans import Match
 
 from .files import write_folder
 from .table import our_call
@@ -41,7 +42,9 @@ def split(call, value, is_batch, rounds):
 
     with contextlib.ExitStack() as stack:
         for phase, owner, name in (
-            ("drawing", driver, "_try_planned"),
+            ("drawing", driver, "try_cached_plan"),
+            ("drawing", Match, "open"),
+            ("drawing", Match, "draw"),
             ("drawing", driver, "_trace_each"),
             ("lowering", Kernels, "write"),
             ("running", running, "run"),

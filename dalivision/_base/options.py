@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from . import cuda, machine
+from .about import PublicModule
 from .forks import is_forked_child
 
 Transform = Callable[..., Any]
@@ -189,7 +190,7 @@ def _stored(holder: Options) -> list[Any]:
     """Returns each option's stored value, in the order of `Settings`."""
     attributes = vars(holder)
     values = map(attributes.get, _ATTRIBUTES, _DEFAULTS)
-    if type(holder).__module__ == "dalivision":
+    if type(type(holder).__module__) is PublicModule:  # no user's subclass
         return list(values)
     return [attributes.get(_ASIDE + name, value) for name, value in zip(_ATTRIBUTES, values, strict=True)]
 

@@ -84,7 +84,7 @@ class PendingBatch:
         """Allocates a batch for each leaf that is an image of one shape in all samples."""
         stacks: Outputs = {}
         for index, column in enumerate(columns):
-            if _can_stack(column):
+            if type(column[0]) is Slot and _can_stack(column):
                 shape = (len(self.indices), *_common_shape(slot.group for slot in column))
                 stacks[index] = render.empty(column[0].group.picture, shape, self.settings.channels_last)
         return stacks
@@ -96,7 +96,7 @@ class PendingBatch:
         first, *others = [each.structure for each in self.templates]
         if _has_custom_collation() or not is_builtin(first):
             return None
-        if not all(is_same_structure(first, other) for other in others):
+        if others and not all(is_same_structure(first, other) for other in others):
             return None
         return list(zip(*[each.leaves for each in self.templates], strict=True))
 
@@ -106,7 +106,9 @@ class PendingBatch:
         if self._columns is not None:
             batch = _collate_columns(enumerate(self._columns), self.templates[0].structure, outputs)
         else:
-            samples = [sample for template in self.templates for sample in _samples_of(template, outputs)]
+            samples: list[Any] = []
+            for template in self.templates:
+                samples += _samples_of(template, outputs)
             if channels_last:
                 samples = [with_channels_last(sample, leaves_of(sample, True), 4) for sample in samples]
             if not self.collates:
@@ -168,10 +170,10 @@ class PendingBatch:
         return faults
 
 
-def _samples_of(template: Template, outputs: Outputs) -> Iterator[Any]:
+def _samples_of(template: Template, outputs: Outputs) -> Iterable[Any]:
     """Returns the result of each of a template's samples."""
     if template.structure is None:
-        return iter(_values_of(template.leaves[0], outputs))
+        return _values_of(template.leaves[0], outputs)
     rows = zip(*[_values_of(leaf, outputs) for leaf in template.leaves], strict=True)
     return (unflatten(row, template.structure) for row in (rows if template.leaves else [()]))
 
@@ -236,7 +238,7 @@ def _collate(samples: Any) -> Any:
     if (first := copy_containers(samples[0])) is not samples[0]:
         samples = type(samples)([first, *samples[1:]])
     checked = {} if _has_custom_collation() else {torch.Tensor: _stack}
-    return collate(samples, collate_fn_map=default_collate_fn_map | checked)  # type: ignore[operator]
+    return collate(samples, collate_fn_map=default_collate_fn_map | checked)
 
 
 def _stack(tensors: Any, collate_fn_map: object) -> Any:
@@ -270,9 +272,8 @@ def _check_shapes(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
 
 def _has_custom_collation() -> bool:
     """Returns whether the user has told `default_collate` what to do with a tensor, array or container."""
-    return default_collate_fn_map != _STOCK_COLLATION and any(
-        function is not _STOCK_COLLATION.get(kind)
-        and isinstance(kind, type)
-        and issubclass(kind, torch.Tensor | np.ndarray | tuple | list | dict)
-        for kind, function in default_collate_fn_map.items()
+    added = default_collate_fn_map.keys() - _STOCK_COLLATION.keys()
+    return not _STOCK_COLLATION.items() <= default_collate_fn_map.items() or any(
+        isinstance(kind, type) and issubclass(kind, (torch.Tensor, np.ndarray, tuple, list, dict))
+        for kind in added
     )

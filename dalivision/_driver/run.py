@@ -1,7 +1,7 @@
 """The driver: every call, batch, preview and loader goes through `run`."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -41,12 +41,18 @@ def run(request: Request) -> Any:
         request.transforms, request.samples = rest, [value]
     rng = Rng(request.generator)
 
-    # 1. Look up the samples' plan, and open their files for it.
-    plan = try_cached_plan(request)
-    inputs = plan and _try_planned(request, plan.open, request.transforms)
-
-    # 2. Draw the random parameters: in the plan's compiled loop, or else by tracing each sample.
-    if plan and inputs and (template := _try_planned(request, plan.draw, inputs, rng)):
+    template = None
+    try:
+        with no_fork():
+            if plan := try_cached_plan(request):
+                # 1. Open the files.
+                inputs = plan.open(request.transforms)
+                # 2. Draw the random parameters: in a plan's compiled loop, or else by tracing each sample.
+                template = plan.draw(inputs, rng)
+    except NotPlannable:  # the RNG is untouched
+        if request.returns == "sample":
+            fingerprint.pause(request.transforms)
+    if template:
         pending = PendingBatch([template], range(template.size), request.settings, request.returns == "batch")
     else:
         pending = _trace_each(request, rng)
@@ -57,7 +63,7 @@ def run(request: Request) -> Any:
 
     def compute() -> Any:
         # 3. Lower the steps to a launch, and run that.
-        outputs = on_their_devices(lambda: _write(pending), pending.groups())
+        outputs = on_their_devices(functools.partial(_write, pending), pending.groups())
         # 4. Assemble the results.
         results = pending.assemble(outputs)
         return results[0] if request.returns == "sample" else results
@@ -71,7 +77,10 @@ def run_lazily(transform: Transform, inputs: tuple[Any, ...], session: Session) 
 
 
 def try_cached_plan(request: Request) -> "plans.Match | None":
-    """Returns the plan for the request's samples, tracing it on a cache miss, or None if there is none."""
+    """Returns the samples' plan, tracing it on a cache miss, or None if the request is not worth one.
+
+    Raises `NotPlannable` if the samples cannot share one.
+    """
     transforms, samples, is_single = request.transforms, request.samples, request.returns == "sample"
     needs_pictures = request.observer or request.session or request.keeps_strides
     if needs_pictures or availability.UNAVAILABLE_REASON or not transforms:
@@ -83,18 +92,7 @@ def try_cached_plan(request: Request) -> "plans.Match | None":
     if not is_worthwhile:
         return None
     key = None if is_single else key_for(samples[0], request.select)
-    return _try_planned(request, plans.match, transforms, samples, request.settings, key, is_single)
-
-
-def _try_planned(request: Request, stage: Callable[..., Any], *arguments: Any) -> Any:
-    """Runs one stage of a plan. Returns None, with the RNG untouched, if the samples cannot share one."""
-    try:
-        with no_fork():
-            return stage(*arguments)
-    except NotPlannable:
-        if request.returns == "sample":
-            fingerprint.pause(request.transforms)
-        return None
+    return plans.match(transforms, samples, request.settings, key, is_single)
 
 
 def _trace_each(request: Request, rng: Rng) -> PendingBatch:

@@ -67,7 +67,7 @@ def strides_after(history: History, shape: Sequence[int]) -> Strides:
     for lead, form, steps, call in reversed(links):
         before, after = (*lead, *form[:3]), (*lead, *form_after(form, steps)[:3])
         history = _explicit(history, before)
-        if not all(type(step) is Crop for step in steps):
+        if not {Crop}.issuperset(map(type, steps)):
             layout = _layout_of(before, history)
             probed = call and _probe(call, steps, form, before, history, layout)
             history = _strides_of(probed or _Layout(layout.order, (), True), after)

@@ -85,8 +85,10 @@ class Match(NamedTuple):
         leaves: list[Any] = []
         for leaf in plan.leaves:
             if type(leaf) is _Output:
-                flags = () if leaf.is_untouched is False else table.rows([leaf.is_untouched])
-                originals = [columns[plan.field][n] if flag else None for n, (flag,) in enumerate(flags)]
+                originals: Sequence[Any] = ()
+                if leaf.is_untouched is not False:
+                    flags = table.rows([leaf.is_untouched])
+                    originals = [columns[plan.field][n] if flag else None for n, (flag,) in enumerate(flags)]
                 leaves.append(Slot(Group(leaf.picture, sources, table), originals))
             elif type(leaf) is GeometryField:
                 leaves += map(Field, tracking.geometry_of(leaf.trail, table)) if leaf.is_first else ()
