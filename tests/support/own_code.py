@@ -28,6 +28,17 @@ class SometimesBlur(v1.RandomApply):
         super().__init__([v1.GaussianBlur(9, (0.1, 2.0))], p)
 
 
+class SometimesIoUCrop(v2.RandomIoUCrop):
+    def __init__(self, p=0.5):
+        super().__init__()
+        self.p = p
+
+    def __call__(self, *inputs):
+        if torch.rand(1) >= self.p:
+            return inputs if len(inputs) > 1 else inputs[0]
+        return super().forward(*inputs)
+
+
 class BlurAndSolarize:
     def __call__(self, image):
         if random.random() < 0.5:
