@@ -318,9 +318,8 @@ def test_private_name(names):
 
 def test_no_private_name_is_used_without_a_contract():
     of_python = {"_replace", "_make", "_fields", "_asdict", "_getframe"}
-    ours = {"_unhooked"}  # a key of a function's `__dict__`, which the scan cannot tell from a foreign one
     pinned = {*" ".join(CONTRACTS).split(), "_convert_to_rgb"}  # open_clip's source is pinned by its hash
-    assert sorted(foreign_private_names(dalivision) - of_python - ours - pinned) == []
+    assert sorted(foreign_private_names(dalivision) - of_python - pinned) == []
 
 
 def test_the_scan_finds_each_way_to_use_a_private_name(tmp_path, monkeypatch):

@@ -55,6 +55,8 @@ class EagerBatch:
         self.has_run_user_code = self.holds_copies = False
         self._pending: list[tuple[list[Any], Structure | None]] = []
         self._exposed: list[Picture] = []  # the pending pictures that may still read the caller's memory
+        self._exposed_sources: set[int] = set()  # the addresses of the first `_listed_count` of those
+        self._listed_count = 0
         self._held: list[Picture] = []
         self._held_bytes = 0
 
@@ -118,15 +120,16 @@ class EagerBatch:
         """Copies what pending samples have yet to read of memory that user code could write to."""
         self.has_run_user_code = self.holds_copies = True
         self.rules.clear()
+        self._exposed_sources, self._listed_count = set(), 0
         while self._exposed:
             self._exposed.pop().snapshot_input()
 
     def is_pending_on(self, image: Any) -> bool:
         """Returns whether a pending sample has yet to read this real image."""
-        if not isinstance(image, torch.Tensor):
-            return any(picture.first_source is image for picture in self._exposed)
-        sources = (picture.first_source for picture in self._exposed)
-        return image.data_ptr() in [each.data_ptr() for each in sources if isinstance(each, torch.Tensor)]
+        unlisted = self._exposed[self._listed_count :]
+        self._exposed_sources.update(_address_of(picture.first_source) for picture in unlisted)
+        self._listed_count = len(self._exposed)
+        return _address_of(image) in self._exposed_sources
 
     def _in_session(self, trace: Callable[..., None], *arguments: Any) -> list[Template]:
         """Calls `trace`, and returns the templates. A session that it started is ended in any case."""
@@ -137,6 +140,7 @@ class EagerBatch:
                     exchange.finish(self.session, [leaves for leaves, _ in self._pending])
             except Exception:
                 if self.session is not None and not self.is_nested:
+                    self._pending.clear()
                     exchange.abandon(self.session)
                 raise
             finally:
@@ -159,8 +163,10 @@ class EagerBatch:
             sample.open()
         self._tracer(sample, self, index).trace(transforms)
         has_lazy_images = self.session is not None and not self.is_nested
-        if self.settings.device is not None or (index is not None and not has_lazy_images):
-            sample.open()  # its images have to reach the device, or their rows of the batch
+        if self.settings.device is not None and not (self.session and exchange.holds_stack(sample.value())):
+            sample.open()  # its images have to reach the device
+        elif index is not None and not has_lazy_images:
+            sample.open()  # or their rows of the batch
         if key is not None or (has_lazy_images and not sample.is_bare):
             result = sample.value() if key is None else with_item(value, key, sample.value())
             leaves, structure = flatten_around(result, exchange.is_image)
@@ -190,3 +196,8 @@ class EagerBatch:
             if type(row) is torch.Tensor:
                 first = first or Picture(row, self.settings.device)
             yield row if first is None else first.with_source(row)
+
+
+def _address_of(image: object) -> int:
+    """Returns a number that two images share if they start at the same memory."""
+    return image.data_ptr() if isinstance(image, torch.Tensor) else id(image)

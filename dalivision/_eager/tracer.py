@@ -104,7 +104,20 @@ class EagerTracer(Tracer):
             sample.open()  # its images have to get there
         if sample.is_open:
             sample.close_as(sample.with_results(self.materialize_all(sample.pictures())))
+        if self._batch.session is not None and not self.settings.lazy:  # a subclass's call has left some
+            sample.close_as(exchange.with_real_images(sample.value()))
         return sample.value()
+
+    def image_of(self, leaf: object) -> Any:
+        if not self.settings.lazy or type(leaf) is not Picture:
+            return self.materialize(leaf)
+        return exchange.to_lazy(self._batch.open_session(), leaf)
+
+    def try_on_stacks(self) -> bool:
+        if self._batch.session is None or type(self.transform).__module__ == "dalivision":
+            return False
+        has_stack = self.settings.lazy and exchange.holds_stack(self.sample.value())
+        return has_stack and self.call_lazily(self.transform, self._record_forced)
 
     def materialize_all(self, pictures: Sequence[Picture]) -> list[Any]:
         self._batch.holds_copies, session = True, self._batch.session

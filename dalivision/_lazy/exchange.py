@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torchvision import tv_tensors
 
-from .._base.containers import contents_of, map_leaves, write_back
+from .._base.containers import contents_of, leaves_of, map_leaves, write_back
 from .._base.errors import Declined
 from .._io.encoded import FILE_ERRORS
 from .._ir.picture import PIL_IMAGE, Picture
@@ -16,6 +16,7 @@ from .._trace.sample import Sample
 from . import pil, tensors
 from .hooks import unhooked
 from .session import Forced, Render, Session, outside_sessions
+from .stacks import is_stack
 from .state import STATE, LazyState, is_view
 
 LAZY_TYPES = (pil.LazyPil, tensors.LazyTensor)
@@ -36,13 +37,22 @@ def pictures_among(leaves: Iterable[Any]) -> Iterator[Picture]:
             yield from state.pending_pictures()
 
 
+def holds_stack(value: Any) -> bool:
+    """Returns whether v2 would find a lazy tensor in the value that no single picture can stand for."""
+    leaves = (value,) if isinstance(value, LAZY_TYPES) else leaves_of(value)
+    return any(isinstance(leaf, tensors.LazyTensor) and is_stack(leaf) for leaf in leaves)
+
+
 def wrap(state: LazyState) -> Any:
     """Returns a new lazy PIL image or tensor for a state."""
     return pil.wrap(state) if state.kind is PIL_IMAGE else tensors.wrap(state)
 
 
 def to_lazy(session: Session, leaf: Any) -> Any:
-    """Returns a lazy image for a picture. One that is its input unchanged gives that; other leaves pass."""
+    """Returns a lazy image for a picture, and any other leaf as it is.
+
+    A picture without new steps gives the image that it was made from, and a window of a tensor gives a view.
+    """
     if type(leaf) is not Picture:
         return leaf
     if leaf.alias:
@@ -78,6 +88,57 @@ def materialize(session: Session, pictures: Sequence[Picture], is_forced: bool, 
         session.render = previous
 
 
+class _Handover:
+    """Replaces a sample's images with lazy ones for one call of user code."""
+
+    def __init__(self, session: Session) -> None:
+        self.session, self.has_lazy_image = session, False
+        self.made: dict[int, tuple[Any, Any]] = {}  # by its id, an image of the caller's and its lazy alias
+        self.copies: dict[int, Any] = {}  # as `map_leaves` fills it
+
+    def lazy_value(self, sample: Sample) -> Any:
+        """Returns the sample's value with lazy images. Only containers that hold an image are copied."""
+        if sample.is_bare and type(sample.leaves[0]) is Picture:
+            return self._lazy(sample.leaves[0])
+        value = sample.value([self._lazy(x) if type(x) is Picture else x for x in sample.leaves])
+        return map_leaves(self._lazy, value, self.copies)
+
+    def _lazy(self, leaf: Any) -> Any:
+        if type(leaf) is Picture and (leaf.alias or leaf.original is None or leaf.unsupported_reason):
+            leaf = to_lazy(self.session, leaf)
+        elif type(leaf) is Picture or _may_be_lazy(leaf):
+            picture = leaf.copy() if type(leaf) is Picture else Picture(leaf, self.session.settings.device)
+            if not picture.unsupported_reason:
+                if (key := id(picture.original)) not in self.made:
+                    self.made[key] = picture.original, wrap(LazyState(self.session, picture))
+                leaf = self.made[key][1]
+        self.has_lazy_image = self.has_lazy_image or isinstance(leaf, LAZY_TYPES)
+        return leaf
+
+    def run(self, function: Callable[[Any], Any], value: Any) -> Any:
+        """Calls user code on the lazy value, and repeats its writes on the caller's containers and images."""
+        pairs = [(new, old) for old, new in self.copies.values() if not isinstance(new, tuple)]
+        if copied := [(new, contents_of(new), old) for new, old in pairs if new is not old]:
+            containers = {id(new): (new, old) for new, _, old in copied}
+            images = {id(lazy): real for real, lazy in self.made.values()}
+
+            def restore(item: Any) -> Any:
+                return map_leaves(lambda leaf: images.get(id(leaf), leaf), item, dict(containers))
+
+            try:
+                result = self.session.run(function, value)
+            finally:
+                for new, before, old in copied:
+                    write_back(new, before, old, restore)
+            result = map_leaves(_same, result, containers)
+        else:
+            result = self.session.run(function, value)
+        for _, image in self.made.values():
+            if isinstance(image, LAZY_TYPES) and not image._is_unmodified():
+                _real(image)  # so that what was set on it reaches the caller's own
+        return result
+
+
 def call(
     session: Session,
     function: Callable[[Any], Any],
@@ -91,42 +152,15 @@ def call(
     Returns False, without calling it, if the sample has no image that could be lazy.
     """
     outer, count = (session.on_forced, session.render, session.may_write), len(session.forced)
-    made: dict[int, Any] = {}  # by the id of the caller's own image
-    copies: dict[int, Any] = {}
-    found = []
-
-    def hand_over(leaf: Any) -> Any:
-        if type(leaf) is Picture and (leaf.alias or leaf.original is None or leaf.unsupported_reason):
-            leaf = to_lazy(session, leaf)
-        elif type(leaf) is Picture or _may_be_lazy(leaf):
-            picture = leaf.copy() if type(leaf) is Picture else Picture(leaf, session.settings.device)
-            if not picture.unsupported_reason:
-                if (key := id(picture.original)) not in made:
-                    made[key] = wrap(LazyState(session, picture))
-                leaf = made[key]
-        found.append(isinstance(leaf, LAZY_TYPES))
-        return leaf
-
     try:
         session.on_forced, session.render, session.may_write = on_forced, render, may_write
-        if session.settings.device is not None:
+        if session.settings.device is not None and not holds_stack(sample.value()):
             sample.open()
-        value = map_leaves(hand_over, sample.value(), copies)
-        if not any(found):
+        handover = _Handover(session)
+        value = handover.lazy_value(sample)
+        if not handover.has_lazy_image:
             return False
-        copied = [(new, contents_of(new), old) for old, new in copies.values() if new is not old]
-        try:
-            value = session.run(function, value)
-        finally:
-            # The code was given copies of the caller's containers, so its writes are repeated on those.
-            mutable = [each for each in copied if not isinstance(each[0], tuple)]
-            originals = {id(new): (new, old) for new, _, old in mutable}
-            for new, before, old in mutable:
-                write_back(new, before, old, lambda item: map_leaves(_same, item, originals))
-        sample.close_as(map_leaves(_same, value, originals) if mutable else value)
-        for image in made.values():
-            if isinstance(image, LAZY_TYPES) and not image._is_unmodified():
-                _real(image)  # so that what was set on it reaches the caller's own
+        sample.close_as(handover.run(function, value))
         if on_forced is not None and len(session.forced) > count:
             on_forced(session.forced[count])  # again, in case the code has caught the error of `strict`
     finally:
@@ -196,6 +230,7 @@ def _same(leaf: Any) -> Any:
 
 
 def _may_be_lazy(leaf: Any) -> bool:
+    """Returns whether a leaf is a real image that a lazy one could stand for."""
     if isinstance(leaf, LAZY_TYPES):
         return False
     if isinstance(leaf, PIL_IMAGE):  # a file that is still to be read may be told to decode in another way
@@ -230,6 +265,7 @@ class _WithRealParameters:
         )
 
     def _expose(self, leaf: Any) -> Any:
+        """Returns the real image for a lazy one, which stays lazy, and any other leaf as it is."""
         if isinstance(leaf, LAZY_TYPES):
             state = vars(leaf).get(STATE)
             leaf = _real(leaf) if state is None else state.expose()

@@ -6,43 +6,58 @@ patch stays in place, and the function still pickles by its name. Threads outsid
 
 import collections
 import contextvars
+import inspect
 import itertools
+import operator
 import os
 import threading
 import types
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
-import torch
+from torch.compiler import is_compiling
 
 Function = Callable[..., Any]
 Maker = Callable[[Function], Function]
 # The session whose lazy code this thread is running.
 current: contextvars.ContextVar[Any] = contextvars.ContextVar("lazy_session", default=None)
-
-_SWAPPED = ("__code__", "__kwdefaults__", "__dict__")
-_hooked: set[Function] = set()
-# The arguments of `setattr` that install all hooks, and those that restore the originals.
-_swaps: dict[bool, tuple[list[Any], list[str], list[Any]]] = {True: ([], [], []), False: ([], [], [])}
-_users: dict[object, int] = {}  # each open session, and the thread that opened it
 finders: list[Callable[[], None]] = []  # they add hooks for libraries that may be imported at any time
+
+
+class _Hook(NamedTuple):
+    """One function's hook. `real` is a clone of the function, which keeps the real code."""
+
+    function: Function
+    real: Function
+    real_code: types.CodeType
+    hook_code: types.CodeType
+
+
+_hooks: dict[Function, _Hook] = {}
+_targets: dict[int, tuple[Function, Function]] = {}  # by the number in a hook's code: real, and replacement
+_numbers = itertools.count()
+_installed: list[_Hook] = []  # changed only in the C call that swaps the code
+_users: dict[object, int] = {}  # each open session, and the thread that opened it
+_FUNCTION, _REAL_CODE, _HOOK_CODE = map(operator.attrgetter, ("function", "real_code", "hook_code"))
 
 
 def hook(owner: Any, name: str) -> Callable[[Maker], Maker]:
     """Decorates `make(original) -> replacement`. In lazy code, the replacement runs for `owner.name`.
 
-    A function that is missing from this release, or that a user has replaced, is left alone.
+    It gets every argument, defaults included, and by position unless it is keyword-only. A function that is
+    missing from this release, or that a user has replaced, is left alone.
     """
 
     def register(make: Maker) -> Maker:
-        function = getattr(owner, name, None)
+        function: Any = getattr(owner, name, None)
         function = getattr(function, "__func__", function)
-        library = getattr(owner, "__module__", None) or owner.__name__
-        is_stock = type(function) is types.FunctionType and _package(
-            function.__globals__["__name__"]
-        ) == _package(library)
-        if is_stock and function not in _hooked and len(function.__code__.co_freevars) < len(_DISPATCHERS):
-            _add(function, make)
+        library = _package(getattr(owner, "__module__", None) or owner.__name__)
+        is_new = type(function) is types.FunctionType and function not in _hooks
+        if is_new and _package(function.__globals__["__name__"]) == library:
+            real, number = _clone(function), next(_numbers)
+            _targets[number] = real, make(real)
+            made = _Hook(function, real, real.__code__, _dispatching_code(real, number))
+            _hooks.setdefault(function, made)  # another thread may have been first
         return make
 
     return register
@@ -50,7 +65,13 @@ def hook(owner: Any, name: str) -> Callable[[Maker], Maker]:
 
 def unhooked(function: Any) -> Any:
     """Returns a function that runs this one's real code, whether or not its hook is installed."""
-    return vars(function).get("_unhooked", function)
+    return _hooks[function].real if function in _hooks else function
+
+
+def target_of(number: int) -> Function:
+    """Returns what a hook is to call on this thread: the real function, or in lazy code its replacement."""
+    real, replacement = _targets[number]
+    return real if is_compiling() or current.get() is None else replacement
 
 
 def acquire(user: object) -> None:
@@ -68,80 +89,71 @@ def release(user: object) -> None:
 
 
 def _update() -> None:
-    """Installs or removes all hooks in one C call, which neither Ctrl-C nor another thread can interrupt."""
-    is_installed = None
-    while is_installed is not (is_wanted := bool(_users)):
-        is_installed = is_wanted
-        if _state != [is_wanted]:
-            functions, names, values = _swaps[is_wanted]
-            swaps = map(setattr, functions, names, values)
-            collections.deque(itertools.chain(swaps, map(_state.__setitem__, (0,), (is_wanted,))), 0)
+    """Installs all hooks if they have a user, and else removes them.
+
+    Each is done in one C call, which neither Ctrl-C nor another thread can interrupt.
+    """
+    is_wanted = None
+    while is_wanted is not (is_wanted := bool(_users)):  # another thread may come or go meanwhile
+        if not is_wanted:
+            calls = _set_code(_installed, _installed, _REAL_CODE), map(list.clear, [_installed])
+        elif len(_installed) < len(_hooks):
+            hooks = list(_hooks.values())
+            codes = map(operator.attrgetter("function.__code__"), hooks)
+            # This leaves out each function that is hooked already, or whose code a user has replaced.
+            due = itertools.compress(hooks, map(operator.is_, codes, map(_REAL_CODE, hooks)))
+            first, second, third = itertools.tee(due, 3)
+            calls = _set_code(first, second, _HOOK_CODE), map(_installed.append, third)
+        else:
+            continue
+        collections.deque(itertools.chain(*calls), 0)
 
 
-_state: list[bool | None] = [False]  # whether they are installed
+def _set_code(hooks: Any, same_hooks: Any, code_of: Function) -> Iterator[None]:
+    """Returns an iterator that gives each hook's function this code, without running any Python."""
+    return map(setattr, map(_FUNCTION, hooks), itertools.repeat("__code__"), map(code_of, same_hooks))
 
 
-def _add(function: Any, make: Maker) -> None:
-    real: Any = types.FunctionType(
-        function.__code__,
-        function.__globals__,
-        function.__name__,
-        function.__defaults__,
-        function.__closure__,
+def _clone(function: Any) -> Any:
+    """Returns a new function with the same code, globals, defaults and closure."""
+    clone = types.FunctionType(
+        function.__code__, function.__globals__, None, function.__defaults__, function.__closure__
     )
-    real.__kwdefaults__, real.__qualname__ = function.__kwdefaults__, function.__qualname__
-    real.__annotations__ = function.__annotations__
-    vars(real).update(vars(function))
-    targets = {
-        "_real": real,
-        "_hook": make(real),
-        "_session": current.get,
-        "_compiles": torch.compiler.is_compiling,
-    }
-    # `inspect` follows `__wrapped__`, and TorchScript asks `__prepare_scriptable__`.
-    attributes = {
-        **vars(function),
-        "_unhooked": real,
-        "__wrapped__": real,
-        "__prepare_scriptable__": lambda: real,
-    }
-    code = _DISPATCHERS[len(function.__code__.co_freevars)].replace(co_name=function.__name__)
-    for is_hook, values in (
-        (False, [getattr(function, x) for x in _SWAPPED]),
-        (True, (code, targets, attributes)),
-    ):
-        for column, items in zip(
-            _swaps[is_hook], ([function] * len(_SWAPPED), _SWAPPED, values), strict=True
-        ):
-            column.extend(items)
-    _hooked.add(function)
-    if _state[0]:
-        _state[0] = None
+    clone.__kwdefaults__, clone.__qualname__ = function.__kwdefaults__, function.__qualname__
+    return clone
 
 
-def _dispatchers() -> tuple[types.CodeType, ...]:
-    """Returns the code of a hook for a function with no free variable, and with one, as `super()` needs."""
-    cell = None
+def _dispatching_code(real: Any, number: int) -> types.CodeType:
+    """Returns code that can take the place of a function's, and passes its arguments to `target_of(number)`.
 
-    def plain(*args: Any, _real: Any, _hook: Any, _session: Any, _compiles: Any, **kwargs: Any) -> Any:
-        return (_real if _compiles() or _session() is None else _hook)(*args, **kwargs)
-
-    def closure(*args: Any, _real: Any, _hook: Any, _session: Any, _compiles: Any, **kwargs: Any) -> Any:
-        return (_real if _compiles() or _session() is None else _hook)(*args, **kwargs)
-        return cell  # never reached: it only makes this a closure
-
-    return plain.__code__, closure.__code__
-
-
-_DISPATCHERS = _dispatchers()
+    It has the same parameters, since torch.compile caches those by function. It has the same file and line,
+    so `inspect` and TorchScript find the real source. Its last constant is the real code, which the search
+    for patches reads as it does a nested function's.
+    """
+    code, empty = real.__code__, inspect.Parameter.empty
+    parameters = [x.replace(default=empty) for x in inspect.signature(real).parameters.values()]
+    arguments = (f"{each}={each}" if each.kind is each.KEYWORD_ONLY else str(each) for each in parameters)
+    cells = ", ".join(code.co_freevars)  # never read, but the function's closure has to fit
+    source = (
+        f"def outer({cells}):\n"
+        f"    def inner{inspect.Signature(parameters)}: from {__name__} import target_of; "
+        f"return target_of({number})({', '.join(arguments)}); [{cells}]"
+    )
+    made = compile(source, code.co_filename, "exec")
+    for _ in ("outer", "inner"):
+        made = next(each for each in made.co_consts if isinstance(each, types.CodeType))
+    return made.replace(
+        co_name=code.co_name, co_firstlineno=code.co_firstlineno, co_consts=(*made.co_consts, code)
+    )
 
 
 def _package(module: str) -> str:
+    """Returns the top-level package of a module's name."""
     return module.partition(".")[0]
 
 
 def _release_other_threads() -> None:
-    """In a forked child, the sessions of the parent's other threads will never end."""
+    """Releases, in a forked child, the sessions of the parent's other threads, which will never end."""
     for user, thread in list(_users.items()):
         if thread != threading.get_ident():
             release(user)

@@ -1,6 +1,7 @@
 """Hooks for the functions and classes of PIL that reach pixels without calling a method of the image."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -104,11 +105,12 @@ def _exif_transpose(original: Function) -> Function:
 
 def _with_default_options(op: Callable[..., Sequence[Step]], original: Function) -> Function:
     """Returns a function that runs `op` if it gets just a lazy image, and else calls `original`."""
+    defaults = original.__defaults__ or ()
 
-    def function(image: Any, *options: Any, **keywords: Any) -> Any:
-        is_plain = isinstance(image, pil.LazyPil) and not (options or keywords)
+    def function(image: Any, *options: Any) -> Any:
+        is_plain = isinstance(image, pil.LazyPil) and all(map(operator.is_, options, defaults))
         result = pil.derive(image, op, Api.V1) if is_plain else None
-        return original(image, *options, **keywords) if result is None else result
+        return original(image, *options) if result is None else result
 
     return function
 

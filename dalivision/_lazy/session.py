@@ -2,7 +2,6 @@
 
 import threading
 import time
-import types
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +12,6 @@ from .._backends.render import render
 from .._base.options import Options, Settings, Transform, resolve
 from .._ir.picture import Picture
 from .._ir.steps import Step
-from .._registry.patches import patch_of
 from . import hooks
 from .forced import Forced as Forced
 from .forced import find_caller
@@ -46,7 +44,6 @@ class Session:
         self.forced: list[Forced] = []
         self.on_forced: Callable[[Forced], None] | None = None
         self.render: Render | None = None
-        self._verdicts: dict[object, bool] = {}
 
     def start(self) -> None:
         """Installs the hooks. Call `close` in any case."""
@@ -56,12 +53,6 @@ class Session:
         """Removes the hooks. It may be called twice."""
         self.is_open, self.on_forced, self.render = False, None, None
         hooks.release(self)
-
-    def is_unpatched(self, functional: Any) -> bool:
-        """Returns whether a library's function still runs only the library's code. It is checked once."""
-        if (verdict := self._verdicts.get(functional)) is None:
-            verdict = self._verdicts[functional] = not patch_of(functional, types.FunctionType)
-        return verdict
 
     def settings_for(self, holder: Options) -> Settings:
         """Returns the settings of a Compose that lazy code calls."""

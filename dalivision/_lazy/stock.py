@@ -1,5 +1,6 @@
 """Hooks that send a stock transform to its translator when lazy code calls it."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -16,8 +17,10 @@ from .._registry import registry, releases
 from .._rules.torchvision import iou_crop
 from . import hooks
 from .exchange import LAZY_TYPES
-from .hooks import Function, hook
+from .hooks import Function, hook, unhooked
+from .pil import LazyPil
 from .session import current_session, outside_sessions
+from .stacks import is_stack
 
 if availability.UNAVAILABLE_REASON is None:
     from .._random import bulk
@@ -25,44 +28,60 @@ if availability.UNAVAILABLE_REASON is None:
 _found: set[object] = set()  # the numbers of registered classes, and the libraries' modules, seen so far
 
 
-def _translated(original: Function) -> Function:
-    """Returns the replacement for a stock class's `forward` or `__call__`."""
+def _translated(name: str, original: Function) -> Function:
+    """Returns the replacement for a stock class's `forward` or `__call__`, whichever `name` is."""
 
     def call(transform: Any, *inputs: Any, **keywords: Any) -> Any:
         session: Any = current_session()
-        if inputs and not keywords and (session.adopts or holds_lazy_image(inputs)):
+        if inputs and not keywords and session.is_open and _suits_translators(inputs, session.adopts):
             rule = registry.rule_of(transform)
-            if rule is not None and rule is not registry.OWN_PARAMETERS:
+            # A caller may have picked a base class's method by hand.
+            is_usual = rule is not None and unhooked(getattr(type(transform), name, None)) is original
+            if is_usual and rule is not registry.OWN_PARAMETERS:
                 return outside_sessions(session.apply, transform, inputs, session)
         return original(transform, *inputs, **keywords)
 
     return call
 
 
+def _suits_translators(inputs: Sequence[object], adopts: bool) -> bool:
+    """Returns whether a call has a lazy image, or may start one, and has no lazy stack.
+
+    A stack is several pictures. It stays lazy through the functionals that torchvision's own code calls.
+    """
+    if len(inputs) == 1 and isinstance(inputs[0], LazyPil):
+        return True
+    images = [leaf for leaf in leaves_of(inputs) if isinstance(leaf, LAZY_TYPES)]
+    return (adopts or bool(images)) and not any(map(is_stack, images))
+
+
 def holds_lazy_image(inputs: Sequence[object]) -> bool:
     """Returns whether any of a call's arguments is a lazy image, or holds one."""
-    return isinstance(inputs[0], LAZY_TYPES) or any(isinstance(x, LAZY_TYPES) for x in leaves_of(inputs))
+    if isinstance(inputs[0], LAZY_TYPES):
+        return True
+    return any(isinstance(leaf, LAZY_TYPES) for leaf in leaves_of(inputs, deep=True))
 
 
 def _hook_class(cls: type) -> None:
+    """Hooks the `forward` and `__call__` that a stock class has or inherits, other than torch's."""
     for name in ("forward", "__call__"):
         owner = next((base for base in cls.__mro__ if name in vars(base)), None)
         if owner is not None and owner.__module__.partition(".")[0] not in ("torch", "dalivision"):
-            hook(owner, name)(_translated)
+            hook(owner, name)(functools.partial(_translated, name))
 
 
 def _hook_new_classes() -> None:
     """Hooks the registered classes, and those of timm and open_clip once the user has imported them."""
-    if len(registry.RULES) not in _found:
-        _found.add(len(registry.RULES))
+    if (count := len(registry.RULES)) not in _found:
         for cls in list(registry.RULES):
             _hook_class(cls)
-    for module in releases.CHECKED.keys() - _found:
-        if module in sys.modules:
-            _found.add(module)
+        _found.add(count)
+    for module in releases.CHECKED:
+        if module not in _found and module in sys.modules:
             for name in (name for home, name in registry.NAMED_RULES if home == module):
                 if isinstance(cls := getattr(sys.modules[module], name, None), type):
                     _hook_class(cls)
+            _found.add(module)
 
 
 hooks.finders.append(_hook_new_classes)
@@ -70,7 +89,7 @@ hooks.finders.append(_hook_new_classes)
 
 @hook(v2.RandomIoUCrop, "make_params")
 def _compiled_search(original: Function) -> Function:
-    """A subclass with a `forward` of its own has no translator, but still gets the compiled search."""
+    """Returns a `make_params` with the compiled search, for a subclass that has its own `forward`."""
 
     def make_params(transform: Any, flat_inputs: list[Any]) -> dict[str, Any]:
         def draw(sampler: Sampler, *arguments: float) -> Sequence[int]:

@@ -7,7 +7,6 @@ patch is found even if it is older than our import, and one that no call reaches
 
 import dis
 import functools
-import operator
 import sys
 import types
 from collections import defaultdict
@@ -64,7 +63,7 @@ class CallGraph:
         homes = (package, "torch") if package == "dalivision" else (package,)  # we use torch's decorators
         if _home(value) in homes and (has_its_name or base is torch.nn.Module):
             self._follow(value, cls)
-            if "super" in _names_in(_real_code(value))[0]:
+            if "super" in _names_in(value.__code__)[0]:
                 self._visit_method(base.__mro__[1], name)
         else:
             self.patches.append(f"{base.__name__}.{name}")
@@ -75,7 +74,7 @@ class CallGraph:
         if not self._is_library(own) or own.__name__ in _OPAQUE or (function, cls) in self._followed:
             return
         self._followed.add((function, cls))
-        global_names, attributes = _names_in(_real_code(function))
+        global_names, attributes = _names_in(function.__code__)
         if cls is self._root:
             self.attributes.update(attributes)
         for name in global_names:
@@ -164,12 +163,6 @@ def _home(function: object) -> str | None:
 
 def _package(module: str) -> str:
     return module.partition(".")[0]
-
-
-def _real_code(function: Any) -> types.CodeType:
-    """Returns a function's own code, even while a hook for lazy images has swapped it."""
-    code, attributes = operator.attrgetter("__code__", "__dict__")(function)  # atomic, as the swap is
-    return attributes["_unhooked"].__code__ if "_unhooked" in attributes else code
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Masks as pictures. They go through the geometric ops, as the frames of a clip with one channel."""
+"""Steps for masks. The geometric ops treat a mask's layers as the frames of a clip with one channel."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -23,6 +23,11 @@ def is_changed_by(functional: Callable[..., object]) -> bool:
     return tv_tensors.Mask in KERNEL_REGISTRY[functional]
 
 
+def is_lazy(leaf: object) -> bool:
+    """Returns whether a leaf is a lazy mask. Its class is not `Mask`, but equals that."""
+    return type(leaf) is not tv_tensors.Mask and type(leaf) == tv_tensors.Mask  # noqa: E721
+
+
 def steps_of(
     op: Callable[..., Sequence[Step]], mask: Picture, arguments: Mapping[str, Any]
 ) -> Sequence[Step]:
@@ -35,6 +40,7 @@ def steps_of(
 def _steps_of(
     op: Callable[..., Sequence[Step]], mask: Picture, arguments: Mapping[str, Any]
 ) -> Sequence[Step]:
+    """Calls the op with the interpolation, and around it the casts, that v2's kernel for masks uses."""
     name, own, fill = op.__name__, dict(arguments), arguments.get("fill")
     if "interpolation" in own:
         is_exact = name == "resize" and MASKS_HAVE_NEAREST_EXACT and own["interpolation"] in _EXACT

@@ -1,4 +1,4 @@
-"""What a translator works through: it draws, branches and applies ops only by way of its tracer."""
+"""The tracer protocol. A translator draws parameters, branches and applies ops only through its tracer."""
 
 import abc
 import functools
@@ -40,7 +40,7 @@ Result = TypeVar("Result")
 
 
 class Observer:
-    """Is told what happens to a sample that `explain` or `preview` traces. `strict` does not stop that."""
+    """Callbacks for `explain` and `preview`. With an observer, `strict` reports and does not raise."""
 
     def entered(self, transform: Transform, sample: Sample) -> None:
         """Called before a transform is traced."""
@@ -204,6 +204,8 @@ class Tracer(abc.ABC):
             return
         self.api = rule.api
         if rule.opens_sample and not sample.is_open:
+            if self.try_on_stacks():
+                return
             sample.open()
         if rule.api is Api.V1 and rule.needs_picture and not sample.is_bare:
             self.fall_back_transform(Fallback("a v1 transform takes a single image"))
@@ -214,7 +216,12 @@ class Tracer(abc.ABC):
         else:
             rule.translate(transform, self)
 
+    def try_on_stacks(self) -> bool:
+        """Calls the current transform itself if the sample holds a lazy stack. Returns whether it did."""
+        return False
+
     def _trace_in_track(self, transform: Transform) -> None:
+        """Traces a transform inside a `Track`, and raises if the images then have no trail."""
         before, self.last_fallback = tracking.trail_of(self.sample), None
         count = len(tracking.images_of(self.sample))
         self.trace_one(transform)
@@ -328,6 +335,7 @@ class Tracer(abc.ABC):
 
     @property
     def channels(self) -> int:
+        """The number of channels that all targets share."""
         only = self.sample.only
         return query_chw(self.sample.meta_targets())[0] if only is None else only.form.channels
 
@@ -350,7 +358,7 @@ class Tracer(abc.ABC):
         """Returns one leaf after an op. A picture gets its steps, and anything else the real functional."""
         if "fill" in arguments:
             arguments = self.with_own_fill(leaf, arguments)
-        if (leaf.kind if type(leaf) is Picture else type(leaf)) is Mask:
+        if (leaf.kind if type(leaf) is Picture else type(leaf)) == Mask:  # a lazy one too
             return self._applied_to_mask(op, leaf, arguments)
         if type(leaf) is not Picture:
             return self._call_functional(op, leaf, arguments)
@@ -364,6 +372,7 @@ class Tracer(abc.ABC):
         )
 
     def _applied_to_mask(self, op: Op, leaf: object, arguments: Mapping[str, object]) -> object:
+        """Returns a mask after an op: with steps if the kernels take it, and else from torchvision."""
         if not masks.is_changed_by(getattr(v2_functional, op.__name__)):
             self._call_functional(op, as_meta(leaf), arguments)  # which may warn
             return leaf
@@ -382,6 +391,10 @@ class Tracer(abc.ABC):
     def materialize(self, leaf: object) -> Any:
         """Returns a leaf as torchvision would have it, computing it if it is a picture."""
         return self.materialize_all([leaf])[0] if type(leaf) is Picture else leaf
+
+    def image_of(self, leaf: object) -> Any:
+        """Returns a leaf as an image that views can share: lazy if the call is, and else materialized."""
+        return self.materialize(leaf)
 
     def steps_of(self, op: Op, picture: Picture, arguments: Mapping[str, object]) -> Sequence[Step]:
         """Returns the op's steps for a picture. Raises `Declined` if the op or the backend cannot take it."""
@@ -415,6 +428,7 @@ class Tracer(abc.ABC):
         return getattr(v1_functional if self.api is Api.V1 else v2_functional, name)
 
     def _call_functional(self, op: Op, value: object, arguments: Mapping[str, object]) -> object:
+        """Calls the real functional of an op on a real value."""
         if self.api is Api.V1:
             return self._functional(op)(value, **arguments)
         return self.transform._call_kernel(self._functional(op), value, **arguments)

@@ -3,6 +3,7 @@
 import pickle
 
 import numpy as np
+import PIL.ImageEnhance
 import PIL.ImageOps
 import pytest
 import torch
@@ -18,8 +19,9 @@ import dalivision
 from dalivision import Compose, Geometry, Track, UnsupportedTransform
 from dalivision._base.versions import KeyPoints
 from dalivision._random import bulk
+from tests.support import styles
 from tests.support.inputs import HAS_POINTS, as_pil, detection_sample, photo, photos
-from tests.support.oracle import EACH_LOWERING, LOWERINGS, assert_same, attempt
+from tests.support.oracle import EACH_KERNELS, EACH_LOWERING, LOWERINGS, assert_same, attempt
 
 CROP = [v2.RandomResizedCrop((40, 56), (0.7, 1)), v2.RandomHorizontalFlip()]
 RECIPES = {
@@ -299,3 +301,33 @@ def test_an_untouched_image_does_not_vouch_for_another(tmp_path):
 def test_a_degenerate_warp_is_refused():
     errors = {type(attempt(Track([v2.RandomPerspective(1, 1)]), [photo(3, 3)], n).error) for n in range(40)}
     assert errors - {torch.linalg.LinAlgError} == {type(None), UnsupportedTransform}
+
+
+class Jitter:
+    def __call__(self, image, target):
+        image = PIL.ImageEnhance.Color(v1.ColorJitter(0.2, 0.2, 0.2, 0.1)(image)).enhance(1.2)
+        return v1.functional.adjust_sharpness(image.convert("RGB"), 1.5), target
+
+
+def round_trip(image, target):
+    image = functional.to_image(v1.functional.to_pil_image(v1.functional.pil_to_tensor(image)))
+    return functional.to_pil_image(v1.functional.convert_image_dtype(image)), target
+
+
+def crop_both(image, target):
+    top, left, height, width = v1.RandomCrop.get_params(image, (60, 80))
+    moved = {**target, "boxes": target["boxes"] - torch.tensor([left, top] * 2)}
+    return v1.functional.crop(image, top, left, height, width), moved
+
+
+@pytest.mark.parametrize("lowering", EACH_KERNELS)
+def test_own_code_is_followed_through_conversions_and_colour_steps(lowering):
+    recipe = [Jitter(), crop_both, round_trip, styles.detection, lambda x, y: (x * 2 - 1, y)]
+    compose = Compose([Track(recipe)], lazy=True, strict=True, **LOWERINGS[lowering])
+    samples = [(image, styles.boxes_for(image, 4)) for image in map(as_pil, photos(4))]
+    results = attempt(lambda: compose.batch(samples, collate=False, unpack=True), [], 0).value
+    expected = attempt(lambda: [v2.Compose(recipe)(*sample) for sample in samples], [], 0).value
+    for ((image, target), geometry), (_, given), theirs in zip(results, samples, expected, strict=True):
+        assert_same((image.cpu(), target), theirs)
+        # The code scales the boxes by a factor that it has not rounded, as it has the size.
+        torch.testing.assert_close(geometry.invert(target["boxes"]), given["boxes"], atol=0.2, rtol=0)

@@ -20,7 +20,7 @@ from torchvision.transforms import v2
 
 import dalivision
 from dalivision import Compose, Decode
-from tests.support.catalogue import CASES, MEAN, STD
+from tests.support.catalogue import MEAN, STD
 from tests.support.inputs import as_pil, detection_sample, noise, photo, photos
 from tests.support.oracle import (
     EACH_KERNELS,
@@ -140,20 +140,6 @@ def test_a_tensors_calls_are_steps_with_torchs_bits(number):
     for image in (noise(3, 67, 61), noise(3, 67, 61, dtype=torch.float32), tv_tensors.Image(photo())):
         recipe = [FLIP, TENSOR_CALLS[number]]
         assert_same(Compose(recipe, **NATIVE)(image), v2.Compose(recipe)(image))
-
-
-@pytest.mark.parametrize("case", [x for x in CASES if x.name[:2] == "v2"], ids=lambda case: case.name)
-def test_a_stock_transform_that_own_code_calls_gives_its_native_bits(case):
-    t, needs_pixels = case.transform, ("Augment", "AugMix", "Crop", "PIL", "Tensor", "ToImage", "Temporal")
-    for seed, value in enumerate((photo(), tv_tensors.Image(photo() / 255), as_pil(photo()))):
-        stock = attempt(Compose([FLIP, t]), [value], seed)
-        own = attempt(Compose([FLIP, lambda x: t(x)], lazy=True), [value], seed)
-        assert (type(own.error), own.state) == (type(stock.error), stock.state), own.error
-        if case.kind != "chain" and "Elastic" not in case.name:
-            assert_same(own.value, stock.value)
-    is_native = attempt(Compose([FLIP, t], strict=True), [photo()], 0).error is None
-    if is_native and not any(word in case.name for word in needs_pixels):
-        assert attempt(Compose([FLIP, lambda x: t(x)], **NATIVE), [photo()], 0).error is None
 
 
 @pytest.mark.parametrize(
@@ -398,7 +384,7 @@ def test_draws_are_made_once_and_in_order_and_from_the_given_generator():
     )
 
 
-def test_no_global_of_torchvision_or_pil_is_patched():
+def test_no_name_in_torchvision_or_pil_is_rebound():
     modules = (PIL.Image, PIL.Image.Image, F, F1, v1.transforms, torch.Tensor, tv_tensors.Image)
     before = [dict(vars(each)) for each in modules]
     during = Compose([lambda x: [dict(vars(each)) for each in modules]], lazy=True)

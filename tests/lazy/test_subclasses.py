@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from PIL.Image import Image
 from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
@@ -12,7 +13,8 @@ import dalivision
 from dalivision._registry.registry import RULES
 from tests.support import contract
 from tests.support.catalogue import CASES
-from tests.support.inputs import as_pil, detection_sample, photo, photos
+from tests.support.counting import count_calls
+from tests.support.inputs import as_pil, detection_sample, noise, photo, photos
 from tests.support.oracle import ONE_LEVEL, assert_batch_ends_as_the_loop, assert_parity, assert_same, attempt
 from tests.support.own_code import CropWithoutRetries, SometimesBlur
 
@@ -186,3 +188,40 @@ def test_draws_that_write_to_their_image_change_no_earlier_result():
     expected = attempt(lambda: torch.stack([v2.Compose(recipe)(theirs) for _ in range(5)]), [], 0).value
     assert_same(attempt(dalivision.Compose(recipe).batch, [[ours] * 5], 0).value, expected)
     assert_same(ours, theirs)
+
+
+def real_types(*images):
+    """Whether each is of its real class. A lazy image's class is only equal to that."""
+    return all(any(type(x) is kind for kind in (torch.Tensor, tv_tensors.Image, Image)) for x in images)
+
+
+@pytest.mark.parametrize("make", [torch.clone, tv_tensors.Image, as_pil])
+def test_without_lazy_all_user_code_gets_real_images(make):
+    def look(image):
+        seen.append(real_types(image))
+        return image
+
+    class Looking(v2.RandomCrop):
+        def make_params(self, inputs):
+            look(inputs[0])
+            return super().make_params(inputs)
+
+    class LookingV1(v1.RandomCrop):
+        @staticmethod
+        def get_params(image, size):
+            return v1.RandomCrop.get_params(look(image), size)
+
+    after = [look, v2.Lambda(look), v2.RandomApply([look], 1), dalivision.Views([look, look])]
+    for own in (Looking(60), LookingV1(60)):
+        for code in after:
+            seen, compose = [], dalivision.Compose([v2.RandomInvert(1), own, own, code])
+            compose(make(photo()))
+            compose.batch([make(photo())] * 2, collate=False)
+            assert len(seen) >= 9
+            assert all(seen)
+
+
+def test_a_subclass_with_its_own_draws_takes_linear_work_for_a_batch():
+    compose = dalivision.Compose([CropWithoutRetries(4)])
+    small, large = (count_calls(compose.batch, list(noise(count, 3, 8, 8))) for count in (40, 400))
+    assert large < 11 * small

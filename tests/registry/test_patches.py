@@ -6,7 +6,6 @@ import gc
 import pickle
 import random
 import sys
-import types
 import weakref
 from unittest import mock
 
@@ -154,13 +153,13 @@ def test_a_kernel_that_a_transform_does_not_use_leaves_it_native():
 
 
 def test_a_patch_behind_a_hook_for_lazy_images_is_found(monkeypatch):
-    real = types.FunctionType(v1.functional.resize.__code__, vars(v1.functional))
-    monkeypatch.setattr(v1.functional.resize, "__code__", blank.__code__)
-    monkeypatch.setattr(v1.functional.resize, "_unhooked", real, raising=False)
-    monkeypatch.setattr(patches, "_snapshots", {})
-    assert rule_of(v1.Resize(8))
-    with mock.patch.object(Image, "resize", blank):
-        assert not rule_of(v1.Resize(8))
+    def while_hooked(image):
+        monkeypatch.setattr(patches, "_snapshots", {})
+        is_stock = bool(rule_of(v1.Resize(8)))
+        with mock.patch.object(Image, "resize", blank):
+            return is_stock, bool(rule_of(v1.Resize(8)))
+
+    assert dalivision.Compose([while_hooked], lazy=True)(IMAGES[0]) == (True, False)
 
 
 def test_no_users_subclass_is_kept_alive_by_the_checks():

@@ -1,5 +1,6 @@
-"""Transforms that hold others, and those that touch no pixels."""
+"""Translators for containers, and for the transforms that change only annotations."""
 
+import functools
 import math
 import random
 from typing import Any
@@ -20,10 +21,15 @@ from ..._trace.tracer import Op, Tracer
 from ..checks import are_reals, is_real
 
 _ANNOTATION_KINDS = ((torch.Tensor, PIL_IMAGE), (tv_tensors.BoundingBoxes,), (KeyPoints,))
+# A container passes the sample on as it is, so a callable inside it gets the caller's own dicts and lists.
+_translates_container = functools.partial(translates, needs_picture=False, opens_sample=False)
 
 
 def translate_by_chance(name: str, op: Op, *attributes: str) -> None:
-    """Registers a class that, with probability `p`, passes its attributes to one functional."""
+    """Registers the v1 and v2 classes of this name, which apply `op` with probability `p`.
+
+    `attributes` are those of the transform that the op takes as arguments.
+    """
 
     @translates(getattr(v1, name), getattr(v2, name), p=is_real)
     def translate(t: v2.Transform, s: Tracer) -> None:
@@ -34,18 +40,18 @@ def translate_by_chance(name: str, op: Op, *attributes: str) -> None:
         s.by_chance(chance, lambda: s.apply(op, **{each: getattr(t, each) for each in attributes}))
 
 
-@translates(v2.Compose, needs_picture=False)
+@_translates_container(v2.Compose)
 def _compose(t: v2.Compose, s: Tracer) -> None:
     s.trace(t.transforms)
 
 
-@translates(v1.Compose, torch.nn.Sequential, needs_picture=False)
+@_translates_container(v1.Compose, torch.nn.Sequential)
 def _sequence(t: v1.Compose | torch.nn.Sequential, s: Tracer) -> None:
     if s.takes_one_argument():
         s.trace(members(t))
 
 
-@translates(v1.RandomApply, v2.RandomApply, needs_picture=False, p=is_real)
+@_translates_container(v1.RandomApply, v2.RandomApply, p=is_real)
 def _random_apply(t: v1.RandomApply | v2.RandomApply, s: Tracer) -> None:
     if s.api is Api.V2 or s.takes_one_argument():
         s.by_chance(
@@ -53,13 +59,14 @@ def _random_apply(t: v1.RandomApply | v2.RandomApply, s: Tracer) -> None:
         )
 
 
-@translates(v1.RandomChoice, needs_picture=False)
+@_translates_container(v1.RandomChoice)
 def _random_choice_v1(t: v1.RandomChoice, s: Tracer) -> None:
     (choice,) = s.draw_with(lambda: random.choices(range(len(t.transforms)), weights=t.p))
     s.switch(choice, s.branches_of(t.transforms))
 
 
 def _are_weights(weights: Any) -> bool:
+    """Returns whether they are a list of floats that `torch.multinomial` accepts."""
     return (
         isinstance(weights, list)
         and are_reals(weights)
@@ -69,12 +76,12 @@ def _are_weights(weights: Any) -> bool:
     )
 
 
-@translates(v2.RandomChoice, needs_picture=False, p=_are_weights)
+@_translates_container(v2.RandomChoice, p=_are_weights)
 def _random_choice(t: v2.RandomChoice, s: Tracer) -> None:
     s.trace_one_of(t.transforms, t.p)
 
 
-@translates(v1.RandomOrder, needs_picture=False)
+@_translates_container(v1.RandomOrder)
 def _random_order_v1(t: v1.RandomOrder, s: Tracer) -> None:
     if s.takes_one_argument():
         shuffled = list(t.transforms)
@@ -82,7 +89,7 @@ def _random_order_v1(t: v1.RandomOrder, s: Tracer) -> None:
         s.trace(shuffled)
 
 
-@translates(v2.RandomOrder, needs_picture=False)
+@_translates_container(v2.RandomOrder)
 def _random_order(t: v2.RandomOrder, s: Tracer) -> None:
     s.trace_shuffled(t.transforms)
 
@@ -92,7 +99,7 @@ def _identity(t: v2.Identity, s: Tracer) -> None:
     pass
 
 
-@translates(torch.nn.Identity, needs_picture=False)
+@_translates_container(torch.nn.Identity)
 def _module_identity(t: torch.nn.Identity, s: Tracer) -> None:
     s.takes_one_argument()
 
@@ -101,13 +108,14 @@ def _module_identity(t: torch.nn.Identity, s: Tracer) -> None:
 def _annotation_utility(t: v2.Transform, s: Tracer) -> None:
     """Runs the transform with meta tensors in place of the pictures, whose steps can then wait."""
     fallback = Fallback(ANNOTATION_UTILITIES[translated_class(type(t))], by_design=True)
-    pictures = {index: leaf for index, leaf in enumerate(s.leaves) if type(leaf) is Picture}
+    own = [s.picture_of(leaf) if masks.is_lazy(leaf) else leaf for leaf in s.leaves]
+    pictures = {index: leaf for index, leaf in enumerate(own) if type(leaf) is Picture}
     # The user's function might look at the pixels.
     if callable(getattr(t, "labels_getter", None)) or any(p.unsupported_reason for p in pictures.values()):
         s.fall_back_transform(fallback)
         return
     s.record_fallback(fallback)
-    given = [masks.numbered(x) if type(x) is Picture and x.is_mask else as_meta(x) for x in s.leaves]
+    given = [masks.numbered(x) if type(x) is Picture and x.is_mask else as_meta(x) for x in own]
     leaves = s.call_with(given)
     for index, picture in pictures.items():
         is_filtered = picture.is_mask and leaves[index] is not given[index]
@@ -116,9 +124,12 @@ def _annotation_utility(t: v2.Transform, s: Tracer) -> None:
 
 
 def _filtered(mask: Picture, numbers: torch.Tensor, s: Tracer) -> object:
-    """The mask with just the layers of these numbers. Those that are dropped are never computed."""
+    """Returns the mask with just the layers at these indices. The others are never computed."""
     kept = numbers.flatten().tolist()
-    if len(mask.lead) == 1 and kept and type(numbers) is mask.kind:
+    if not kept:
+        empty = torch.empty((0, *mask.shape[1:]), dtype=mask.form.dtype, device=mask.device)
+        return empty.as_subclass(type(numbers))
+    if len(mask.lead) == 1 and type(numbers) is mask.kind:
         mask.keep_frames(kept)
         return mask
-    return s.materialize(mask)[kept].as_subclass(type(numbers))
+    return s.image_of(mask)[kept].as_subclass(type(numbers))

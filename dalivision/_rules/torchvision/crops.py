@@ -191,12 +191,10 @@ def _random_crop(t: v2.RandomCrop, s: Tracer) -> None:
 @translates(v1.FiveCrop, v2.FiveCrop, v1.TenCrop, v2.TenCrop)
 def _five_or_ten_crops(t: v1.FiveCrop | v2.FiveCrop | v1.TenCrop | v2.TenCrop, s: Tracer) -> None:
     def crops_of(picture: Picture) -> tuple[Picture, ...]:
-        sides = [
-            s.picture_of(s.materialize(picture))
-        ]  # computed once here, or each crop would repeat its steps
+        sides = [s.picture_of(s.image_of(picture))]  # the crops of a tensor are views of one result
         if isinstance(t, v1.TenCrop | v2.TenCrop):
             flipped = s.applied(vflip if t.vertical_flip else hflip, sides[0].copy(), {})
-            sides.append(s.picture_of(s.materialize(flipped)))
+            sides.append(s.picture_of(s.image_of(flipped)))
         return tuple(part for side in sides for part in _five_crops(side, t.size, s))
 
     if all(_holds_crops(picture, t.size) for picture in s.targets):

@@ -1,4 +1,4 @@
-"""The `weights.transforms()` presets, which are modules that call v1's functionals."""
+"""Translators for the `weights.transforms()` presets, which are modules that call v1's functionals."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 
 from ..._base import versions
 from ..._ir.picture import PIL_IMAGE
+from ..._ir.steps import Copy
 from ..._registry.registry import translates
 from ..._trace.fallback import Fallback
 from ..._trace.tracer import Tracer
@@ -16,6 +17,7 @@ from .resizes import resize
 
 
 def _to_float(s: Tracer) -> None:
+    """Converts the image to a float32 tensor in [0, 1], as the presets do."""
     if s.argument.kind is PIL_IMAGE:
         s.argument.become(torch.Tensor)
     s.apply(convert_image_dtype, dtype=torch.float32)
@@ -49,9 +51,14 @@ def _video_classification(t: Any, s: Tracer) -> None:
         s.fall_back_transform(Fallback("the input is not a clip or a batch of clips"))
         return
     if len(lead) == 2:
-        s.replace_sample(s.materialize(s.argument).view(-1, *clips.form[:3]))
+        s.replace_sample(s.image_of(s.argument).view(-1, *clips.form[:3]))
     s.apply(resize, size=t.resize_size, interpolation=t.interpolation, antialias=False)
     s.apply(center_crop, output_size=t.crop_size)
     _to_float(s)
     s.apply(normalize, mean=t.mean, std=t.std)
-    s.replace_sample(s.materialize(s.argument).unflatten(0, lead).transpose(-4, -3).contiguous())
+    s.sample.close_as(s.image_of(s.argument).unflatten(0, lead).transpose(-4, -3))
+    if not s.settings.lazy:
+        s.sample.open()
+        s.argument.extend(
+            (Copy(),)
+        )  # so that a result is contiguous, while user code gets the view's strides
