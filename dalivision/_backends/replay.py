@@ -21,7 +21,7 @@ from .cuda.compiling import interpreter_on
 from .cuda.teams import share_out
 from .dali import decoder
 from .loading import decoded_by_pil, give_back_memory
-from .program.launch import Launch, with_merged_windows
+from .program.launch import Launch
 from .recording import BLOCK, FIRST_OUTPUT, INTERMEDIATES, Portion, RecordedLaunch
 
 _ALL_BYTES = ctypes.c_ubyte * 2**47  # one type for blocks of any size
@@ -81,8 +81,6 @@ def _run(launch: Launch, host_jobs: int, device: torch.device, settings: Setting
     if device == CPU:
         on_cpu.run(launch, settings)
     else:
-        if settings.decoder == "exact":  # so that overlapping windows are uploaded once
-            launch = with_merged_windows(launch)
         on_gpu.run(launch, host_jobs, share_out(launch, interpreter_on(device).blocks), device, settings)
 
 

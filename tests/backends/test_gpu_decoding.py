@@ -150,11 +150,11 @@ def test_views_of_a_file_share_its_decoding_and_its_upload(crop, name, decoder):
     ("name", "crops", "pixels"),
     [
         ("4:2:0", [(3, 5, 40, 50)] * 3, 40 * 50),
-        # A progressive JPEG is decoded whole, so all its crops have one window.
+        ("4:2:0", [(9, 2, 40, 50), (3, 20, 50, 45), (10, 10, 20, 20)], 50 * 63),
         ("progressive", [(9, 2, 40, 50), (3, 20, 50, 45), (10, 10, 20, 20)], 50 * 63),
         ("progressive", [(0, 0, 8, 8), (56, 72, 8, 8)], 2 * 8 * 8),
     ],
-    ids=["equal", "overlapping", "far apart"],
+    ids=["equal", "overlapping", "overlapping and decoded whole", "far apart"],
 )
 @on_standin
 def test_jobs_that_share_a_decoded_window_upload_the_fewest_pixels(name, crops, pixels):

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from ..._ir.steps import GATHER_BY_SIZE
 from ..cpu import running as on_cpu
 from ..dali import decoder
 from ..dali.nvjpeg import goes_to_nvjpeg
-from ..program.launch import Launch
+from ..program.launch import Launch, with_merged_windows
 from ..program.sources import Window
 from . import operator
 from .teams import COUNTER, Sharing, aligned
@@ -39,6 +39,7 @@ def run(launch: Launch, host_jobs: int, sharing: Sharing, device: torch.device, 
     The first `host_jobs` jobs read files or host memory. No argument is modified, so a failed run can be
     repeated.
     """
+    launch = with_merged_windows(launch)
     jobs, programs, calls = launch.jobs.copy(), launch.programs, sharing.calls.copy()
     for_nvjpeg = {n: each for n, each in launch.files.items() if goes_to_nvjpeg(each[0], settings)}
     readers, decoded = np.arange(host_jobs), None
@@ -76,14 +77,14 @@ def run(launch: Launch, host_jobs: int, sharing: Sharing, device: torch.device, 
 
 
 def _plan_staging(jobs: np.ndarray, readers: np.ndarray, files: Files) -> _Staging:
-    """Plans a copy of the pixels that each reader reads. Readers of one window of a file may share one."""
+    """Plans a copy of the pixels that each reader reads. Readers of one file may share one."""
     copies, copy_of, offsets = jobs[readers], np.arange(len(readers)), np.zeros(len(readers), np.int64)
     own_files = {row: files[n] for row, n in enumerate(readers.tolist()) if n in files} if files else {}
-    rows_by_window: dict[Hashable, list[int]] = defaultdict(list)
-    for row, (file, window) in own_files.items():
-        rows_by_window[id(file), tuple(window)].append(row)
-    if len(rows_by_window) < len(own_files):
-        for rows in rows_by_window.values():
+    rows_by_file: dict[int, list[int]] = defaultdict(list)
+    for row, (file, _) in own_files.items():
+        rows_by_file[id(file)].append(row)
+    if len(rows_by_file) < len(own_files):
+        for rows in rows_by_file.values():
             if len(rows) > 1 and (places := _widen_first_copy(copies, rows)) is not None:
                 copy_of[rows], offsets[rows] = rows[0], places
         kept, copy_of = np.unique(copy_of, return_inverse=True)
@@ -148,6 +149,7 @@ def _decode_with_nvjpeg(
         for file, (top, left, _, _) in files.values()
     ]
     indices, (addresses, row_strides) = list(files), np.array(places).T
-    jobs["address"][indices] += addresses
+    rows, bytes_into_row = np.divmod(jobs["address"][indices], jobs["row_stride"][indices])
+    jobs["address"][indices] = addresses + rows * row_strides + bytes_into_row
     jobs["row_stride"][indices] = row_strides
     return pixels

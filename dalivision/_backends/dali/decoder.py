@@ -12,8 +12,6 @@ from nvidia.dali.data_node import DataNode
 from ..._io.encoded import Encoded
 from . import pool
 
-# All decoded images of a run are in memory at once.
-DECODER_CAPACITY = 64
 # What a failure in an operator is raised as.
 DALI_ERRORS = (RuntimeError, ValueError, IndexError)
 _AS_PIL = {"adjust_orientation": False, "jpeg_fancy_upsampling": True}
