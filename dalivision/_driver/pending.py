@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import default_collate
-from torch.utils.data._utils.collate import collate, default_collate_fn_map
+from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
 
 from .._backends import render
 from .._backends.backend import Group
@@ -237,7 +237,8 @@ def _collate(samples: Any) -> Any:
     # torch writes to shallow copies of the first sample's containers, which may share the originals' storage.
     if (first := copy_containers(samples[0])) is not samples[0]:
         samples = type(samples)([first, *samples[1:]])
-    checked = {} if _has_custom_collation() else {torch.Tensor: _stack}
+    is_stock = default_collate_fn_map.get(torch.Tensor) is collate_tensor_fn
+    checked: dict[Any, Any] = {torch.Tensor: _stack} if is_stock else {}
     return collate(samples, collate_fn_map=default_collate_fn_map | checked)
 
 
