@@ -129,6 +129,20 @@ def a_wrapper_has_a_shape_and_asks_for_its_values():
             return (wrapper.shape, asked.item(), real.sum().item()) == ((2, 3), 7, 2)
 
 
+def a_tensor_without_storage_cannot_be_exported():
+    torch._C._set_storage_access_error_msg(tensor := torch.ones(2), "no memory")
+    with pytest.raises(RuntimeError, match="no memory"):
+        torch.utils.dlpack.to_dlpack(tensor)
+    return True
+
+
+def forward_mode_is_off_in_a_custom_function():
+    class Asking(torch.autograd.Function):
+        forward = staticmethod(lambda context: torch.tensor(torch._C._is_fwd_grad_enabled()))
+
+    return torch._C._is_fwd_grad_enabled() and not Asking.apply()
+
+
 def each_batch_passes_a_hook():
     seen = []
 
@@ -250,6 +264,12 @@ CONTRACTS = {
         torch._C._nn._parse_to("cpu", torch.half)[:2] == (torch.device("cpu"), torch.half)
     ),
     "_make_wrapper_subclass _DisableTorchDispatch": a_wrapper_has_a_shape_and_asks_for_its_values,
+    "_set_storage_access_error_msg": a_tensor_without_storage_cannot_be_exported,
+    "_is_alias_of": lambda: (
+        torch._C._is_alias_of(x := torch.empty(2, 3, device="meta"), x.reshape(6))
+        and not torch._C._is_alias_of(x, x.T.reshape(6))
+    ),
+    "_is_fwd_grad_enabled": forward_mode_is_off_in_a_custom_function,
     "_swap_tensor_impl": lambda: (
         torch._C._swap_tensor_impl(first := torch.ones(1), torch.zeros(2)) or len(first) == 2
     ),

@@ -1,7 +1,9 @@
-"""The classes of lazy images, each of which passes for the real class that it stands for."""
+"""Creates the classes of lazy images, which pass type checks as the real classes do."""
 
+import copyreg
 import functools
 import itertools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -9,16 +11,17 @@ from torchvision.tv_tensors import TVTensor
 
 from .._base.versions import KERNEL_REGISTRY
 
-# Given a functional and the kernel that the real class has for it, one for the lazy class, if there is one.
+# Takes a functional and the real class's kernel for it, and returns the lazy class's kernel or None.
 KernelMaker = Callable[[Callable[..., Any], Callable[..., Any]], Callable[..., Any] | None]
 kernel_makers: list[KernelMaker] = []
 
 
 @functools.cache
 def lazy_class(mixin: type, real: type) -> type:
-    """A `fill` or `dtype` dict looks up `type(x)`, so the class is equal to the real one.
+    """Returns a subclass of `mixin` and `real` that compares equal to `real`, and pickles as it.
 
-    v2 looks for a kernel along `__mro__`, where it then needs a key of our own to find first.
+    It must be equal since a `fill` or `dtype` dict looks up `type(x)`. v2 searches `__mro__` for a kernel, so
+    that starts with a key of our own, under which the lazy kernels are registered.
     """
     key, mro = type(f"Lazy{real.__name__}", (), {}), real.__mro__
     searched = list(itertools.takewhile(lambda base: base is not TVTensor, mro))  # as far as v2 looks
@@ -38,6 +41,7 @@ def lazy_class(mixin: type, real: type) -> type:
         def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
             return real(*arguments, **keywords)
 
+    copyreg.pickle(Disguise, lambda cls: (operator.getitem, ((real,), 0)))
     for functional, kernels in KERNEL_REGISTRY.items():
         if kernel := next((kernels[base] for base in searched if base in kernels), None):
             for make in kernel_makers:

@@ -120,8 +120,9 @@ class LazyState:
         return picture
 
     def require_pending(self) -> None:
-        """Declines once the image has been materialized, or its session has ended."""
+        """Declines if no step may be appended: the image has been materialized, or its session has ended."""
         require(self.session.is_open and (self.base or self).pixels is None, "it has been materialized")
+        require(not is_in_custom_function(), "autograd records the results of a custom Function")
 
     def picture_for_steps(self) -> Picture:
         """Returns a new picture to append steps to.
@@ -200,7 +201,8 @@ class LazyState:
                 self._set_pixels(self.compute([self], is_forced)[0])
             elif self.pixels is None:
                 self.root.materialize(is_forced)
-                self.pixels = self.take_from(self.root._memory).as_subclass(self.kind)
+                with torch.enable_grad():  # torch forbids some writes to a view that is made without
+                    self.pixels = self.take_from(self.root._memory).as_subclass(self.kind)
             return self.pixels
 
     @classmethod
@@ -220,7 +222,8 @@ class LazyState:
 
     def _set_pixels(self, pixels: Any) -> None:
         if self.has_views:  # they keep their shape, even if this one is reshaped in place
-            self._memory = pixels.as_subclass(torch.Tensor)
+            with torch.enable_grad():
+                self._memory = pixels.as_subclass(torch.Tensor)
         self.pixels = pixels
 
     def expose(self) -> Any:
@@ -231,6 +234,11 @@ class LazyState:
             self.root._picture = Picture(self.session.materialize([picture], False)[0], picture.device)
             self.root._picture.trail = picture.trail
         return self.session.materialize([self.picture()], False)[0]
+
+
+def is_in_custom_function() -> bool:
+    """Returns whether the `forward` of an autograd Function is running, which turns forward-mode AD off."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def record_steps(session: Session, picture: Picture, steps: Sequence[Step]) -> None:

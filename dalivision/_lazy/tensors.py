@@ -12,13 +12,18 @@ from .._base.versions import must_return_subclass
 from .._ir.columns import require
 from . import arithmetic, tensor_calls
 from .disguise import lazy_class
-from .state import STATE, LazyState, Metadata, picture_of
+from .hooks import Function, hook
+from .state import STATE, LazyState, Metadata, is_in_custom_function, picture_of
 from .tensor_calls import KNOWN_CALLS, Call
 
 _KINDS = (torch.Tensor, tv_tensors.Image, tv_tensors.Video, tv_tensors.Mask)
 _KEEP_THEIR_TYPE = frozenset({"clone", "to", "detach", "requires_grad_"})  # of a tv_tensor
 _DESCRIBING = """size dim ndimension numel nelement element_size is_floating_point is_complex layout
 requires_grad grad_fn is_nested is_sparse is_quantized is_meta is_mps"""
+_NO_MEMORY = (
+    "this tensor is a lazy image of dalivision's, or shares the data of one, so it has no memory to access. "
+    "Pass `image.data` in place of `image`, which computes the pixels."
+)
 # What a handler raises for arguments that it cannot match. The real function then runs, or reports them.
 _REFUSALS = (Declined, TypeError, ValueError, LookupError, ArithmeticError, RuntimeError, AttributeError)
 
@@ -27,8 +32,13 @@ def wrap(state: LazyState) -> Any:
     """Returns a new lazy tensor for a pending state."""
     shape, dtype, device, original = state.metadata = state.describe()
     tensor: Any = torch.Tensor._make_wrapper_subclass(
-        lazy_class(LazyTensor, state.kind), shape, dtype=dtype, device=device
+        lazy_class(LazyTensor, state.kind),
+        shape,
+        dtype=dtype,
+        device=device,
+        dispatch_sizes_strides_policy="strides",
     )
+    torch._C._set_storage_access_error_msg(tensor, _NO_MEMORY)  # or C++ code would follow a null pointer
     if original is not None:
         vars(tensor).update(vars(original))
     vars(tensor)[STATE] = state
@@ -36,13 +46,24 @@ def wrap(state: LazyState) -> Any:
     return tensor
 
 
+def _share_memory(lazy: Any, real: torch.Tensor) -> bool:
+    """Shows C++ code an alias of the real tensor in place of a lazy one. Returns False if torch refuses."""
+    with contextlib.suppress(RuntimeError), torch._C.DisableTorchFunctionSubclass():
+        with torch.set_grad_enabled(real.requires_grad):
+            other = real.as_subclass(torch.Tensor)
+        torch._C._swap_tensor_impl(lazy, other)
+        # `other` now is the old wrapper, which a graph may have saved.
+        other.__class__, vars(other)[STATE] = type(lazy), vars(lazy).get(STATE)
+        return True
+    return False
+
+
 def turn_into(lazy: Any, real: torch.Tensor) -> None:
     """Makes a lazy tensor an alias of a real one, with its class, unless C++ code still holds it.
 
     Another thread may be using it, so it is a valid tensor after each statement.
     """
-    with contextlib.suppress(RuntimeError), torch._C.DisableTorchFunctionSubclass():
-        torch._C._swap_tensor_impl(lazy, real.as_subclass(torch.Tensor))
+    if _share_memory(lazy, real):
         lazy.__class__ = type(real)
         del vars(lazy)[STATE]
 
@@ -107,6 +128,19 @@ def _join_lazily(is_new: bool, /, tensors: Sequence[Any], dim: int = 0, *, out: 
     return wrap(tensor_calls.join(session, items, dim, is_new))  # type: ignore[arg-type]
 
 
+def _call_on_real(function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    """Calls a function on the materialized arguments. Where it returns one of those, so does this."""
+    result = function(*materialized(arguments), **materialized(keywords))
+    target = keywords.get("out", arguments[0] if arguments else None)
+    if isinstance(target, LazyTensor) and (state := vars(target).get(STATE)):
+        real = state.pixels
+        if result is real or result is None:  # it may have changed the shape, the storage or the graph
+            if not is_in_custom_function():
+                _share_memory(target, real)
+            return None if result is None else target
+    return result
+
+
 def _metadata_property(name: str, describe: Callable[[Metadata], object]) -> Any:
     """Returns a property that skips `__torch_function__`, since it is read very often."""
 
@@ -133,11 +167,17 @@ class LazyTensor:
 
     def _materialize(self) -> Any:
         """Returns the real tensor."""
-        if (state := vars(self).get(STATE)) is not None:
-            return state.materialize()
-        # It is a real tensor that was given the class of a lazy one, as by `tv_tensors.wrap`.
-        with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableTorchDispatch():
-            return torch.Tensor.as_subclass(self, self._real_class)  # type: ignore[arg-type]
+        lazy: Any = self
+        if (state := vars(self).get(STATE)) is None:
+            # It is a real tensor that was given the class of a lazy one, as by `tv_tensors.wrap`.
+            with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableTorchDispatch():
+                return torch.Tensor.as_subclass(lazy, self._real_class)
+        real = state.materialize()
+        with torch._C.DisableTorchFunctionSubclass():
+            # C++ code that writes to it in place records that in the graph of the wrapper alone.
+            if lazy.grad_fn is not None and not real.requires_grad and torch.is_grad_enabled():
+                real.copy_(lazy)
+        return real
 
     def _original(self) -> Any:
         """Returns the caller's own tensor if this stands for it, and else None."""
@@ -189,9 +229,23 @@ class LazyTensor:
         ):
             with torch._C.DisableTorchFunction():
                 return function(*args, **kwargs)
-        return function(*materialized(args), **materialized(kwargs))
+        return _call_on_real(function, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Materializes the arguments of a call that bypasses `__torch_function__`, as TorchScript does."""
-        return function(*materialized(args), **materialized(kwargs or {}))
+        with torch.no_grad():
+            args, kwargs = materialized(args), materialized(kwargs or {})
+        return function(*args, **kwargs)
+
+
+def _with_real_arguments(original: Function) -> Function:
+    return lambda *arguments, **keywords: original(*materialized(arguments), **materialized(keywords))
+
+
+# These do not ask `__torch_function__`, or take a lazy tensor's class for that of an earlier argument.
+hook(torch.nn.Parameter, "__new__")(_with_real_arguments)
+hook(torch.jit, "trace")(_with_real_arguments)
+hook(torch.jit, "trace_module")(_with_real_arguments)
+hook(torch.autograd, "grad")(_with_real_arguments)
+hook(torch.autograd, "backward")(_with_real_arguments)
