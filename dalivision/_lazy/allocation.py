@@ -39,19 +39,17 @@ def allocate(tensor: object, memo: dict[Any, Any]) -> tuple[torch.Tensor, list[G
 
 
 def _allocate_pending(state: LazyState, memo: dict[Any, Any]) -> tuple[torch.Tensor, list[Group]]:
-    root, groups = state.root, []
-    if (key := (root, "storage")) not in memo:
-        frames, strides = contents_of(root), root.strides()
-        frames = type(frames)([each.copy() for each in frames.pictures], frames.shape, frames.axes)
-        whole, groups = frames.allocate(strides, CPU)
-        memo[key] = whole, None if whole.stride() == strides else frames.form
-    real, canonical_form = memo[key]
-    if state is not root and canonical_form and isinstance(state, StridedState):
-        shown = view_of(state).coordinates
-        *strides, offset = (
-            to_contiguous(n, canonical_form) for n in (*shown.stride(), shown.storage_offset())
-        )
-        real = real.as_strided(shown.shape, strides, offset)
+    """Returns a state's view of its root's new memory, with the groups that write that if it is first."""
+    root = state.root
+    groups: list[Group] = []
+    if (key := (root, "memory")) not in memo:
+        memo[key], groups = contents_of(root).copy().allocate(root.strides(), CPU)
+    real = memo[key]
+    if state is not root and isinstance(state, StridedState) and real.stride() != root.strides():
+        # The kernels cannot write torchvision's strides, so the memory is in the canonical order.
+        shown, form = view_of(state).coordinates, root.own_pictures()[0].form
+        strides = [to_contiguous(stride, form) for stride in shown.stride()]
+        real = real.as_strided(shown.shape, strides, to_contiguous(int(shown.storage_offset()), form))
     elif state is not root:
         real = state.take_from(real)
     return real if state is root and state.kind is torch.Tensor else real.as_subclass(state.kind), groups

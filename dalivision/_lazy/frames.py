@@ -10,6 +10,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torchvision import tv_tensors
@@ -44,6 +45,10 @@ class Frames:
     def form(self) -> Form:
         return self.pictures[0].form
 
+    def copy(self) -> "Frames":
+        """Returns the same tensor with new pictures, to which steps can be appended."""
+        return Frames([each.copy() for each in self.pictures], self.shape, self.axes)
+
     def has_axis_at(self, axis: int, dim: int) -> bool:
         """Returns whether a dim runs along CHANNEL, ROW or COLUMN. Any dim of 1 may be an axis of size 1."""
         if not -len(self.shape) <= dim < len(self.shape):
@@ -63,7 +68,7 @@ class Frames:
             picture.extend(steps)
         if (after := self.form)[:3] != before[:3]:
             shape, axes = list(self.shape), list(self.axes)
-            for axis, old, new in zip((CHANNEL, ROW, COLUMN), before, after, strict=False):
+            for axis, old, new in zip((CHANNEL, ROW, COLUMN), before[:3], after[:3], strict=True):
                 if old != new:
                     shape[axis], axes[axis] = new, axis if new > 1 else None
             self.shape, self.axes = tuple(shape), tuple(axes)
@@ -92,7 +97,7 @@ class Frames:
         if not can_write_into(whole):
             return None
         sizes, strides, groups, first = whole.shape[-3:], whole.stride(), [], 0
-        offsets = _offsets(whole.storage_offset(), whole.shape[:-3], strides)
+        offsets = _offsets(int(whole.storage_offset()), whole.shape[:-3], strides)
         for picture in self.pictures:
             lead, count = picture.lead, picture.frame_count
             own, first = offsets[first : first + count], first + count
@@ -195,11 +200,13 @@ def select(
     first, rest = divmod(offset, plane)
     (top, left), (frame, channel) = divmod(rest, row), divmod(first, channels)
     window, picks, frames, lead = Crop(top, left, 1, 1), [channel], [frame], []
-    sizes, axes = list(shape), [None] * len(shape)
+    sizes = list(shape)
+    axes: list[int | None] = [None] * len(shape)
     dims = range(len(shape)) if outer is None else sorted(range(len(shape)), key=outer.__ne__)
     for dim in dims:
         is_picked = dim == outer and indices is not None
-        kept, stride = indices if is_picked else range(shape[dim]), coordinates[dim] * (shape[dim] > 1)
+        kept = indices if is_picked and indices else range(shape[dim])
+        stride = coordinates[dim] * (shape[dim] > 1)
         sizes[dim], axis = len(kept), None
         if stride % (channels * plane) == 0:
             frames = [each + index * stride // (channels * plane) for each in frames for index in kept]
@@ -263,7 +270,7 @@ def join(parts: Sequence[Frames], dim: int, is_new: bool) -> Frames:
     """Concatenates frames along a dim, which is new or else is the outermost leading axis of each part."""
     first = parts[0]
 
-    def others(values: tuple[int | None, ...]) -> tuple[int | None, ...]:
+    def others(values: tuple[Any, ...]) -> tuple[Any, ...]:
         return values if is_new else values[:dim] + values[dim + 1 :]
 
     shape, axes = others(first.shape), others(first.axes)

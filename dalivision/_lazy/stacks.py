@@ -57,9 +57,8 @@ class StridedState(LazyState):
 
     def picture(self) -> Picture:
         """Returns a new picture that computes it, and declines if that takes several or a permutation."""
-        require(
-            (picture := _as_picture(self.frames(), self.strides(), self.kind)) is not None, "it is a stack"
-        )
+        if (picture := _as_picture(self.frames(), self.strides(), self.kind)) is None:
+            raise Declined("it is a stack")
         return picture
 
     def picture_for_steps(self) -> Picture:
@@ -69,7 +68,7 @@ class StridedState(LazyState):
         self.require_pending()
         shape, outline = self.metadata.shape, self.pending_pictures()[0].copy()
         require(len(shape) >= 3 and not outline.is_mask, "it is no image")
-        outline.lead, outline.form = tuple(shape[:-3]), Form(*shape[-3:], outline.form.dtype)
+        outline.lead, outline.form = tuple(shape[:-3]), Form._make((*shape[-3:], outline.form.dtype))
         outline.kind, outline.history, outline.trail = self.kind, self.strides(), None
         return outline
 
@@ -123,9 +122,7 @@ class StackState(StridedState):
 
     def frames(self) -> Frames:
         self.require_pending()
-        return Frames(
-            [each.copy() for each in self.contents.pictures], self.contents.shape, self.contents.axes
-        )
+        return self.contents.copy()
 
     def strides(self) -> Strides:
         return self._strides

@@ -217,7 +217,7 @@ class LazyState:
         for cls in dict.fromkeys(map(type, pending)):
             roots = [root for root in pending if type(root) is cls]
             with roots[0].session.lock:
-                for root, pixels in zip(roots, cls.compute(roots, is_forced), strict=True):
+                for root, pixels in zip(roots, roots[0].compute(roots, is_forced), strict=True):
                     root._set_pixels(pixels)
 
     def _set_pixels(self, pixels: Any) -> None:

@@ -82,7 +82,8 @@ def _pointwise(state: LazyState, call: Call, steps: Sequence[Step]) -> LazyState
 
 def _calculate(state: LazyState, call: Call, /, *arguments: Any, **keywords: Any) -> LazyState:
     name, function, kind, is_reflected = call
-    frames, ndim, channel_dim = None, len(state.metadata.shape), CHANNEL
+    frames, ndim = None, len(state.metadata.shape)
+    channel_dim: int | None = CHANNEL
     if _is_plain(state):
         picture = _outline(state, call)
     else:
@@ -210,7 +211,7 @@ def _reshape(state: LazyState, call: Call, /, *arguments: Any, **keywords: Any) 
         return _unchanged(state, call)
     if not before.is_meta:
         return _adopt(state.session, after)
-    if not torch._C._is_alias_of(before, after):
+    if not torch._C._is_alias_of(before, after):  # type: ignore[attr-defined]
         frames = stacks.frames_of(state).select()
         state = stacks.state_for(state.session, frames, contiguous_strides(frames.shape))
         after = stacks.view_of(state).strided.view(after.shape)
@@ -377,7 +378,8 @@ def join(session: Session, items: Sequence[LazyState | torch.Tensor], dim: int, 
         is_in_order = is_new or min((a for a in frames.axes if a), default=0) == frames.axes[dim]
         return frames if is_in_order or frames.shape[dim] == 1 else frames.select(dim)
 
-    model, parts = frames_of(first), []
+    model = frames_of(first)
+    parts: list[Frames] = []
     for item in items:
         if isinstance(item, LazyState):
             parts.append(frames_of(item) if parts or item is not first else model)
