@@ -16,6 +16,7 @@ import torch
 from torchvision import tv_tensors
 
 from .._backends.backend import Group
+from .._backends.memory import with_huge_pages
 from .._base import availability
 from .._ir.columns import ONE_SAMPLE, require
 from .._ir.picture import PIXEL_DTYPES, Picture
@@ -116,7 +117,7 @@ class Frames:
         """
         tensor = torch.empty_strided(self.shape, strides, dtype=self.form.dtype, device=device)
         if (groups := self.groups_into(tensor)) is not None:
-            return tensor, groups
+            return with_huge_pages(tensor), groups
         strides = self.strides_in(contiguous_strides((*self.lead(), *self.form[:3])))
         return self.allocate(strides, device)
 
