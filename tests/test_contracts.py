@@ -269,6 +269,7 @@ CONTRACTS = {
         torch._C._is_alias_of(x := torch.empty(2, 3, device="meta"), x.reshape(6))
         and not torch._C._is_alias_of(x, x.T.reshape(6))
     ),
+    "_fix_weakref": lambda: torch.ones(1)._fix_weakref() is None,
     "_is_fwd_grad_enabled": forward_mode_is_off_in_a_custom_function,
     "_swap_tensor_impl": lambda: (
         torch._C._swap_tensor_impl(first := torch.ones(1), torch.zeros(2)) or len(first) == 2

@@ -35,6 +35,16 @@ def dense_strides(shape: tuple[int, ...], strides: Strides) -> Strides:
     return strides_after([padded_strides, lead, form, (Copy(),), None], padded)[spare:]
 
 
+def indexed_strides(shape: tuple[int, ...], strides: Strides, dim: int) -> Strides:
+    """Returns the strides of the result, of this shape, of indexing a dim of a tensor with a list.
+
+    That dim keeps its place in memory, as an expanded one does, even if one index is left.
+    """
+    doubled = (*shape[:dim], 2 * shape[dim], *shape[dim + 1 :])
+    dense = dense_strides(doubled, (*strides[:dim], 0, *strides[dim + 1 :]))
+    return tuple(stride // 2 if stride > dense[dim] else stride for stride in dense)
+
+
 def suggests_channels_last(shape: Sequence[int], strides: Strides) -> bool:
     """Returns whether torch takes a tensor of 4 or 5 dims for channels-last, although it may have gaps."""
     least = strides[1]

@@ -22,7 +22,13 @@ from .._rules.torchvision import convert, crops, resizes
 from . import arithmetic, stacks
 from . import frames as layout
 from .frames import CHANNEL, COLUMN, COPY, ROW, Frames
-from .memory_formats import dense_strides, format_strides, is_contiguous, suggests_channels_last
+from .memory_formats import (
+    dense_strides,
+    format_strides,
+    indexed_strides,
+    is_contiguous,
+    suggests_channels_last,
+)
 from .session import Session
 from .stacks import StridedState, View
 from .state import LazyState
@@ -237,8 +243,7 @@ def _getitem(state: LazyState, call: Call, index: Any, /) -> Any:
     before, after = ([x for x in side if x is None or type(x) is slice] for side in (parts[:at], parts[at:]))
     dim = _dim(view, -len(after) if ... in parts[:at] else len(before))
     frames = _selected(view, dim, _positions(indices, view.metadata.shape[dim]))
-    strides = tuple(stride * (n != dim) for n, stride in enumerate(view.strides()))
-    return stacks.state_for(state.session, frames, dense_strides(frames.shape, strides))
+    return stacks.state_for(state.session, frames, indexed_strides(frames.shape, view.strides(), dim))
 
 
 def _window(state: LazyState, parts: list[Any]) -> Crop | None:

@@ -18,8 +18,8 @@ from .tensor_calls import KNOWN_CALLS, Call
 
 _KINDS = (torch.Tensor, tv_tensors.Image, tv_tensors.Video, tv_tensors.Mask)
 _KEEP_THEIR_TYPE = frozenset({"clone", "to", "detach", "requires_grad_"})  # of a tv_tensor
-_DESCRIBING = """size dim ndimension numel nelement element_size is_floating_point is_complex layout
-requires_grad grad_fn is_nested is_sparse is_quantized is_meta is_mps"""
+_DESCRIBING = """element_size is_floating_point is_complex layout requires_grad grad_fn is_nested is_sparse
+is_quantized is_meta is_mps"""
 _NO_MEMORY = (
     "this tensor is a lazy image of dalivision's, or shares the data of one, so it has no memory to access. "
     "Pass `image.data` in place of `image`, which computes the pixels."
@@ -31,12 +31,13 @@ _REFUSALS = (Declined, TypeError, ValueError, LookupError, ArithmeticError, Runt
 def wrap(state: LazyState) -> Any:
     """Returns a new lazy tensor for a pending state."""
     shape, dtype, device, original = state.metadata = state.describe()
+    # With this policy, C++ code asks `__torch_dispatch__` for the real sizes, strides and offset.
     tensor: Any = torch.Tensor._make_wrapper_subclass(
         lazy_class(LazyTensor, state.kind),
         shape,
         dtype=dtype,
         device=device,
-        dispatch_sizes_strides_policy="strides",
+        dispatch_sizes_strides_policy="sizes",
     )
     torch._C._set_storage_access_error_msg(tensor, _NO_MEMORY)  # or C++ code would follow a null pointer
     if original is not None:
@@ -49,6 +50,7 @@ def wrap(state: LazyState) -> Any:
 def _share_memory(lazy: Any, real: torch.Tensor) -> bool:
     """Shows C++ code an alias of the real tensor in place of a lazy one. Returns False if torch refuses."""
     with contextlib.suppress(RuntimeError), torch._C.DisableTorchFunctionSubclass():
+        lazy._fix_weakref()  # if only C++ held it, Python must own it again before the swap
         with torch.set_grad_enabled(real.requires_grad):
             other = real.as_subclass(torch.Tensor)
         torch._C._swap_tensor_impl(lazy, other)
@@ -201,6 +203,18 @@ class LazyTensor:
         """Gives a tensor the real class. `tv_tensors.wrap` calls it, in releases that have this hook."""
         return tensor.as_subclass(cls._real_class)
 
+    def size(self, dim: Any = None) -> Any:
+        shape = self.shape
+        return shape if dim is None else shape[dim] if type(dim) is int else self._materialize().size(dim)
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def numel(self) -> int:
+        return self.shape.numel()
+
+    ndimension, nelement = dim, numel
+
     def __len__(self) -> int:
         return shape[0] if (shape := self.shape) else len(self._materialize())
 
@@ -234,6 +248,8 @@ class LazyTensor:
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Materializes the arguments of a call that bypasses `__torch_function__`, as TorchScript does."""
+        if function is torch.ops.aten.dim.default:  # torch's argument parser asks, to tell a scalar
+            return args[0].ndim
         with torch.no_grad():
             args, kwargs = materialized(args), materialized(kwargs or {})
         return function(*args, **kwargs)
