@@ -166,15 +166,23 @@ def _as_user_code(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def wrapper(self: Compose, /, *inputs: Any, **keywords: Any) -> Any:
         is_outermost = running_compose.get() is not self and current_session() is None
-        if is_outermost and inputs and not keywords and (settings := resolve(self)).lazy:
-            code, settings = functools.partial(marked, self), settings._replace(device=None, strict=False)
-            return torch.compiler.disable(run)(Request([code], settings, [sample_of(inputs)]))
+        if is_outermost and (inputs or keywords) and (settings := resolve(self)).lazy:
+
+            def code(*values: Any) -> Any:
+                named = dict(zip(keywords, values[len(inputs) :], strict=True))
+                return marked(self, *values[: len(inputs)], **named)
+
+            sample, settings = (
+                sample_of((*inputs, *keywords.values())),
+                settings._replace(device=None, strict=False),
+            )
+            return torch.compiler.disable(run)(Request([code], settings, [sample]))
         return marked(self, *inputs, **keywords)
 
     return wrapper
 
 
-@translates(Compose, needs_picture=False)
+@translates(Compose, needs_picture=False, opens_sample=False)
 def _nested(t: Compose, s: Tracer) -> None:
     if not changed_options(t) or s.runs_as(resolve(t)):
         s.trace(t.transforms)

@@ -1,7 +1,7 @@
 """The driver: every call, batch, preview and loader goes through `run`."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,17 +10,17 @@ from .._backends.render import on_their_devices, render, write
 from .._base import availability
 from .._base.errors import NotPlannable
 from .._base.forks import no_fork
-from .._base.options import Transform
+from .._base.options import Settings, Transform
 from .._eager.batch import EagerBatch
 from .._io.encoded import is_file
 from .._io.video.decode import DecodeVideo, index_ahead
-from .._lazy.exchange import to_lazy
 from .._lazy.session import Session
 from .._random.rng import Rng
 from .._trace.sample import sample_of
 from .leading import run_leading_fallbacks
 from .pending import PendingBatch
 from .request import Request, Select, as_arguments, key_for
+from .scripted import ScriptedTracer
 
 if availability.UNAVAILABLE_REASON is None:
     from .._plan import fingerprint, plans
@@ -40,6 +40,8 @@ def run(request: Request) -> Any:
             return value
         request.transforms, request.samples = rest, [value]
     rng = Rng(request.generator)
+    if request.session is not None:
+        return _trace_nested(request.transforms, request.samples[0], request.settings, rng, request.session)
 
     template = None
     try:
@@ -56,8 +58,6 @@ def run(request: Request) -> Any:
         pending = PendingBatch([template], range(template.size), request.settings, request.returns == "batch")
     else:
         pending = _trace_each(request, rng)
-    if session := request.session:
-        return pending.fill(lambda pictures: [to_lazy(session, each) for each in pictures])
     if request.keeps_strides:
         return pending.fill(lambda pictures: render(pictures, request.settings))
 
@@ -73,7 +73,16 @@ def run(request: Request) -> Any:
 
 def run_lazily(transform: Transform, inputs: tuple[Any, ...], session: Session) -> Any:
     """Calls a stock transform for lazy code: its steps are appended to the lazy images among `inputs`."""
-    return run(Request([transform], session.nested_settings, [sample_of(inputs)], session=session))
+    return _trace_nested([transform], sample_of(inputs), session.nested_settings, Rng(), session)
+
+
+def _trace_nested(
+    transforms: Sequence[Transform], sample: Any, settings: Settings, rng: Rng, session: Session
+) -> Any:
+    """Traces a call that lazy code makes, and returns lazy images. The outer request computes them."""
+    return EagerBatch(settings, rng, run_lazily, session, None, ScriptedTracer).trace_nested(
+        transforms, sample
+    )
 
 
 def try_cached_plan(request: Request) -> "plans.Match | None":
@@ -82,7 +91,7 @@ def try_cached_plan(request: Request) -> "plans.Match | None":
     Raises `NotPlannable` if the samples cannot share one.
     """
     transforms, samples, is_single = request.transforms, request.samples, request.returns == "sample"
-    needs_pictures = request.observer or request.session or request.keeps_strides
+    needs_pictures = request.observer or request.keeps_strides
     if needs_pictures or availability.UNAVAILABLE_REASON or not transforms:
         return None
     if is_single:
@@ -98,7 +107,8 @@ def try_cached_plan(request: Request) -> "plans.Match | None":
 def _trace_each(request: Request, rng: Rng) -> PendingBatch:
     """Traces the samples in turn, which runs every fallback and user's callable as a loop would."""
     transforms, samples, settings = request.transforms, request.samples, request.settings
-    batch = EagerBatch(settings, rng, run_lazily, request.session, request.observer, request.tracer)
+    tracer = ScriptedTracer if settings.lazy and request.observer is None else request.tracer
+    batch = EagerBatch(settings, rng, run_lazily, None, request.observer, tracer)
     if request.returns == "sample":
         templates = batch.trace_single(transforms, samples[0])
     else:

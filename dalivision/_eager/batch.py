@@ -15,7 +15,7 @@ from .._ir.picture import Picture
 from .._lazy import exchange
 from .._lazy.session import ApplyTransform, Session
 from .._random.rng import Rng
-from .._registry.registry import KnownRules
+from .._registry.registry import KnownRules, members, walk
 from .._trace import budget
 from .._trace.sample import Arguments, Sample
 from .._trace.template import Slot, Template
@@ -23,6 +23,7 @@ from .._trace.tracer import Observer
 from .profitability import gains_of
 from .tracer import EagerTracer
 
+_TRIAL_SAMPLES = 3  # after which a batch decides whether `lazy` pays
 _UNPACK = "To call the transforms as t(image, target), give batch or the loader unpack=True."
 
 
@@ -37,6 +38,7 @@ class EagerBatch:
         rules: a cache of `rule_of`, which is cleared whenever user code may have edited a transform.
         is_nested: lazy code makes this call, and owns the `session`.
         holds_copies: whether pending samples may hold pixels other than the caller's.
+        lazy_calls: how many calls of user code gained from lazy images, and how many needed pixels at once.
     """
 
     def __init__(
@@ -52,6 +54,7 @@ class EagerBatch:
         self._apply, self._tracer, self.is_nested = apply, tracer, session is not None
         self.indices: list[int] = []
         self.rules: KnownRules = {}
+        self.lazy_calls = [0, 0]
         self.has_run_user_code = self.holds_copies = False
         self._pending: list[tuple[list[Any], Structure | None]] = []
         self._exposed: list[Picture] = []  # the pending pictures that may still read the caller's memory
@@ -63,6 +66,13 @@ class EagerBatch:
     def trace_single(self, transforms: Sequence[Transform], value: Any) -> list[Template]:
         """Traces the sample of a call, and returns its template."""
         return self._in_session(self._add, transforms, value, None, None)
+
+    def trace_nested(self, transforms: Sequence[Transform], value: Any) -> Any:
+        """Traces the sample of a call that lazy code makes, and returns its result as lazy images."""
+        sample = Sample(value, self.settings.device)
+        self._tracer(sample, self).trace(transforms)
+        self._open_for_device(sample)
+        return exchange.with_lazy_images(self.open_session(), sample)
 
     def trace_all(
         self,
@@ -96,6 +106,8 @@ class EagerBatch:
                 if not is_in_memory:  # an iterator may refill a buffer
                     self.before_user_code()
                 self._keep_within_budget()
+                if index + 1 == _TRIAL_SAMPLES:
+                    self._stop_lazy_if_wasted(transforms)
             if prefetches and self.has_run_user_code:  # it may run again while the batch is computed
                 self.before_user_code()
 
@@ -136,10 +148,9 @@ class EagerBatch:
         try:
             try:
                 trace(*arguments)
-                if self.session is not None and not self.is_nested:
-                    exchange.finish(self.session, [leaves for leaves, _ in self._pending])
+                self._finish_session()
             except Exception:
-                if self.session is not None and not self.is_nested:
+                if self.session is not None:
                     self._pending.clear()
                     exchange.abandon(self.session)
                 raise
@@ -152,8 +163,14 @@ class EagerBatch:
             for leaves, structure in self._pending
         ]
 
+    def _finish_session(self) -> None:
+        """Replaces the pending samples' lazy images with pictures, and materializes any others."""
+        if self.session is not None:
+            exchange.finish(self.session, [leaves for leaves, _ in self._pending])
+
     def _close_session(self) -> None:
-        if self.session is not None and not self.is_nested:
+        """Removes the hooks, if this request has started a session."""
+        if self.session is not None:
             self.session.close()
 
     def _add(self, transforms: Sequence[Transform], value: Any, key: Hashable, index: int | None) -> None:
@@ -162,11 +179,10 @@ class EagerBatch:
         if type(value) is Picture:
             sample.open()
         self._tracer(sample, self, index).trace(transforms)
-        has_lazy_images = self.session is not None and not self.is_nested
-        if self.settings.device is not None and not (self.session and exchange.holds_stack(sample.value())):
-            sample.open()  # its images have to reach the device
-        elif index is not None and not has_lazy_images:
-            sample.open()  # or their rows of the batch
+        self._open_for_device(sample)
+        has_lazy_images = self.session is not None
+        if index is not None and not has_lazy_images:
+            sample.open()  # so that its images are written straight to their rows of the batch
         if key is not None or (has_lazy_images and not sample.is_bare):
             result = sample.value() if key is None else with_item(value, key, sample.value())
             leaves, structure = flatten_around(result, exchange.is_image)
@@ -178,6 +194,24 @@ class EagerBatch:
         self.indices.append(0)
         if index is not None:
             self._exposed += exchange.pictures_among(leaves)
+
+    def _open_for_device(self, sample: Sample) -> None:
+        """Opens a traced sample if its images have to reach a device. A lazy stack is there already."""
+        if self.settings.device is not None and not (self.session and exchange.holds_stack(sample.value())):
+            sample.open()
+
+    def _stop_lazy_if_wasted(self, transforms: Sequence[Transform]) -> None:
+        """Turns `lazy` off for the rest of the batch if all user code so far has needed its pixels at once.
+
+        Lazy images cost such code a copy of its input, and about 100 us a call.
+        """
+        gained, wasted = self.lazy_calls
+        # A Track follows only lazy code, and a nested Compose is fused only if it has the same options.
+        containers = (each for each in walk(transforms) if type(each).__module__ == "dalivision")
+        if wasted and not (gained or self.settings.strict or any(map(members, containers))):
+            self._finish_session()
+            self._close_session()
+            self.session, self.settings = None, self.settings._replace(lazy=False)
 
     def _keep_within_budget(self) -> None:
         """Computes pending pictures early once their sources take too much memory."""

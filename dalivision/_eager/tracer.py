@@ -9,6 +9,7 @@ from torchvision import tv_tensors
 
 from .._backends.render import backend_for, render
 from .._base import availability, cuda
+from .._base.containers import leaves_of
 from .._base.errors import Declined, UnsupportedTransform
 from .._base.forks import no_fork
 from .._base.options import Settings, Transform
@@ -18,6 +19,8 @@ from .._io.frames import CPU, Pixels
 from .._io.video.decode import DecodeVideo, with_clip
 from .._ir.columns import ONE_SAMPLE
 from .._ir.picture import PIL_IMAGE, Picture
+from .._ir.steps import Step
+from .._ir.strides import FunctionalCall
 from .._ir.trail import Trail
 from .._lazy import exchange
 from .._lazy.session import Forced, Session, outside_sessions
@@ -46,6 +49,7 @@ class Context(Protocol):
     session: Session | None
     is_nested: bool
     holds_copies: bool
+    lazy_calls: list[int]
 
     def open_session(self) -> Session: ...
 
@@ -129,9 +133,20 @@ class EagerTracer(Tracer):
         return results
 
     def _render(self, pictures: Sequence[Picture]) -> list[Any]:
+        """Materializes pictures, and tells the observer."""
         if self.observer is not None:
             self.observer.materialized(pictures)
         return render(pictures, self.settings)
+
+    def add(self, picture: Picture, steps: Sequence[Step], call: FunctionalCall | None = None) -> None:
+        super().add(picture, steps, call)
+        if self._batch.is_nested:
+            self.record_steps(steps)
+
+    def record_steps(self, steps: Sequence[Step]) -> None:
+        """Counts the steps of a call that lazy code makes as that code's own."""
+        if self._batch.is_nested:
+            self._batch.open_session().steps += steps
 
     def runs_as(self, settings: Settings) -> bool:
         return super().runs_as(settings) or (settings.strict and self.observer is not None)
@@ -197,6 +212,7 @@ class EagerTracer(Tracer):
             sample.open_as(value)
 
     def _picture_of_file(self, found: File | Pixels, kind: type) -> Picture | torch.Tensor:
+        """Returns a picture of an opened file, or its decoded pixels if the backend cannot read it."""
         library = "DALI" if isinstance(found, Encoded) else getattr(found, "library", "PIL")
         if "DALI" not in library:
             self.record_fallback(Fallback(f"{library} decodes this file", by_design=True, runs_in=library))
@@ -288,7 +304,8 @@ class EagerTracer(Tracer):
             self.fall_back_transform(Fallback("the sample holds no image that can take steps"))
 
     def _before_parameters(self, image: Any) -> None:
-        if self._batch.is_pending_on(image):  # the subclass's code might write to it
+        """Protects pending samples from a subclass's `get_params`, which might write to this image."""
+        if self._batch.is_pending_on(image):
             self._batch.before_user_code()
 
     def call_lazily(self, code: Transform, on_forced: Callable[[Forced], None]) -> bool:
@@ -303,6 +320,7 @@ class EagerTracer(Tracer):
         on_forced: Callable[[Forced], None],
         may_write: bool,
     ) -> bool:
+        """Calls code on the sample as lazy images, and reports what it did. The flag is `exchange.call`'s."""
         first_step, first_forced = len(session.steps), len(session.forced)
         if self._batch.is_nested:  # the outer call reports
             on_forced, render = session.on_forced, session.render
@@ -316,18 +334,20 @@ class EagerTracer(Tracer):
         except AttributeError as error:
             add_hint_for_pil_code(error)
             raise
+        if is_called:
+            is_wasted = len(session.steps) == first_step and len(session.forced) > first_forced
+            is_wasted = is_wasted and not any(exchange.pictures_among(leaves_of(self.sample.value(), True)))
+            self._batch.lazy_calls[is_wasted] += 1
         if is_called and self.observer is not None:
             self.observer.traced_user_code(session.steps[first_step:], session.forced[first_forced:])
         return is_called
 
     def _record_forced(self, forced: Forced, by_design: bool = False) -> None:
-        if self.observer is not None or self.settings.strict:
+        """Reports a call that needs pixels as a fallback, if anything would show that."""
+        if self.observer is not None or self.settings.strict or self.is_tracking:
             cure = "" if self.observer else f". {forced.cure[:-1]}"  # `explain` lists the cures together
-            self.record_fallback(
-                Fallback(f"it needs pixels {forced}{cure}", by_design, not by_design, OWN_CODE)
-            )
-        elif self.is_tracking:
-            self.last_fallback = Fallback(f"it needs pixels {forced}", by_design, not by_design, OWN_CODE)
+            reason = f"it needs pixels {forced}{cure}"
+            self.record_fallback(Fallback(reason, by_design, not by_design, OWN_CODE))
 
 
 def _call_with_hints(function: Transform, value: Any, is_foreign: bool, transform: Any = None) -> Any:

@@ -20,6 +20,8 @@ from .._registry import patches
 from .._registry.registry import RULES, identity_of, members, rule_of, translated_class
 from .._trace.fallback import describe, untranslated
 
+# How many single calls go without a plan. Tracing one takes as long as many calls do.
+PAUSE = 32
 _LARGEST_ATTRIBUTE = 1024
 _MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module())) - {"_parameters", "_buffers"} | {"transforms"}
 _CLASS_DATA = ("_transformed_types", "_AUGMENTATION_SPACE")
@@ -38,7 +40,7 @@ _ATOMS = (
 )
 
 
-class _Fingerprint:
+class Fingerprint:
     """A list's attribute values, with a check for edits that is far quicker than reading them again."""
 
     def __init__(self, transforms: Sequence[Transform]) -> None:
@@ -131,12 +133,9 @@ class _Fingerprint:
 class _Entry:
     """What is known of one list: its fingerprint, and how many single calls are to pass before a plan."""
 
-    # Tracing a plan takes as long as many calls, and finding that there is none a part of one.
-    PAUSE = 32
-
     def __init__(self) -> None:
-        self.fingerprint: _Fingerprint | None = None
-        self.pause = self.PAUSE
+        self.fingerprint: Fingerprint | None = None
+        self.pause = PAUSE
 
 
 _entries: Recent[tuple[int, ...], _Entry] = Recent(128)  # by the transforms' ids
@@ -151,7 +150,7 @@ def fingerprint_of(transforms: Sequence[Transform]) -> Hashable:
     """Returns a cache key of the transforms' classes and attributes. Raises `NotPlannable` for a fallback."""
     entry = _entry(transforms)
     if (fingerprint := entry.fingerprint) is None or not fingerprint.is_current():
-        fingerprint = entry.fingerprint = _Fingerprint(transforms)
+        fingerprint = entry.fingerprint = Fingerprint(transforms)
     return fingerprint.values
 
 
@@ -164,7 +163,7 @@ def is_in_steady_use(transforms: Sequence[Transform]) -> bool:
 
 def pause(transforms: Sequence[Transform]) -> None:
     """Makes the list's next single calls do without a plan."""
-    _entry(transforms).pause = _Entry.PAUSE
+    _entry(transforms).pause = PAUSE
 
 
 def frozen_copy(transform: Any) -> Any:

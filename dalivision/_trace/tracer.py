@@ -416,6 +416,10 @@ class Tracer(abc.ABC):
             picture.become(torch.Tensor)
         picture.extend(steps, call)
 
+    def convert(self, picture: Picture, kind: type, steps: Sequence[Step] = ()) -> None:
+        """Changes a picture's type, as `convert_picture` does."""
+        convert_picture(picture, kind, steps)
+
     def with_own_fill(self, leaf: object, arguments: Mapping[str, object]) -> Mapping[str, object]:
         """Returns the arguments with the `fill` that the current v2 transform has for this leaf's type."""
         if "fill" in arguments and self.api is Api.V2:
@@ -432,6 +436,14 @@ class Tracer(abc.ABC):
         if self.api is Api.V1:
             return self._functional(op)(value, **arguments)
         return self.transform._call_kernel(self._functional(op), value, **arguments)
+
+
+def convert_picture(picture: Picture, kind: type, steps: Sequence[Step]) -> None:
+    """Changes a picture's type. If that takes steps, their result is contiguous."""
+    picture.become(kind)
+    if steps:
+        picture.extend(steps)
+        picture.mark_contiguous()
 
 
 def _lack_of_picture(sample: Sample) -> Fallback | None:

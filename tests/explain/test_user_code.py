@@ -79,6 +79,8 @@ def test_lazy_is_recommended_where_it_helps():
     assert "With lazy=True it would make steps: resize." in explained(lambda x: F.resize(x, [9, 9]).min())
     assert "With lazy=True it would need no pixels" in explained(v2.ToPILImage(), lambda x: x.convert("RGB"))
     assert "would make steps: flip." in explained(lambda x: x.flip(-1) if random.random() < 0.3 else x)
+    inner = v1.Compose([v1.Resize(20), v1.ColorJitter(0.2)])
+    assert "would make steps: resize > brightness." in explained(lambda x: inner(x).numpy())
     assert "With lazy=True it would make steps" in explained(styles.MultiCrop(), image=as_pil(photo()))
 
 

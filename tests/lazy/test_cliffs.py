@@ -124,3 +124,25 @@ def test_a_write_to_an_image_in_a_dict_reaches_the_result_and_the_next_transform
 
     for after in ([], [v2.GaussianNoise(sigma=0)], [v2.RandomVerticalFlip(1)]):
         assert_parity([v2.RandomHorizontalFlip(1), brighten, *after], {"image": photo() / 255}, lazy=True)
+
+
+def test_code_that_needs_pixels_at_once_costs_further_samples_what_it_does_without_lazy():
+    def centred(image):
+        kept.append(image)
+        return image - image.min()
+
+    recipe, images, kept = [v2.RandomCrop(20), centred, v2.RandomInvert()], list(photos(16, 30, 30)), []
+    lazy, plain = (
+        count_calls(call, images * 2) - count_calls(call, images)
+        for call in (Compose(recipe, lazy=True).batch, Compose(recipe).batch)
+    )
+    assert lazy < 1.05 * plain
+    assert all(type(image) is torch.Tensor for image in kept)
+    assert_batch_ends_as_the_loop(Compose(recipe, lazy=True), images, 0)
+
+
+def test_code_that_needs_only_its_masks_pixels_stays_lazy(launches):
+    recipe = [v2.RandomHorizontalFlip(1), lambda image, mask: (image, mask.max()), v2.Pad(1)]
+    samples = [(tv_tensors.Image(image), image[:1].clone()) for image in photos(6)]
+    Compose(recipe, lazy=True).batch(samples, unpack=True)
+    assert len(launches) == 1

@@ -197,6 +197,16 @@ def test_a_stock_transform_that_is_called_by_keyword_stays_lazy():
     assert_parity([lambda x: v1.Normalize(MEAN, STD)(tensor=whole(img=x))], as_pil(photo()), **NATIVE)
 
 
+def test_a_subclass_of_compose_gets_lazy_images_by_keyword(always_pipeline, runs):
+    class ByName(Compose):
+        def __call__(self, *, image, mask):
+            return {"image": to_tensor(resize(image, 40)), "mask": horizontal_flip(mask)}
+
+    inputs = {"image": as_pil(photo()), "mask": tv_tensors.Mask(photo()[0])}
+    assert_same(ByName([], lazy=True)(**inputs), ByName([])(**inputs))
+    assert len(runs) == 1
+
+
 def test_a_base_classes_forward_is_not_taken_for_the_usual_one():
     never = v2.RandomInvert(0)
     assert_parity([lambda x: v2.Transform.forward(never, x)], photo(), **NATIVE)

@@ -200,25 +200,20 @@ def _to_tensor(t: v1.ToTensor, s: Tracer) -> None:
         is_byte = picture.form.dtype is torch.uint8
         steps = (Convert(torch.get_default_dtype(), divisor=255),) if is_byte else _COPY
         s.check(picture, steps)
-        picture.become(torch.Tensor)
-        picture.extend(steps)
-        picture.mark_contiguous()
+        s.convert(picture, torch.Tensor, steps)
 
     _change_kinds(t, s, (PIL_IMAGE, np.ndarray), change)
 
 
 @translates(v1.PILToTensor, v2.PILToTensor, needs_picture=False, **acts_on(PIL_IMAGE))
 def _pil_to_tensor(t: v1.PILToTensor | v2.PILToTensor, s: Tracer) -> None:
-    _change_kinds(t, s, (PIL_IMAGE,), lambda picture, kind: picture.become(torch.Tensor))
+    _change_kinds(t, s, (PIL_IMAGE,), lambda picture, kind: s.convert(picture, torch.Tensor))
 
 
 @translates(v2.ToImage, needs_picture=False, **acts_on(is_pure_tensor, PIL_IMAGE, np.ndarray))
 def _to_image(t: v2.ToImage, s: Tracer) -> None:
     def change(picture: Picture, kind: type) -> None:
-        picture.become(tv_tensors.Image)
-        if kind is np.ndarray:
-            picture.extend(_COPY)
-            picture.mark_contiguous()
+        s.convert(picture, tv_tensors.Image, _COPY if kind is np.ndarray else ())
 
     _change_kinds(t, s, (PIL_IMAGE, np.ndarray, torch.Tensor), change)
 
