@@ -20,7 +20,6 @@ from .._trace import budget
 from .._trace.sample import Arguments, Sample
 from .._trace.template import Slot, Template
 from .._trace.tracer import Observer
-from .profitability import gains_of
 from .tracer import EagerTracer
 
 _TRIAL_SAMPLES = 3  # after which a batch decides whether `lazy` pays
@@ -112,14 +111,6 @@ class EagerBatch:
                 self.before_user_code()
 
         return self._in_session(trace)
-
-    def run_leading_fallbacks(
-        self, transforms: Sequence[Transform], value: Any
-    ) -> tuple[list[Transform], Any]:
-        """Calls the leading transforms that are not worth tracing. Returns the rest, and their input."""
-        listed, sample = list(transforms), Sample(value, None)
-        start = EagerTracer(sample, self).run_unprofitable(listed, gains_of(listed), 0)
-        return listed[start:], sample.value() if start else value
 
     def open_session(self) -> Session:
         """Returns the session for this request's lazy images, starting it on first use."""

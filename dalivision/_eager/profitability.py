@@ -63,6 +63,7 @@ def _gain(transform: Transform) -> int | None:
 
 
 def _is_small(value: object, run: Sequence[Transform]) -> bool:
+    """Returns whether the value is an image so small that torchvision is faster, and gives the same bits."""
     if isinstance(value, PIL.Image.Image):
         return 3 * value.width * value.height < _FEWEST_VALUES
     # In floats, which v1 goes through, our sums may differ from torchvision's in the last bit.

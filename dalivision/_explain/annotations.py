@@ -1,31 +1,35 @@
 """Draws a sample's masks, boxes, labels and key points on one frame of a preview."""
 
 import colorsys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import PIL.Image
 import PIL.ImageDraw
 import torch
-from torch.utils._pytree import keystr, tree_flatten_with_path
 from torchvision import tv_tensors
 from torchvision.transforms.v2 import functional
 
 from .._base import versions
+from .._base.containers import contents_of
 
 _IGNORED, _STRIPE = 255, 4
 _GOLDEN_SHARE = 0.381966  # of the hue circle; its multiples never meet, and the first ones lie far apart
 
 
 def colour_of(number: int) -> tuple[int, ...]:
+    """Returns a distinct RGB colour for an object's or a class's number."""
     shade = number // 8 % 3
     levels = colorsys.hsv_to_rgb(number * _GOLDEN_SHARE % 1, (0.8, 1, 0.45)[shade], (1, 0.65, 1)[shade])
     return tuple(round(255 * level) for level in levels)
 
 
 def annotated(frame: torch.Tensor, value: object, objects: torch.Tensor | None, side: int) -> PIL.Image.Image:
-    """The frame at a longer side of `side`. `objects` are the numbers that the boxes had in the input."""
-    size, named = tuple(frame.shape[-2:]), tree_flatten_with_path(value)[0]
+    """Returns a frame as a PIL image whose longer side is `side`, with the sample's annotations drawn.
+
+    `objects` are the indices that its boxes had in the input, which keep their colours the same.
+    """
+    size, named = tuple(frame.shape[-2:]), list(_named_leaves(value))
     leaves, scale = [leaf for _, leaf in named], side / max(size)
     all_boxes = [leaf for leaf in leaves if isinstance(leaf, tv_tensors.BoundingBoxes)]
 
@@ -53,12 +57,22 @@ def annotated(frame: torch.Tensor, value: object, objects: torch.Tensor | None, 
     return picture
 
 
+def _named_leaves(value: object, path: str = "", parents: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Yields each leaf of a sample with its path of keys, indices and field names."""
+    if not (contents := contents_of(value)) or id(value) in parents:
+        yield path, value
+        return
+    for key, item in zip(getattr(value, "_fields", contents), contents.values(), strict=True):
+        yield from _named_leaves(item, f"{path}/{key}", (*parents, id(value)))
+
+
 def _tinted(frame: torch.Tensor, is_covered: torch.Tensor, colour: Sequence[int]) -> torch.Tensor:
+    """Returns the frame with the covered pixels blended towards a colour."""
     return torch.where(is_covered, (frame * 0.55 + torch.tensor(colour).view(3, 1, 1) * 0.45).byte(), frame)
 
 
 def _with_classes(frame: torch.Tensor, classes: torch.Tensor, scale: float) -> torch.Tensor:
-    """Class 0 is left as it is, and what is ignored gets grey stripes."""
+    """Returns the frame tinted by class. Class 0 is left as it is, and the ignored label is striped."""
     for label in classes.unique().tolist():
         if label not in (0, _IGNORED):
             frame = _tinted(frame, classes == label, colour_of(label - 1))
@@ -68,9 +82,9 @@ def _with_classes(frame: torch.Tensor, classes: torch.Tensor, scale: float) -> t
 
 
 def _labels(named: Sequence[tuple[Any, Any]], count: int) -> list[str]:
-    """Those under a key with "label" in it, or else the sample's only whole numbers of this count."""
+    """Returns the boxes' labels: those under a key with "label" in it, or the only integers that fit."""
     fitting = {
-        keystr(path).lower(): leaf
+        path.lower(): leaf
         for path, leaf in named
         if type(leaf) is torch.Tensor and leaf.shape == (count,) and not leaf.is_floating_point()
     }
@@ -81,6 +95,7 @@ def _labels(named: Sequence[tuple[Any, Any]], count: int) -> list[str]:
 def _draw_box(
     pen: PIL.ImageDraw.ImageDraw, corners: list[float], label: str, colour: tuple[int, ...]
 ) -> None:
+    """Draws a box's outline, and its label at the first corner."""
     pen.polygon(corners, outline=colour, width=2)
     if label:
         corner, font = (max(corners[0], 0) + 2, max(corners[1], 0)), versions.default_font(11)
@@ -90,6 +105,7 @@ def _draw_box(
 
 
 def _corners(boxes: tv_tensors.BoundingBoxes) -> list[list[float]]:
+    """Returns the x and y of each box's four corners."""
     plain = boxes.as_subclass(torch.Tensor).float()
     if versions.is_rotated_format(boxes.format):
         return functional.convert_bounding_box_format(plain, boxes.format, "XYXYXYXY").tolist()

@@ -45,6 +45,8 @@ _CHEAP_STEPS = (Calculate, Channels, Convert, Copy, Crop, Flip, Normalize, Pad)
 
 @dataclasses.dataclass
 class _Row:
+    """One transform's line in an explanation."""
+
     transform: str
     runs_in: str = ""
     note: str = ""
@@ -94,6 +96,7 @@ class Explanation:
         return f"{heading}<table>{'</tr>'.join(rows)}</tr></table><p>{summary}</p>"
 
     def _summary(self) -> list[str]:
+        """Returns the lines that follow the table."""
         runs = [f"Run {number}, {run}" for number, run in enumerate(self.runs, 1)]
         forced = ["These calls need pixels:", *(f"- {line}" for line in self.forced)] if self.forced else []
         return [*self.remarks, *forced, *runs, self.batching]
@@ -216,6 +219,7 @@ def _try_lazily(
 
 
 def _shape_of(leaf: Any) -> tuple[int, ...] | None:
+    """Returns the shape of an image or a tensor, and None for any other leaf."""
     if isinstance(leaf, PIL_IMAGE):
         return len(leaf.getbands()), leaf.height, leaf.width
     return tuple(leaf.shape) if isinstance(leaf, Picture | torch.Tensor) else None
@@ -260,6 +264,7 @@ def _describe_batching(transforms: Sequence[Transform], sample: object, settings
 
 
 def _describe_run(segment: Picture, schedule: Schedule) -> str:
+    """Returns a line on where a segment is computed, and on its fused steps."""
     names = [_describe_step(step) for step in schedule.fused]
     if isinstance(source := segment.source, Encoded):
         window, rest = split_leading_crop(schedule.fused, segment.start)
@@ -271,12 +276,14 @@ def _describe_run(segment: Picture, schedule: Schedule) -> str:
 
 
 def _describe_steps(steps: Sequence[Step]) -> str:
+    """Returns the names of the first few steps."""
     names = [_describe_step(step) for step in steps if type(step) is not Copy]
     rest = len(names) - _MOST_STEPS_SHOWN
     return " > ".join(names[:_MOST_STEPS_SHOWN]) + f", and {rest} more" * (rest > 0)
 
 
 def _describe_step(step: Step) -> str:
+    """Returns a step's name, with those of the steps that are fused into it."""
     name = type(step).__name__.lower()
     if type(step) is Resize:
         is_cropped = (step.window.height, step.window.width) != (step.height, step.width)
@@ -285,6 +292,7 @@ def _describe_step(step: Step) -> str:
 
 
 def _describe_value(value: object) -> str:
+    """Returns a sample's types and shapes, for the heading."""
     if isinstance(value, torch.Tensor | np.ndarray):
         return f"{type(value).__name__} {tuple(value.shape)} {str(value.dtype).removeprefix('torch.')}"
     if isinstance(value, PIL_IMAGE):

@@ -83,7 +83,7 @@ def preview(transforms: Sequence[Transform], settings: Settings, value: object, 
 
 
 def _tile(name: str, value: object, seen: _Seen) -> tuple[str, PIL.Image.Image]:
-    """A caption, and the sample's frames side by side, with its annotations on them."""
+    """Returns a caption, and an image of the sample's annotated frames side by side."""
     leaves = [
         leaf.detach().cpu() if type(leaf) is torch.Tensor else leaf for leaf in leaves_of(value, deep=True)
     ]
@@ -112,6 +112,7 @@ def _images(leaves: list[Any]) -> list[Any]:
 
 
 def _as_rgb_frames(image: Any, seen: _Seen) -> Iterator[torch.Tensor]:
+    """Yields an image's frames as uint8 RGB, undoing each Normalize that the sample went through."""
     if isinstance(image, PIL.Image.Image):
         image = image.convert("RGB")
     frames = functional.to_image(image).as_subclass(torch.Tensor).detach().cpu()
@@ -133,6 +134,7 @@ def _as_rgb_frames(image: Any, seen: _Seen) -> Iterator[torch.Tensor]:
 
 
 def _sheet(tiles: list[tuple[str, PIL.Image.Image]]) -> PIL.Image.Image:
+    """Returns the captioned tiles laid out in a grid."""
     font = versions.default_font(12)
     width = max(max(tile.width, round(font.getlength(caption))) for caption, tile in tiles) + _GAP
     height = max(tile.height for _, tile in tiles) + _CAPTION + _GAP

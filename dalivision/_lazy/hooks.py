@@ -6,13 +6,14 @@ patch stays in place, and the function still pickles by its name. Threads outsid
 
 import collections
 import contextvars
+import functools
 import inspect
 import itertools
 import operator
 import os
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch.compiler import is_compiling
@@ -25,20 +26,18 @@ finders: list[Callable[[], None]] = []  # they add hooks for libraries that may 
 
 
 class _Hook(NamedTuple):
-    """One function's hook. `real` is a clone of the function, which keeps the real code."""
+    """One function's hook: a clone of the function that keeps its real code, and the code to swap in."""
 
-    function: Function
-    real: Function
-    real_code: types.CodeType
-    hook_code: types.CodeType
+    real: Any
+    code: types.CodeType
 
 
 _hooks: dict[Function, _Hook] = {}
 _targets: dict[int, tuple[Function, Function]] = {}  # by the number in a hook's code: real, and replacement
 _numbers = itertools.count()
-_installed: list[_Hook] = []  # changed only in the C call that swaps the code
+_undo: list[tuple[Function, str, types.CodeType]] = []  # the calls of `setattr` that remove what is installed
 _users: dict[object, int] = {}  # each open session, and the thread that opened it
-_FUNCTION, _REAL_CODE, _HOOK_CODE = map(operator.attrgetter, ("function", "real_code", "hook_code"))
+_CODE = operator.attrgetter("__code__")
 
 
 def hook(owner: Any, name: str) -> Callable[[Maker], Maker]:
@@ -56,7 +55,7 @@ def hook(owner: Any, name: str) -> Callable[[Maker], Maker]:
         if is_new and _package(function.__globals__["__name__"]) == library:
             real, number = _clone(function), next(_numbers)
             _targets[number] = real, make(real)
-            made = _Hook(function, real, real.__code__, _dispatching_code(real, number))
+            made = _Hook(real, _dispatching_code(real, number))
             _hooks.setdefault(function, made)  # another thread may have been first
         return make
 
@@ -96,22 +95,26 @@ def _update() -> None:
     is_wanted = None
     while is_wanted is not (is_wanted := bool(_users)):  # another thread may come or go meanwhile
         if not is_wanted:
-            calls = _set_code(_installed, _installed, _REAL_CODE), map(list.clear, [_installed])
-        elif len(_installed) < len(_hooks):
-            hooks = list(_hooks.values())
-            codes = map(operator.attrgetter("function.__code__"), hooks)
+            calls = itertools.starmap(setattr, _undo), map(list.clear, [_undo])
+        elif len(_undo) < len(_hooks):
+            functions, real_codes, installs, undos = _swaps(len(_hooks))
             # This leaves out each function that is hooked already, or whose code a user has replaced.
-            due = itertools.compress(hooks, map(operator.is_, codes, map(_REAL_CODE, hooks)))
-            first, second, third = itertools.tee(due, 3)
-            calls = _set_code(first, second, _HOOK_CODE), map(_installed.append, third)
+            is_due = list(map(operator.is_, map(_CODE, functions), real_codes))
+            installs, undos = itertools.compress(installs, is_due), itertools.compress(undos, is_due)
+            calls = itertools.starmap(setattr, installs), map(_undo.extend, [undos])
         else:
             continue
         collections.deque(itertools.chain(*calls), 0)
 
 
-def _set_code(hooks: Any, same_hooks: Any, code_of: Function) -> Iterator[None]:
-    """Returns an iterator that gives each hook's function this code, without running any Python."""
-    return map(setattr, map(_FUNCTION, hooks), itertools.repeat("__code__"), map(code_of, same_hooks))
+@functools.lru_cache(1)
+def _swaps(count: int) -> list[Any]:
+    """Returns the first hooks' functions, their real code, and the `setattr` calls that install and undo."""
+    rows = [
+        (function, real.__code__, (function, "__code__", code), (function, "__code__", real.__code__))
+        for function, (real, code) in _hooks.copy().items()
+    ]
+    return list(zip(*rows[:count], strict=True))
 
 
 def _clone(function: Any) -> Any:

@@ -83,6 +83,7 @@ class Session:
         return results
 
     def _compute(self, pictures: Sequence[Picture]) -> list[Any]:
+        """Computes pictures outside lazy code, in the inference mode that the session began in."""
         compute = self.render or (lambda pictures: render(pictures, self.settings))
         if torch.is_inference_mode_enabled() == self._is_inference:
             return outside_sessions(compute, pictures)
@@ -96,6 +97,7 @@ def outside_sessions(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _call_in(session: Session | None, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    """Calls a function with this session, or none, as the thread's current one."""
     previous = current_session()
     try:
         try:

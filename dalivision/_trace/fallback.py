@@ -1,4 +1,4 @@
-"""Why a transform runs in torchvision, and how users are told."""
+"""The reasons why a transform falls back to torchvision, and hints for common errors."""
 
 import contextlib
 import json

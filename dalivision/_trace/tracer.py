@@ -315,6 +315,10 @@ class Tracer(abc.ABC):
         """Replaces the sample with `value`, which may hold pictures."""
         self.sample.open_as(value)
 
+    def close_sample(self, value: object) -> None:
+        """Replaces the sample with a value that holds no pictures, and makes none of its images."""
+        self.sample.close_as(value)
+
     def picture_of(self, value: object) -> Picture:
         """Returns a picture of an image, with no steps yet."""
         return self.sample.picture(value)

@@ -1,4 +1,7 @@
-"""Keeps the trail of a sample's images from one transform to the next, and refuses where it breaks."""
+"""Follows the geometry of a sample's images inside a `Track`, and declines where no matrix describes it.
+
+A picture's trail is the matrix from its pixels to the input's, with both sizes.
+"""
 
 import numpy as np
 import torch
@@ -93,6 +96,7 @@ def check_unambiguous(sample: Sample) -> None:
 
 
 def _is_like(tensor: torch.Tensor, image: Picture) -> bool:
+    """Returns whether a plain tensor could pass for the image: it has its size, and is no bool mask."""
     return tensor.ndim > 2 and tensor.shape[-2:] == _size_of(image) and tensor.dtype is not torch.bool
 
 
@@ -107,14 +111,17 @@ def _restore_trails(images: list[Picture], cls: type, before: Trail | None) -> N
 
 
 def _check_alike(images: list[Picture]) -> None:
+    """Raises `Declined` unless all images have the same trail."""
     if any(image.trail != images[0].trail for image in images[1:]):
         raise Declined("the sample's images differ in size, or have not been moved alike")
 
 
 def _new_trail(image: Picture) -> Trail:
+    """Returns the identity trail of an image."""
     return Trail(_size_of(image), _size_of(image))
 
 
 def _size_of(image: Picture) -> tuple[int, int]:
+    """Returns an image's height and width."""
     height, width = get_size(as_meta(image)) if image.unsupported_reason else image.form[1:3]
     return height, width

@@ -73,3 +73,13 @@ def test_boxes_show_their_labels_and_tiles_their_sizes(monkeypatch):
     image, target = detection_sample()
     dalivision.Compose([v2.Resize(30)]).preview(image, {"crowd": torch.zeros(3).long(), **target}, n=1)
     assert written == ["4", "7", "9"] * 2 + ["input: 160x120", "draw 1: 40x30"]
+
+
+def test_annotations_in_a_subclass_of_dict_are_drawn():
+    class Row(dict):
+        pass
+
+    image, target = detection_sample()
+    compose = dalivision.Compose([])
+    plain, own = (compose.preview(kind(image=image, **target), n=1).tobytes() for kind in (dict, Row))
+    assert own == plain != compose.preview(image, n=1).tobytes()

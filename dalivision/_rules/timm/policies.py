@@ -1,4 +1,4 @@
-"""timm's RandAugment, AutoAugment and AugMix. They take PIL images, and draw from Python and NumPy."""
+"""Translators for timm's RandAugment, AutoAugment and AugMix, which draw from Python's and NumPy's RNGs."""
 
 import functools
 import random
@@ -25,13 +25,14 @@ _MODULE = "timm.data.auto_augment"
 
 
 class _Call(NamedTuple):
-    """One of timm's functions of an image, with all its draws made."""
+    """A call of one of timm's image functions, with all its random arguments drawn."""
 
     function: Callable[..., Any]
     amounts: tuple[Any, ...]
     options: Mapping[str, Any]
 
     def apply(self, image: object) -> object:
+        """Makes the call on a real image."""
         return self.function(image, *self.amounts, **self.options)
 
 
@@ -44,6 +45,7 @@ def _posterize(picture: Picture, api: Api, bits: int) -> Sequence[Step]:
 
 
 def _lift(picture: Picture, api: Api, amount: int) -> Sequence[Step]:
+    """Returns the step of `solarize_add`, which brightens the levels below 128."""
     require(type(amount) is int and 0 <= amount <= 128, "the amount is out of range")
     return (Lift(amount),)
 
@@ -82,14 +84,14 @@ _KNOWN = frozenset({*_TONES, *_SHIFTS, "rotate"})
 
 
 def _is_known(op: Any) -> bool:
-    """Whether it is timm's own operation, with one of timm's own functions."""
+    """Returns whether `op` is an unpatched `AugmentOp` that holds one of timm's translated functions."""
     rule, function = rule_of(op), getattr(op, "aug_fn", None)
     is_timms = getattr(function, "__globals__", None) is vars(sys.modules[_MODULE])
     return rule is not None and rule.translate is _operation and is_timms and op.aug_fn.__name__ in _KNOWN
 
 
 def _drawn(op: Any) -> _Call | None:
-    """Has timm make the operation's draws, for a function that only notes its arguments."""
+    """Makes an `AugmentOp`'s draws with timm's own code. Returns its call, or None if the op is skipped."""
     stand_in = types.SimpleNamespace(**vars(op))
     stand_in.aug_fn = lambda image, *amounts, **options: _Call(op.aug_fn, amounts, options)
     if (call := type(op).__call__(stand_in, None)) is None:
@@ -103,6 +105,7 @@ def _drawn(op: Any) -> _Call | None:
 
 
 def _steps(picture: Picture, api: Api, call: _Call) -> Sequence[Step]:
+    """Returns the steps of a drawn call, or declines."""
     name, (channels, height, width, _) = call.function.__name__, picture.form
     require(len(call.amounts) <= 1, "the operation has more arguments than timm gives it")
     if name in _TONES:
@@ -119,6 +122,7 @@ def _steps(picture: Picture, api: Api, call: _Call) -> Sequence[Step]:
 
 
 def _has_pil_image(s: Tracer) -> bool:
+    """Returns whether the sample is one PIL image that can take steps."""
     return s.image is not None and s.image.kind is PIL_IMAGE
 
 
@@ -136,6 +140,7 @@ def _operation(t: Any, s: Tracer) -> None:
 
 
 def _operate(s: Tracer, *ops: Any) -> None:
+    """Traces a policy's ops in turn. `explain` gets a row only for those that are not timm's own."""
     for op in ops:
         if _has_pil_image(s) and _is_known(op):
             _operation(op, s)
@@ -175,6 +180,7 @@ def _aug_mix(t: Any, s: Tracer) -> None:
 
 
 def _draw_mix(t: Any, s: Tracer, picture: Picture) -> Mix:
+    """Makes AugMix's draws in timm's order, and returns the step that mixes the chains."""
     splits = np.random.dirichlet([t.alpha] * t.width).astype(np.float32)
     share, branches = np.float32(np.random.beta(t.alpha, t.alpha)), []
     for _ in splits:

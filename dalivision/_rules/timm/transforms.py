@@ -1,4 +1,4 @@
-"""The crops, resizes, conversions and erasing of timm and open_clip, which wrap v1's functionals."""
+"""Translators for the crops, resizes, conversions and erasing of timm and open_clip."""
 
 import random
 import sys
@@ -26,17 +26,19 @@ _WINDOW = ("top", "left", "height", "width")
 
 
 def _interpolation(t: Any, s: Tracer) -> object:
+    """Returns the transform's interpolation mode, drawing one if it has several."""
     is_drawn = isinstance(t.interpolation, tuple | list)
     return s.draw_with(lambda: random.choice(t.interpolation)) if is_drawn else t.interpolation
 
 
 def _measurable(s: Tracer) -> object:
-    """Something of the image's size for a `get_params`, which in open_clip may have to be a PIL image."""
+    """Returns a stand-in of the image's size for `get_params`. open_clip's may need a PIL image."""
     picture = s.argument
     return PIL.Image.new("L", s.size[::-1], None) if picture.kind is PIL_IMAGE else as_meta(picture)
 
 
 def _resized_crop(s: Tracer, window: Sequence[int], size: object, interpolation: object) -> None:
+    """Applies `resized_crop` with a window of (top, left, height, width)."""
     arguments = dict(zip(_WINDOW, window, strict=True))
     s.apply(resized_crop, **arguments, size=size, interpolation=interpolation, antialias=True)
 
@@ -81,6 +83,7 @@ def _resize_keeping_ratio(t: Any, s: Tracer) -> None:
 
 
 def _pad_and_crop(t: Any, s: Tracer, padding: list[int], top: int, left: int) -> None:
+    """Pads the image if any side needs it, and then crops it to the transform's size."""
     if any(padding):
         s.apply(pad, padding=padding, fill=t.fill, padding_mode=getattr(t, "padding_mode", "constant"))
     s.apply(crop, top=top, left=left, height=t.size[0], width=t.size[1])
@@ -134,11 +137,12 @@ def _convert_mode(t: Any, s: Tracer) -> None:
 
 @translates_named(f"{_CLIP}.color_jitter", f"{_CLIP}.gray_scale")
 def _by_pythons_chance(t: Any, s: Tracer) -> None:
+    """Traces the wrapped transform with probability `p`, drawn from Python's RNG."""
     s.when(s.draw_with(random.random) < t.p, lambda: s.trace([t.transf]))
 
 
 class _Canvas:
-    """Stands in for the tensor that timm erases, and notes each window and its values."""
+    """A stand-in for the tensor that timm's RandomErasing writes to. It records each assignment."""
 
     def __init__(self, picture: Picture) -> None:
         self.size, self.dtype = lambda: picture.shape, picture.form.dtype

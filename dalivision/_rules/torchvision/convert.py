@@ -1,4 +1,4 @@
-"""Changes of type and dtype, decoding, and Normalize."""
+"""Ops and translators for conversions of type and dtype, and for Normalize."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -29,6 +29,7 @@ _ARRAY_DTYPES = (np.uint8, np.uint16, np.int16, np.float16, np.float32)
 
 
 def to_dtype(picture: Picture, api: Api, dtype: torch.dtype, scale: bool) -> Sequence[Step]:
+    """Returns the steps that cast a picture, and with `scale` rescale it, rounding as torchvision does."""
     require(picture.kind is not PIL_IMAGE, "a PIL image has no dtype")
     current = picture.form.dtype
     if dtype is current:
@@ -48,6 +49,7 @@ def to_dtype(picture: Picture, api: Api, dtype: torch.dtype, scale: bool) -> Seq
 
 
 def _to_floats(current: torch.dtype, dtype: torch.dtype, api: Api, scale: bool) -> Sequence[Step]:
+    """Returns the steps from an integer dtype to a float one."""
     top = _LEVELS[current] - 1 if scale else 1
     last = Convert(dtype, divisor=top) if api is Api.V1 else Convert(dtype, 1 / top)
     if current is torch.uint8 or dtype is torch.float32:
@@ -76,6 +78,7 @@ def normalize(
 
 
 def _numbers(values: Any) -> tuple[float, ...]:
+    """Returns a mean or std as a tuple of floats, or declines."""
     if isinstance(values, torch.Tensor | np.ndarray):
         require(values.ndim < 2 and not getattr(values, "requires_grad", False), "mean and std are not flat")
         values = values.tolist()
@@ -90,7 +93,10 @@ def _numbers(values: Any) -> tuple[float, ...]:
 def leaves_input_alone(
     t: v1.Normalize | v2.Normalize | v1.RandomErasing | v2.RandomErasing, s: Tracer
 ) -> bool:
-    """If `inplace=True` would write to the caller's own tensor, torchvision gets the transform."""
+    """Returns whether the transform can be translated without missing a write to the caller's tensor.
+
+    If `inplace=True` would make such a write, it runs the transform in torchvision and returns False.
+    """
     if t.inplace and s.shares_input():
         s.fall_back_transform(Fallback("it changes its input in place", by_design=True))
         return False
@@ -141,7 +147,7 @@ def _to_dtype(t: v2.ToDtype, s: Tracer) -> None:
 
 
 def _converted_mask(t: v2.ToDtype, s: Tracer, mask: Picture) -> object:
-    """ToDtype reaches a mask only with a dict of dtypes, and one without an entry for it is an error."""
+    """Returns a mask after ToDtype, which casts it only if its dict of dtypes has an entry for it."""
     dtypes = (
         t.dtype if isinstance(t.dtype, dict) else {"others": None if isinstance(t, v2.ToDtype) else t.dtype}
     )
@@ -178,7 +184,7 @@ def _change_kinds(
 
 
 def _kind_of(leaf: object) -> type | None:
-    """Which of the types that conversions tell apart the leaf is of."""
+    """Returns the type that conversions dispatch on for a leaf, or None if they leave it alone."""
     if type(leaf) is not Picture or leaf.is_mask:
         return np.ndarray if isinstance(leaf, np.ndarray) else None
     kinds = (PIL_IMAGE, tv_tensors.Image, tv_tensors.Video, torch.Tensor)
@@ -186,6 +192,7 @@ def _kind_of(leaf: object) -> type | None:
 
 
 def _from_array(array: np.ndarray, s: Tracer) -> Picture:
+    """Returns a picture of an HWC array, or declines."""
     is_image = type(array) is np.ndarray and array.ndim in (2, 3) and array.dtype in _ARRAY_DTYPES
     require(is_image, "the array is not HWC, of uint8, float32 or 16 bits")
     require(min(array.strides) >= 0, "the array has negative strides; pass its copy()")

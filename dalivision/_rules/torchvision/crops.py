@@ -1,4 +1,4 @@
-"""Crops, pads, flips and the choice of frames."""
+"""Ops and translators for crops, pads, flips and temporal subsampling."""
 
 import functools
 from collections.abc import Sequence
@@ -55,6 +55,7 @@ def vflip(picture: Picture, api: Api) -> Sequence[Step]:
 
 
 def crop(picture: Picture, api: Api, top: int, left: int, height: int, width: int) -> Sequence[Step]:
+    """Returns a `Crop`, or a `Pad` with zeros if the window reaches outside the image."""
     arithmetic_of(picture, api, IMAGE_DTYPES)
     require_size(height, width)
     form = picture.form
@@ -125,7 +126,7 @@ def _pad(t: v1.Pad | v2.Pad, s: Tracer) -> None:
 @translates(v2.RandomZoomOut, p=is_real, side_range=is_pair, _fill=is_dict)
 def _zoom_out(t: v2.RandomZoomOut, s: Tracer) -> None:
     def padding(height: int, width: int, growth: float, across: float, down: float) -> list[int]:
-        """Each result is rounded as it is in torchvision's tensors."""
+        """Returns the padding of the four sides, rounding each term as torchvision's tensors do."""
         (least, most), dtype = t.side_range, torch.get_default_dtype()
         real = as_float32 if dtype is torch.float32 else lambda value: torch.tensor(value, dtype=dtype).item()
         factor = real(real(least) + real(growth * real(most - least)))
@@ -141,7 +142,7 @@ def _zoom_out(t: v2.RandomZoomOut, s: Tracer) -> None:
 
 
 def _is_plain_size(size: object) -> bool:
-    """Arithmetic on NumPy's integers wraps around, so torchvision gets those."""
+    """Returns whether the size is two Python ints. NumPy's may overflow, so they fall back."""
     return isinstance(size, list | tuple) and len(size) == 2 and all(map(is_int, size))
 
 
@@ -204,6 +205,7 @@ def _five_or_ten_crops(t: v1.FiveCrop | v2.FiveCrop | v1.TenCrop | v2.TenCrop, s
 
 
 def _holds_crops(picture: object, size: object) -> bool:
+    """Returns whether a leaf is an image that can take steps, and in which a crop of this size fits."""
     if type(picture) is not Picture or picture.unsupported_reason or picture.is_mask:
         return False
     if picture.form.dtype not in IMAGE_DTYPES or not (isinstance(size, list | tuple) and len(size) == 2):
@@ -212,6 +214,7 @@ def _holds_crops(picture: object, size: object) -> bool:
 
 
 def _five_crops(picture: Picture, size: Sequence[int], s: Tracer) -> list[Picture]:
+    """Returns new pictures for the four corners and the centre."""
     height, width = size
     bottom, right = picture.form.height - height, picture.form.width - width
     parts = []

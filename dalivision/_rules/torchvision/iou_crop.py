@@ -1,4 +1,4 @@
-"""RandomIoUCrop, whose draws depend on the sample's boxes."""
+"""The translator for RandomIoUCrop, whose draws depend on the sample's boxes."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""AutoAugment and its kin. They have no `make_params`, so their draws are made here, in their order."""
+"""Translators for AutoAugment and its kin. They have no `make_params`, so their draws are repeated here."""
 
 import contextlib
 import functools
@@ -62,6 +62,7 @@ Apply = Callable[..., None]
 
 @functools.lru_cache(maxsize=256)
 def _v1_space(tabulate: Callable[..., Any], arguments: tuple[object, ...], dtype: torch.dtype) -> Space:
+    """Returns a v1 policy's table of operations, with lists for tensors. `dtype` is only a cache key."""
     return {
         name: (row.tolist() if row.ndim else None, sign) for name, (row, sign) in tabulate(*arguments).items()
     }
@@ -71,12 +72,13 @@ def _v1_space(tabulate: Callable[..., Any], arguments: tuple[object, ...], dtype
 def _v2_magnitudes(
     tabulate: Callable[..., Any], bins: int, height: int, width: int, dtype: torch.dtype
 ) -> list[float] | None:
+    """Returns a v2 operation's magnitude for each bin, or None. `dtype` is only a cache key."""
     row = tabulate(bins, height, width)
     return None if row is None else row.tolist()
 
 
 class _Operations:
-    """A policy's operations on one picture. v1 and v2 tabulate magnitudes and draw signs differently."""
+    """Draws and applies a policy's operations for one picture, in v1's way or in v2's."""
 
     def __init__(self, t: Policy, s: Tracer, picture: Picture, bins: int) -> None:
         self.t, self.s, self.picture, self.bins, self.is_v1 = t, s, picture, bins, s.api is Api.V1
@@ -88,18 +90,23 @@ class _Operations:
             self.table = t._PARTIAL_AUGMENTATION_SPACE if is_partial else t._AUGMENTATION_SPACE
 
     def _v1_table(self, height: int, width: int) -> Space:
+        """Returns the v1 policy's table of operations for an image of this size."""
         arguments = (
             (self.bins,) if isinstance(self.t, v1.TrivialAugmentWide) else (self.bins, (height, width))
         )
         return _v1_space(self.t._augmentation_space, arguments, torch.get_default_dtype())
 
     def _magnitudes(self, name: str, height: int, width: int) -> Any:
+        """Returns an operation's magnitude for each bin, or None if it takes none."""
         if self.is_v1:
             return self._v1_table(height, width)[name][0]
         return _v2_magnitudes(self.table[name][0], self.bins, height, width, torch.get_default_dtype())
 
     def magnitude(self, name: str, level: Callable[[], int], is_negated: bool | None = None) -> float:
-        """`level` is asked only if the operation has magnitudes. The sign is drawn unless it is given."""
+        """Returns an operation's signed magnitude for the bin that `level()` gives, or 0 if it takes none.
+
+        `level` is called only if there are magnitudes. The sign is drawn unless `is_negated` is given.
+        """
         if self._magnitudes(name, 1, 1) is None:
             return 0.0
         index = level()
@@ -119,12 +126,15 @@ class _Operations:
         return where(is_negated, -magnitude, magnitude)
 
     def apply_any(self, level: Callable[[], int]) -> None:
+        """Draws one of the operations and its magnitude, and applies it."""
+
         def branch(name: str) -> None:
             self.apply(name, self.magnitude(name, level), self.s.apply)
 
         self.s.switch(self.s.below(len(self.table)), [functools.partial(branch, name) for name in self.table])
 
     def apply(self, name: str, magnitude: float, apply: Apply) -> None:
+        """Passes the op of this name, and its arguments for this magnitude, to `apply`."""
         warping = {"fill": self.t.fill, "interpolation": self.t.interpolation}
         if name in _WITHOUT_MAGNITUDE:
             apply(_WITHOUT_MAGNITUDE[name])
@@ -158,7 +168,7 @@ def _shear_angle(slope: float) -> tuple[float]:
 
 
 def _has_stock_functions(table: Any) -> bool:
-    """Their magnitudes are worked out once, which will not do for a function that may read anything."""
+    """Returns whether all of a table's magnitudes come from torchvision's functions, and so can be cached."""
     modules = {getattr(entry[0], "__module__", None) for entry in table.values()}
     return modules <= {v2.AutoAugment.__module__}
 
@@ -171,7 +181,7 @@ _TABLES: dict[str, Any] = dict.fromkeys(
 def _policy(
     old: type, new: type, **expects: Any
 ) -> Callable[[Callable[[Policy, Tracer, Picture], None]], None]:
-    """Registers a translator for samples with a single image, which is all that these classes take."""
+    """Returns a decorator that registers a policy's v1 and v2 classes, for samples with a single image."""
 
     def register(translate: Callable[[Policy, Tracer, Picture], None]) -> None:
         @translates(old, **expects, fill=optional(is_v1_fill))
@@ -203,6 +213,7 @@ def _trivial_augment(t: Policy, s: Tracer, picture: Picture) -> None:
 
 
 def _are_policies(policies: object) -> bool:
+    """Returns whether the value is a non-empty list or tuple of lists or tuples."""
     return isinstance(policies, list | tuple) and set(map(type, policies)) in ({tuple}, {list}, {tuple, list})
 
 
@@ -241,6 +252,7 @@ def _aug_mix(t: Policy, s: Tracer, picture: Picture) -> None:
 
 
 def _draw_mix(t: Policy, s: Tracer, picture: Picture) -> Mix:
+    """Makes AugMix's draws in torchvision's order, and returns the step that mixes the chains."""
     # Each item of a batch has weights of its own, and a v2 Video is one item.
     is_clip = s.api is Api.V2 and picture.kind is tv_tensors.Video
     items = picture.lead[0] if len(picture.lead) > is_clip else 1

@@ -56,9 +56,11 @@ def _video_classification(t: Any, s: Tracer) -> None:
     s.apply(center_crop, output_size=t.crop_size)
     _to_float(s)
     s.apply(normalize, mean=t.mean, std=t.std)
-    s.sample.close_as(s.image_of(s.argument).unflatten(0, lead).transpose(-4, -3))
-    if not s.settings.lazy:
-        s.sample.open()
+    result = s.image_of(s.argument).unflatten(0, lead).transpose(-4, -3)
+    if s.settings.lazy:
+        s.close_sample(result)  # no picture can stand for a permuted lazy tensor
+    else:
+        s.replace_sample(result)
         s.argument.extend(
             (Copy(),)
         )  # so that a result is contiguous, while user code gets the view's strides
