@@ -317,7 +317,7 @@ class EagerTracer(Tracer):
         self,
         session: Session,
         code: Transform,
-        on_forced: Callable[[Forced], None],
+        on_forced: Callable[[Forced], None] | None,
         may_write: bool,
     ) -> bool:
         """Calls code on the sample as lazy images, and reports what it did. The flag is `exchange.call`'s."""

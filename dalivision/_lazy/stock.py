@@ -79,8 +79,8 @@ def _hook_new_classes() -> None:
     for module in releases.CHECKED:
         if module not in _found and module in sys.modules:
             for name in (name for home, name in registry.NAMED_RULES if home == module):
-                if isinstance(cls := getattr(sys.modules[module], name, None), type):
-                    _hook_class(cls)
+                if isinstance(named := getattr(sys.modules[module], name, None), type):
+                    _hook_class(named)
             _found.add(module)
 
 

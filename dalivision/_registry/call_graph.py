@@ -143,7 +143,7 @@ def is_code(value: object) -> bool:
     return callable(value) or hasattr(value, "__get__")
 
 
-def _unwrap(method: object) -> object:
+def _unwrap(method: object) -> Any:
     """Returns the function inside a static or class method, and any other value as it is."""
     return method.__func__ if isinstance(method, staticmethod | classmethod) else method
 

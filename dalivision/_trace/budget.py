@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable
+from typing import Any
 
 from .._backends.render import group_of, on_their_devices, with_outputs, write
 from .._base.options import Settings
@@ -23,7 +24,7 @@ def compute_early(pictures: Iterable[Picture], settings: Settings) -> None:
     """Replaces the source of each picture with its result, where that is smaller."""
     groups = list(map(group_of, _oversized(pictures)))
 
-    def compute() -> list[object]:
+    def compute() -> list[Any]:
         ready = list(map(with_outputs, groups))
         write(ready, settings)
         return [group.outputs[0] for group in ready]
