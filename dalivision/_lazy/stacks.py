@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._backends.render import group_of, on_their_devices, view_of_input, write
+from .._backends.backend import Group
+from .._backends.render import empty, group_of, on_their_devices, view_of_input, write
 from .._base.errors import Declined
 from .._ir.columns import require
 from .._ir.picture import Picture
@@ -14,6 +15,7 @@ from .._ir.steps import Convert, Copy, Crop, Flip, Form, Pad, Resize, Step
 from .._ir.strides import Strides
 from . import frames as layout
 from .frames import CHANNEL, COLUMN, COPY, ROW, Frames
+from .memory_formats import dense_strides
 from .session import Session
 from .state import STATE, LazyState, Metadata, crop_tensor, is_view, record_steps
 
@@ -63,6 +65,11 @@ class StridedState(LazyState):
 
     def picture_for_steps(self) -> Picture:
         return self.picture()
+
+    def as_result(self) -> "Picture | StackState":
+        frames = self.frames()
+        strides = dense_strides(frames.shape, self.strides())
+        return _as_picture(frames, strides, self.kind) or StackState(self.session, frames, strides, self.kind)
 
     def outline_for_steps(self) -> Picture:
         self.require_pending()
@@ -141,20 +148,29 @@ class StackState(StridedState):
     def extend_in_place(self, steps: Sequence[Step]) -> None:
         append_steps(self.session, self.contents, steps)
 
+    def allocate(self) -> tuple[torch.Tensor, list[Group]]:
+        """Returns unwritten memory for it, and the groups that will write that. Then call `finish`."""
+        return self.contents.allocate(self._strides, self.contents.pictures[0].device)
+
+    def finish(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns its written memory with its type. It copies that if the kernels could not write its strides."""
+        if tensor.stride() != (strides := self._strides):
+            stored = tensor[tuple(slice(None if stride else 1) for stride in strides)]
+            copy = torch.empty_strided(stored.shape, strides, dtype=tensor.dtype, device=tensor.device)
+            tensor = copy.copy_(stored).as_strided(tensor.shape, strides)
+        return tensor if self.kind is torch.Tensor else tensor.as_subclass(self.kind)
+
     @classmethod
     def compute(cls, roots: Sequence[Any], is_forced: bool) -> list[Any]:
         session = roots[0].session
 
         def launch() -> list[torch.Tensor]:
-            made = [root.contents.allocate(root.strides(), root.describe().device) for root in roots]
+            made = [root.allocate() for root in roots]
             write([group for _, groups in made for group in groups], session.settings)
             return [tensor for tensor, _ in made]
 
         def render(pictures: Sequence[Picture]) -> list[Any]:
-            tensors = on_their_devices(launch, list(map(group_of, pictures)))
-            return [
-                _with_strides(x, root.strides(), root.kind) for x, root in zip(tensors, roots, strict=True)
-            ]
+            return list(map(cls.finish, roots, on_their_devices(launch, list(map(group_of, pictures)))))
 
         previous = session.render
         try:
@@ -164,13 +180,17 @@ class StackState(StridedState):
             session.render = previous
 
 
-def _with_strides(tensor: torch.Tensor, strides: Strides, kind: type) -> torch.Tensor:
-    """Returns the tensor, or a copy of it, with these strides and this type."""
-    if tensor.stride() != strides:
-        stored = tensor[tuple(slice(None if stride else 1) for stride in strides)]
-        copy = torch.empty_strided(stored.shape, strides, dtype=tensor.dtype, device=tensor.device)
-        tensor = copy.copy_(stored).as_strided(tensor.shape, strides)
-    return tensor if kind is torch.Tensor else tensor.as_subclass(kind)
+def allocate_batch(stacks: Sequence[Any]) -> tuple[torch.Tensor, list[Group]] | None:
+    """Returns an unwritten contiguous batch of these stacks, and the groups that write each to its row.
+
+    Returns None unless all are stacks of one shape, dtype and device, whose rows the kernels can write.
+    """
+    if any(type(each) is not StackState for each in stacks) or len({x.describe() for x in stacks}) > 1:
+        return None
+    first = stacks[0].contents
+    batch = empty(first.pictures[0], (len(stacks), *first.shape))
+    groups = [each.contents.groups_into(row) for each, row in zip(stacks, batch, strict=True)]
+    return None if None in groups else (batch, [group for own in groups for group in own])
 
 
 def is_stack(value: object) -> bool:

@@ -149,6 +149,10 @@ class LazyState:
         """
         return self.picture_for_steps()
 
+    def as_result(self) -> Any:
+        """Returns what takes a returned image's place in a pending batch, or declines if nothing can."""
+        return self.picture_for_steps()
+
     def after(
         self, picture: Picture, steps: Sequence[Step], kind: type | None = None, call: Any = None
     ) -> "LazyState":
