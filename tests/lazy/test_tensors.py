@@ -8,9 +8,10 @@ from torch.utils.data import default_collate
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from dalivision import Compose, Decode
+from dalivision import Compose, DataLoader, Decode
 from dalivision._lazy.tensor_calls import KNOWN_CALLS
 from dalivision._lazy.tensors import LazyTensor
+from tests.support.files import encode
 from tests.support.inputs import as_pil, noise, photo, photos
 from tests.support.oracle import (
     EACH_KERNELS,
@@ -22,6 +23,7 @@ from tests.support.oracle import (
     assert_parity,
     assert_refused,
     attempt,
+    moved,
 )
 from tests.support.tensor_styles import STYLES
 
@@ -250,3 +252,33 @@ def test_styles(name):
     theirs = attempt(lambda: default_collate(list(map(v2.Compose(recipe), inputs))), [], 0)
     assert (ours.error, ours.state) == (None, theirs.state)
     assert_close(ours.value, theirs.value, ONE_LEVEL, scale=5)
+
+
+@pytest.mark.parametrize("lowering", EACH_KERNELS)
+def test_a_batch_of_stacks_and_views_is_collated(lowering):
+    def code(x):
+        turned = x.rot90(1, (1, 2)).contiguous()
+        return {"clip": clip(x), "HWC": (x + 1).permute(1, 2, 0), "turned": turned, "label": 3}
+
+    images = list(photos(3, 14, 17))
+    compose = Compose([FLIP, code], lazy=True, strict=True, **LOWERINGS[lowering])
+    expected = [code(FLIP(x)) for x in images]
+    assert_close(moved(compose.batch(images), "cpu"), default_collate(expected))
+    listed = compose.batch(images, collate=False)
+    assert_close(moved(listed, "cpu"), expected)
+    assert all(listed[0][name].stride() == expected[0][name].stride() for name in ("clip", "turned"))
+
+
+def test_a_batch_of_stacks_is_written_in_place(monkeypatch):
+    monkeypatch.setattr("dalivision._driver.pending._collate", None)  # which would copy
+    assert Compose([FLIP, clip], lazy=True).batch(list(photos(3))).shape == (3, 3, 4, 97, 131)
+
+
+def test_a_bad_file_in_a_stack_is_skipped(tmp_path):
+    data = encode(as_pil(photo()), "PNG")
+    paths = [tmp_path / f"{n}.png" for n in range(3)]
+    for n, path in enumerate(paths):
+        path.write_bytes(data[: len(data) // 2] if n == 1 else data)
+    compose = Compose([Decode(), clip], lazy=True, strict=True)
+    (batch,) = DataLoader(paths, 3, transform=compose, on_error="skip")
+    assert_close(batch, torch.stack([clip(photo())] * 2))
