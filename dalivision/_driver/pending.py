@@ -19,11 +19,12 @@ from .._base.versions import must_return_subclass
 from .._io.frames import copied
 from .._ir.columns import ONE_SAMPLE
 from .._ir.picture import PIL_IMAGE, Picture
+from .._lazy.stacks import StackState, allocate_batch
 from .._trace.targets import with_channels_last
 from .._trace.template import Field, Slot, Template
 
 # The memory for the results: by slot, a tensor for each sample; and by the index of a leaf, a whole batch.
-Outputs = dict[Slot | int, Any]
+Outputs = dict[Slot | StackState | int, Any]
 Column = tuple[Any, ...]  # one leaf of each template
 _STOCK_COLLATION = {
     k: f for k, f in default_collate_fn_map.items() if getattr(f, "__module__", None) == collate.__module__
@@ -54,8 +55,8 @@ class PendingBatch:
         self._columns: list[Column] | None = None  # if it is being collated leaf by leaf
 
     def groups(self) -> list[Group]:
-        """Returns the group of each slot, without outputs."""
-        return [leaf.group for each in self.templates for leaf in each.leaves if type(leaf) is Slot]
+        """Returns the groups of all slots and lazy stacks, without outputs."""
+        return [group for each in self.templates for group in _groups_of(each.leaves)]
 
     def allocate(self) -> tuple[Outputs, list[Group]]:
         """Allocates the results, and returns them with the groups that will write to them."""
@@ -63,9 +64,16 @@ class PendingBatch:
         outputs = self._allocate_stacks(self._columns) if self._columns else {}
         groups: list[Group] = []
         rows = {n: batch.unbind() for n, batch in outputs.items()} if len(self.templates) > 1 else {}
+        for index, column in enumerate(self._columns or ()):
+            if type(column[0]) is StackState and (batch := allocate_batch(column)):
+                outputs[index] = batch[0]
+                groups += batch[1]
         start = 0
         for leaves, _, size in self.templates:
             for index, slot in enumerate(leaves):
+                if type(slot) is StackState and index not in outputs:
+                    outputs[slot], frames = slot.allocate()
+                    groups += frames
                 if type(slot) is not Slot:
                     continue
                 picture, sources, table, _ = slot.group
@@ -119,22 +127,22 @@ class PendingBatch:
     def fill(self, convert: Callable[[list[Picture]], list[Any]]) -> Any:
         """Returns the result of its one sample, with the images that `convert` makes of its pictures."""
         ((leaves, structure, _),) = self.templates
-        images = iter(convert([group.picture for group in self.groups()]))
+        leaves = [leaf.materialize(is_forced=False) if type(leaf) is StackState else leaf for leaf in leaves]
+        images = iter(convert([group.picture for group in _groups_of(leaves)]))
         return unflatten([next(images) if type(leaf) is Slot else leaf for leaf in leaves], structure)
 
     def samples(self) -> Iterator[Any]:
         """Yields one sample for each template, with pictures in place of its images."""
         for leaves, structure, _ in self.templates:
-            firsts = [x.values[0] if type(x) is Field else x for x in leaves]
-            yield unflatten([x.group.picture if type(x) is Slot else x for x in firsts], structure)
+            yield unflatten(list(map(_stand_in, leaves)), structure)
 
     def leaves(self) -> list[Any]:
         """Returns all that computing it reads: the pictures, their sources and the other leaves."""
         found: list[Any] = []
         for leaf in itertools.chain.from_iterable(each.leaves for each in self.templates):
-            if type(leaf) is Slot:
-                picture, sources, *_ = leaf.group
-                found += (picture, *(sources if picture.starts_from_files else sources[:1]))
+            if type(leaf) in (Slot, StackState):
+                for picture, sources, *_ in _groups_of([leaf]):
+                    found += (picture, *(sources if picture.starts_from_files else sources[:1]))
             elif type(leaf) is not Field:
                 found += leaves_of(leaf)
             elif not isinstance(leaf.values, torch.Tensor):
@@ -159,7 +167,7 @@ class PendingBatch:
         errors = dict(zip(files, found, strict=True))
         faults, templates, positions = {}, [], iter(self.indices)
         for template in self.templates:
-            columns, kept = [leaf.group.sources for leaf in template.leaves if type(leaf) is Slot], []
+            columns, kept = [group.sources for group in _groups_of(template.leaves)], []
             for row, position in zip(range(template.size), positions, strict=False):
                 if error := next(filter(None, (errors.get(id(column[row])) for column in columns)), None):
                     faults[position] = error
@@ -168,6 +176,22 @@ class PendingBatch:
             templates += [template.select(kept)] if kept else []
         self.templates, self.indices = templates, [index for index in self.indices if index not in faults]
         return faults
+
+
+def _groups_of(leaves: Iterable[Any]) -> Iterator[Group]:
+    """Yields the group of each slot, and one for each picture of a lazy stack."""
+    for leaf in leaves:
+        if type(leaf) is Slot:
+            yield leaf.group
+        elif type(leaf) is StackState:
+            yield from map(render.group_of, leaf.own_pictures())
+
+
+def _stand_in(leaf: Any) -> Any:
+    """Returns a leaf's first value, with a picture for a slot and a meta tensor for a lazy stack."""
+    if type(leaf) is StackState:
+        return torch.empty(leaf.contents.shape, device="meta").as_subclass(leaf.kind)
+    return leaf.group.picture if type(leaf) is Slot else leaf.values[0] if type(leaf) is Field else leaf
 
 
 def _samples_of(template: Template, outputs: Outputs) -> Iterable[Any]:
@@ -183,7 +207,7 @@ def _values_of(leaf: Any, outputs: Outputs) -> Sequence[Any]:
     if type(leaf) is Field:
         return list(map(torch.clone, leaf.values)) if isinstance(leaf.values, torch.Tensor) else leaf.values
     if type(leaf) is not Slot:
-        return (leaf,)
+        return (leaf.finish(outputs[leaf]) if type(leaf) is StackState else leaf,)
     if leaf not in outputs:
         return leaf.originals
     picture, sources, table, _ = leaf.group
@@ -224,7 +248,7 @@ def _collate_columns(
     if index in outputs:
         return (
             outputs[index].as_subclass(column[0].group.picture.kind)
-            if must_return_subclass()
+            if must_return_subclass() and type(column[0]) is Slot
             else outputs[index]
         )
     if type(column[0]) is Field and isinstance(column[0].values, torch.Tensor):

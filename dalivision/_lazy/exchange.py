@@ -169,7 +169,7 @@ def call(
 
 
 def finish(session: Session, results: list[list[Any]]) -> None:
-    """Replaces the lazy images among the samples' leaves with pictures, or with real images.
+    """Replaces the lazy images among the samples' leaves with pictures, stacks or real images.
 
     An image that user code has kept is materialized in place, and so are results that alias each other.
     """
@@ -193,7 +193,7 @@ def finish(session: Session, results: list[list[Any]]) -> None:
         if isinstance(state := leaves[index], LazyState):
             image = state.image()
             if not state.is_materialized:
-                leaves[index] = state.picture()
+                leaves[index] = state.as_result()
             else:
                 leaves[index] = (
                     state.materialize() if image is None or isinstance(image, LAZY_TYPES) else image
@@ -216,11 +216,11 @@ def make_real(image: Any) -> None:
 
 
 def _state_or_image(session: Session, image: Any) -> Any:
-    """Returns the state of a lazy image if its picture can stand for it, and else the image."""
+    """Returns the state of a lazy image if that can stay pending, and else the image."""
     state = vars(image).get(STATE) if isinstance(image, LAZY_TYPES) else None
     if state is not None and state.session is session and image._is_unmodified():
         with contextlib.suppress(Declined):
-            state.picture_for_steps()
+            state.as_result()
             return state
     return image
 

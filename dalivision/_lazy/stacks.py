@@ -153,7 +153,7 @@ class StackState(StridedState):
         return self.contents.allocate(self._strides, self.contents.pictures[0].device)
 
     def finish(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Returns its written memory with its type. It copies that if the kernels could not write its strides."""
+        """Returns its written memory with its type, or a copy if the kernels could not write its strides."""
         if tensor.stride() != (strides := self._strides):
             stored = tensor[tuple(slice(None if stride else 1) for stride in strides)]
             copy = torch.empty_strided(stored.shape, strides, dtype=tensor.dtype, device=tensor.device)
