@@ -5,7 +5,6 @@ torchrun --nproc-per-node=2 docs/train_ddp.py FOLDER
 
 import argparse
 import os
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -20,6 +19,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", help="holds a folder of images for each class")
 parser.add_argument("--epochs", type=int, default=2)
 parser.add_argument("--batch-size", type=int, default=64)
+parser.add_argument("--workers", type=int, default=2)
 args = parser.parse_args()
 
 has_gpu = torch.cuda.is_available()
@@ -29,19 +29,20 @@ if has_gpu:
 dist.init_process_group("nccl" if has_gpu else "gloo")
 torch.manual_seed(dist.get_rank())  # with one seed, all ranks would draw the same crops
 
-transform = dalivision.Compose(
+transform = v2.Compose(
     [
-        dalivision.Decode(),
         v2.RandomResizedCrop(224),
         v2.RandomHorizontalFlip(),
+        v2.ToImage(),
         v2.ToDtype(torch.float32, scale=True),
         v2.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
-    ],
-    device=device,
+    ]
 )
-dataset = ImageFolder(args.folder, loader=Path)
+dataset = ImageFolder(args.folder, transform)
 sampler = DistributedSampler(dataset)
-loader = dalivision.DataLoader(dataset, args.batch_size, sampler=sampler, transform=transform)
+loader = dalivision.DataLoader(
+    dataset, args.batch_size, sampler=sampler, num_workers=args.workers, lazy=True, device=device
+)
 
 layers = [
     nn.Conv2d(3, 32, 8, 8),
@@ -56,7 +57,7 @@ optimizer = torch.optim.AdamW(model.parameters())
 for epoch in range(args.epochs):
     sampler.set_epoch(epoch)
     for images, labels in loader:
-        loss = nn.functional.cross_entropy(model(images), labels.to(device))
+        loss = nn.functional.cross_entropy(model(images), labels)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

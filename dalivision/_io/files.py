@@ -24,6 +24,11 @@ def open_file(item: FileItem, name: Name, reading: Reading) -> File | Pixels:
     return _open(item, name, reading, as_function(jpeg_headers))
 
 
+def scan_jpeg(data: bytes) -> JpegHeader | None:
+    """Returns the header of a plain, sound JPEG, or None for any other file."""
+    return _headers(data, [0, len(data)], as_function(jpeg_headers))[0]
+
+
 def open_files(items: Sequence[FileItem], reading: Reading, threads: int) -> list[File | Pixels]:
     """Applies `open_file` to a batch of items of one type. Paths are read in parallel."""
     check = as_function(jpeg_headers)

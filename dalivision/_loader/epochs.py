@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from torch.utils import data
 
-from .._base import randomness
+from .._base import cuda, randomness
 from .._base.threads import Task
 from .._base.versions import add_note
 from . import resuming, snapshots
@@ -96,6 +96,8 @@ class Epoch(Iterator[Iterator[Any]]):
         before = self.handover.progress
         if before.is_over:
             raise StopIteration
+        if self._stage and self._stage.uses_gpu:
+            cuda.refuse_capture()  # or it would wait for its own helper, which waits for the capture
         is_interrupted, self._expected = self._expected is not before, None
         if before.rewind is None:
             if before.received < 2 or not self._fields:  # a sampler may make its RNG for its first batch

@@ -77,7 +77,7 @@ class _Sender:
 
 
 @dataclasses.dataclass
-class _WorkerInit:
+class WorkerInit:
     """The `worker_init_fn` of torch's loader. Calls the user's, and then restores the worker's states."""
 
     dataset: Any
@@ -153,19 +153,30 @@ class Fetcher:
     """Fetches an epoch's batches with the settings of `loader`.
 
     `dataset` may wrap the loader's own. It and `collate` run in the workers, if there are any.
-    `position` is a new dict after each batch, so whoever holds an earlier one may keep it.
+    So does `wrap(dataset)`, from which the samples are fetched. `position` is a new dict after each batch,
+    so whoever holds an earlier one may keep it.
     """
 
-    def __init__(self, loader: data.DataLoader, dataset: Any, collate: Callable[[Any], Any], pins: bool):
+    def __init__(
+        self,
+        loader: data.DataLoader,
+        dataset: Any,
+        collate: Callable[[Any], Any],
+        pins: bool,
+        wrap: Callable[[Any], Any] = lambda dataset: dataset,
+    ) -> None:
         is_batched = loader.batch_sampler is not None
         self._has_map_workers = loader.num_workers > 0 and not isinstance(dataset, data.IterableDataset)
         self._stream = dataset if isinstance(dataset, ResumableStream) else None
         self._sampler = RecordingSampler(_plain_copy(loader))
-        self._init = _WorkerInit(loader.dataset, loader.worker_init_fn, self._stream, {})
+        self._init = WorkerInit(loader.dataset, loader.worker_init_fn, self._stream, {})
+        dataset = wrap(dataset)
         self._inner = _plain_copy(
             loader,
             dataset=_Indices() if self._has_map_workers else dataset,
-            collate_fn=_Sender(collate, dataset, loader.batch_size, is_batched, self._has_map_workers),
+            collate_fn=_Sender(
+                collate, self._stream or dataset, loader.batch_size, is_batched, self._has_map_workers
+            ),
             worker_init_fn=self._init,
             pin_memory=pins,
             **{"batch_sampler" if is_batched else "sampler": self._sampler},

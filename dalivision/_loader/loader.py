@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from multiprocessing.context import BaseContext
 from typing import Any, Literal, cast
@@ -9,45 +10,64 @@ from typing import Any, Literal, cast
 import torch
 from torch.utils import data
 
-from .._base.options import Transform, check_flag
+from .._base import cuda
+from .._base.about import PublicModule
+from .._base.options import Decoder, Device, Options, Transform, changed_options, check_flag, set_options
+from .._io.decode import Decode
 from .._io.items import check_key
 from .._registry.registry import walk
 from . import frameworks, resuming, snapshots, usage_warnings
 from .epochs import Epoch, EpochIterator, Handover
-from .fetching import Fetcher, Position, next_epoch_start
+from .explain import LoaderExplanation, explain
+from .fetching import Fetcher, Position, WorkerInit, next_epoch_start
+from .lazy_stage import LazyStage, resolve_options
 from .resuming import Progress
 from .skipping import SkipErrorsDataset, Skips, Tally
 from .snapshots import Snapshot
 from .stages import Stage, TransformStage
 from .streams import ResumableStream, is_stateful_stream
-from .transforming import BatchTransform
+from .tracing import BatchTracer
+from .transforming import BatchTransform, select_for
 from .transport import pack
+
+# For the attributes that older pickles lack.
+_DEFAULTS = {"key": None, "on_error": "raise", "unpack": False, "lazy": False, "device": None}
+_DEFAULTS |= {"channels_last": False, "decoder": "exact", "cache": None}
 
 
 class DataLoader(data.DataLoader):
-    """torch's DataLoader, with `transform` applied to each batch in the main process.
+    """torch's DataLoader, which computes the pixels of whole batches in the main process.
 
-    Workers, if any, only fetch samples. The next batch's pixels are computed while the model works
-    on this one. The RNG is used only on the caller's thread, so a seed gives the same batches.
+    With `lazy=True`, the dataset, its torchvision transforms and the `collate_fn` run unchanged, on lazy
+    images. The batches and the RNG states are those of torch's loader with the same arguments and seed.
+
+    With just a `transform`, workers only fetch samples, and the transform runs on the caller's thread, one
+    batch ahead. A seed then gives the same batches each time, though not those of torch's loader.
 
     Args:
-        dataset: a dataset that does not transform its samples. Other arguments are torch's.
-        transform: a `Compose`, or anything that a Compose may hold. It gets whole samples, as in v2.
-            If it holds v1 transforms, it gets the first item of a tuple or list, as in ImageFolder.
-        key: the dict key or tuple index of the one item that the transform is to get.
+        dataset: it and the arguments up to `in_order` are torch's.
+        lazy: run the dataset on lazy images, and compute those a batch at a time.
+        device: with `lazy`, where the images are computed. Every tensor of the batch is moved there.
+        memory_format: with `lazy`, `torch.channels_last` writes the batch's 4-D images in that format.
+        decoder: with `lazy` on a GPU, "exact" decodes files on the CPU, and "nvjpeg" on the GPU.
+        cache: with `lazy`, a folder that keeps decoded pixels for later epochs. It is safe to delete.
+        transform: a `Compose`, or anything that one may hold, to apply after the dataset. It gets whole
+            samples, as in v2. If it holds v1 or timm transforms, it gets the first item of a tuple or list.
+        key: the dict key, tuple index or field name of the one item that the transform is to get.
         on_error: "skip" leaves out a sample whose file cannot be read or decoded, and names it in the
             list `.skipped`.
         unpack: pass each sample as `transform(*sample)`, for transforms that take `(image, target)`.
 
     Example:
-        >>> dataset = [(torch.rand(3, 40, 50), label) for label in range(10)]
-        >>> t = dalivision.Compose([v2.RandomResizedCrop(32)])
-        >>> [len(labels) for images, labels in dalivision.DataLoader(dataset, batch_size=4, transform=t)]
+        >>> dataset = torchvision.datasets.FakeData(10, transform=v2.Compose([v2.Resize(32), v2.ToImage()]))
+        >>> [len(images) for images, labels in dalivision.DataLoader(dataset, batch_size=4, lazy=True)]
         [4, 4, 2]
     """
 
-    __module__ = "dalivision"
-    transform: Transform | None = None  # torch's constructor reads properties that need it
+    __module__ = PublicModule(__name__)
+    transform: Transform | None = None  # torch's constructor reads properties that need these
+    on_error = "raise"
+    device: torch.device | None = None
 
     def __init__(
         self,
@@ -69,6 +89,11 @@ class DataLoader(data.DataLoader):
         persistent_workers: bool = False,
         pin_memory_device: str = "",
         in_order: bool = True,
+        lazy: bool = False,
+        device: Device = None,
+        memory_format: torch.memory_format = torch.contiguous_format,
+        decoder: Decoder = "exact",
+        cache: str | os.PathLike[str] | None = None,
         transform: Transform | None = None,
         key: Hashable = None,
         on_error: Literal["raise", "skip"] = "raise",
@@ -92,8 +117,17 @@ class DataLoader(data.DataLoader):
             )
         if on_error not in ("raise", "skip"):
             raise ValueError(f"on_error must be 'raise' or 'skip', not {on_error!r}")
-        if transform is None and (key is not None or on_error != "raise" or unpack):
-            raise ValueError("key, on_error and unpack are options of the transform, so they need transform=")
+        if transform is None and (key is not None or unpack):
+            raise ValueError("key and unpack are options of the transform, so they need transform=")
+        if not check_flag("lazy", lazy) and transform is None and on_error != "raise":
+            raise ValueError("on_error needs lazy=True or a transform")
+        set_options(
+            holder := Options(), {"device": device, "memory_format": memory_format, "decoder": decoder}
+        )
+        if not lazy and (given := [*changed_options(holder), *["cache"] * (cache is not None)]):
+            raise ValueError(f"{given[0]} needs lazy=True. With transform=, give it to the Compose or Decode")
+        self.lazy, self.device, self.memory_format, self.decoder = lazy, holder.device, memory_format, decoder
+        self.cache = Decode(cache=cache).cache
         if transform is not None:
             usage_warnings.warn_if_applied_twice(dataset, transform)
         self.transform, self.key, self.on_error, self.unpack = transform, key, on_error, unpack
@@ -112,10 +146,15 @@ class DataLoader(data.DataLoader):
     def __getstate__(self) -> dict[str, object]:
         # So a pickle holds no private name.
         cleared = ["_iterator", "_fetcher", "_handover", "_loaded", "_rewind", "_origins", "_stream"]
-        return {**vars(self), "collate_fn": self._own_collate_fn(), **dict.fromkeys(cleared)}
+        state = {**vars(self), "collate_fn": self._own_collate_fn(), **dict.fromkeys(cleared)}
+        state["channels_last"] = state.pop("memory_format") is torch.channels_last  # `torch.save` needs that
+        return state
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update({"key": None, "on_error": "raise", "unpack": False, "skipped": [], **state})
+        vars(self).update({"skipped": [], **_DEFAULTS, **state})
+        self.memory_format = (
+            torch.channels_last if vars(self).pop("channels_last") else torch.contiguous_format
+        )
         self._forget_epochs()
 
     @property
@@ -131,10 +170,7 @@ class DataLoader(data.DataLoader):
     @property
     def pin_memory(self) -> bool:
         """Whether batches are pinned. It is False if the transform's results are on a GPU."""
-        if not vars(self)["pin_memory"]:
-            return False
-        devices = [getattr(each, "device", None) for each in walk([cast(Transform, self.transform)])]
-        return not any(isinstance(device, torch.device) and device.type == "cuda" for device in devices)
+        return vars(self)["pin_memory"] and not self._uses_gpu()
 
     @pin_memory.setter
     def pin_memory(self, pins: bool) -> None:
@@ -143,7 +179,7 @@ class DataLoader(data.DataLoader):
     @property
     def collate_fn(self) -> Callable[[Any], Any]:
         """The transform and the given `collate_fn` in one, for frameworks that build their own loader."""
-        if self.transform is None:
+        if self.transform is None and self.on_error == "raise":
             return vars(self)["collate_fn"]
         function = self._batch_transform(self._new_skips(Tally()))
         function.reports_skips = frameworks.is_read_by_accelerate()
@@ -152,6 +188,11 @@ class DataLoader(data.DataLoader):
     @collate_fn.setter
     def collate_fn(self, function: Callable[[Any], Any]) -> None:
         vars(self)["collate_fn"] = function
+
+    def _uses_gpu(self) -> bool:
+        """Returns whether the loader or its transform names a GPU."""
+        devices = [getattr(each, "device", None) for each in (self, *walk([cast(Transform, self.transform)]))]
+        return any(isinstance(device, torch.device) and device.type == "cuda" for device in devices)
 
     def _skipping_dataset(self) -> Any:
         """Returns the dataset, wrapped to catch its file errors if it is map-style and they are skipped."""
@@ -164,14 +205,30 @@ class DataLoader(data.DataLoader):
 
     def _batch_transform(self, skips: Skips | None) -> BatchTransform:
         """Returns the callable that transforms and collates a batch of samples."""
-        transform, is_batched = cast(Transform, self.transform), self.batch_sampler is not None
+        transform = torch.nn.Identity() if self.transform is None else self.transform
+        is_batched = self.batch_sampler is not None
         return BatchTransform(transform, self._own_collate_fn(), self.key, is_batched, skips, self.unpack)
 
     def _own_collate_fn(self) -> Callable[[Any], Any]:
         """Returns the user's `collate_fn`, without the transform that the property adds."""
         function = vars(self)["collate_fn"]
-        is_ours = type(function) is BatchTransform and self.transform is not None
+        is_ours = type(function) is BatchTransform and (
+            self.transform is not None or self.on_error != "raise"
+        )
         return function.collate_fn if is_ours else function
+
+    def explain(self) -> LoaderExplanation:
+        """Reports what `lazy=True` does with a few samples, whether or not this loader has that option.
+
+        It lists what stayed lazy, each call that needed pixels with its cure, and the measured speed-up. It
+        leaves the loader's position and the RNG alone. Its wording may change between releases.
+
+        Example:
+            >>> dataset = torchvision.datasets.FakeData(4, transform=v2.ToImage())
+            >>> "1 of 1 stayed lazy" in str(dalivision.DataLoader(dataset, 4, lazy=True).explain())
+            True
+        """
+        return explain(self, self._new_tracer(), WorkerInit(self.dataset, self.worker_init_fn, None, {}))
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the position after the last batch received. Save it along with `torch.get_rng_state()`.
@@ -257,14 +314,33 @@ class DataLoader(data.DataLoader):
 
     def _new_stage(self, tally: Tally) -> Stage | None:
         """Returns what turns fetched batches into results, or None if they are yielded as they are."""
-        if self.transform is None:
-            return None
-        return TransformStage(self, self._batch_transform, self._new_skips(tally))
+        skips, uses_gpu = self._new_skips(tally), self._uses_gpu()
+        if uses_gpu:
+            cuda.watch_captures()  # before any helper thread starts
+        if self.lazy:
+            return LazyStage(self._new_tracer(), skips, self.num_workers > 0, self.pin_memory, uses_gpu)
+        return (
+            None if self.transform is None else TransformStage(self, self._batch_transform, skips, uses_gpu)
+        )
 
     def _new_fetcher(self) -> Fetcher:
         """Returns a fetcher that has not been started."""
+        if self.lazy:
+            tracer = self._new_tracer()
+            return Fetcher(self, self._stream or self.dataset, tracer, False, tracer.wrap)
         is_plain, dataset = self.transform is None, self._stream or self._skipping_dataset()
         return Fetcher(self, dataset, self.collate_fn if is_plain else pack, is_plain and self.pin_memory)
+
+    def _new_tracer(self) -> BatchTracer:
+        """Returns what fetches and lowers batches in the workers of a lazy loader."""
+        settings = resolve_options(
+            {name: getattr(self, name) for name in ("device", "memory_format", "decoder")}
+        )
+        select = select_for(self.transform, self.key, self.unpack)
+        is_batched, skips = self.batch_sampler is not None, self.on_error == "skip"
+        return BatchTracer(
+            self._own_collate_fn(), settings, is_batched, skips, self.cache, self.transform, select
+        )
 
     def _resume_fetcher(self, position: Position) -> Fetcher:
         """Returns a new fetcher that goes on from `position`."""

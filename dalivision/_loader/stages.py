@@ -35,6 +35,7 @@ class Stage(Protocol):
     # Whether `start` may use the global RNGs. If so, their states are saved for each prefetched batch.
     # If not, prefetching leaves the sampler, and so every RNG, where torch's own loader would have it.
     uses_rng: bool
+    uses_gpu: bool
     skips: Skips | None
 
     def start(self, fetched: Any) -> Pending:
@@ -51,6 +52,7 @@ class TransformStage:
     loader: data.DataLoader
     get_transform: Callable[[Skips | None], BatchTransform]  # called for each batch, to see reassignments
     skips: Skips | None
+    uses_gpu: bool
     prefetches: bool = True
     uses_rng: bool = True
 

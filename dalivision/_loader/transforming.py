@@ -13,9 +13,9 @@ import torch
 from torch.utils import data
 
 from .._base import cuda
-from .._base.options import Transform
+from .._base.options import Options, Transform
 from .._driver.pending import PendingBatch
-from .._driver.request import Request, Select, expand
+from .._driver.request import Request, Select, expand, runs_only_its_list
 from .._driver.run import run
 from .._io.encoded import FILE_ERRORS, Deferred, Encoded
 from .._ir.picture import Picture
@@ -105,8 +105,7 @@ class BatchTransform:
             unfetched, faults = {n: x for n, x in enumerate(values) if type(x) is Unfetched}, dict[int, Any]()
             rows = [row for row in rows if row not in unfetched]
             values = [values[row] for row in rows]
-        takes_first = self.key is None and not self.unpack and any(is_v1(type(each)) for each in members)
-        select = Select.EACH_ITEM if self.unpack else Select.FIRST_ITEM if takes_first else self.key
+        select = select_for(self.transform, self.key, self.unpack)
         collates = self.is_batched and self.collate_fn is data.default_collate
         request = Request(
             transforms, settings, values, "batch" if collates else "list", None, select, True, faults
@@ -137,6 +136,18 @@ class BatchTransform:
         context = contextvars.copy_context()  # so that no interrupt can leave the flag set
         context.run(_is_collating.set, True)
         return context.run(self.collate_fn, batch if self.is_batched else batch[0])
+
+
+def select_for(transform: Any, key: Hashable, unpack: bool) -> Hashable:
+    """Returns what a loader's transform gets of each sample. v1's transforms take only the image."""
+    if unpack or key is not None:
+        return Select.EACH_ITEM if unpack else key
+    members = walk(
+        transform.transforms
+        if isinstance(transform, Options) and runs_only_its_list(transform)
+        else [transform]
+    )
+    return Select.FIRST_ITEM if any(is_v1(type(each)) for each in members) else None
 
 
 def _is_fixed(leaf: object) -> bool:

@@ -7,23 +7,25 @@ import dataclasses
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 from torch.utils.data import get_worker_info
 from torchvision import tv_tensors
+
+from .._base.containers import map_leaves
 
 _ALIGNMENT = 64
 
 
-@dataclasses.dataclass
 class _Slot:
     """Where a tensor lies in the block, and what else there is to it."""
 
-    start: int
-    size: int
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    kind: type
-    attributes: dict[str, Any]
+    def __init__(self, start: int, tensor: torch.Tensor) -> None:
+        self.start, self.size, self.shape, self.dtype = (
+            start,
+            tensor.nbytes,
+            tuple(tensor.shape),
+            tensor.dtype,
+        )
+        self.kind, self.attributes = type(tensor), vars(tensor)
 
     def view(self, block: torch.Tensor) -> torch.Tensor:
         return block[self.start : self.start + self.size].view(self.dtype).view(self.shape)
@@ -36,6 +38,7 @@ class _Packed:
 
 
 def pack(samples: Any) -> Any:
+    """In a worker, returns the samples with their tensors copied into one block of shared memory."""
     if get_worker_info() is None:
         return samples
     slots: list[tuple[_Slot, torch.Tensor]] = []
@@ -49,12 +52,12 @@ def pack(samples: Any) -> Any:
         )
         if not (is_known and is_dense) or tensor.requires_grad:
             return tensor
-        slot = _Slot(end, tensor.nbytes, tuple(tensor.shape), tensor.dtype, type(tensor), vars(tensor))
+        slot = _Slot(end, tensor)
         slots.append((slot, tensor))
         end += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
         return slot
 
-    skeleton = tree_map_only(torch.Tensor, reserve, samples)
+    skeleton = map_leaves(lambda leaf: reserve(leaf) if isinstance(leaf, torch.Tensor) else leaf, samples)
     if not slots:
         return samples
     block = torch.empty(end, dtype=torch.uint8).share_memory_()
@@ -64,6 +67,7 @@ def pack(samples: Any) -> Any:
 
 
 def unpack(fetched: Any) -> Any:
+    """Returns the samples that `pack` was given. Their images are views of the block."""
     if not isinstance(fetched, _Packed):
         return fetched
 
@@ -74,4 +78,4 @@ def unpack(fetched: Any) -> Any:
         tensor.__dict__.update(slot.attributes)
         return tensor
 
-    return tree_map_only(_Slot, restore, fetched.samples)
+    return map_leaves(lambda leaf: restore(leaf) if type(leaf) is _Slot else leaf, fetched.samples)

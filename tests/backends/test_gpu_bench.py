@@ -1,7 +1,6 @@
 """`python -m bench.gpu`, tried out on the CPU."""
 
 import contextlib
-import inspect
 import os
 import re
 import subprocess
@@ -11,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-import dalivision
 from bench.isolation import Runner
 
 pytestmark = pytest.mark.full
@@ -26,7 +24,6 @@ def test_the_command_prints_each_table():
     failures = re.findall(r"^- Failed: (.*)", run.stdout, re.MULTILINE)
     assert run.returncode == bool(failures)
     excused = ["No module named 'kornia'"]  # it is in the extra "bench"
-    excused += ["lazy=True"] * ("lazy" not in inspect.signature(dalivision.DataLoader.__init__).parameters)
     assert not [failure for failure in failures if not any(text in failure for text in excused)]
 
 

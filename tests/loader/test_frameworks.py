@@ -42,6 +42,9 @@ def run_check(*arguments):
         ("lightning_resumes_under_its_limits", 1),
         ("lightning_resumes_a_stream", 1),
         ("lightning_starts_over_where_it_cannot_resume", 1),
+        ("lightning_keeps_the_loader_lazy", 1),
+        ("lightning_keeps_the_loader_lazy", 2),
+        ("accelerate_gives_a_lazy_loaders_samples_once", 2),
         ("lightning_ends_persistent_workers", 1),
     ],
 )

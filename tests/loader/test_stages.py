@@ -13,7 +13,7 @@ from tests.support.oracle import assert_same, seed_all
 
 
 class Doubling:
-    uses_rng, skips = False, None
+    uses_rng, uses_gpu, skips = False, False, None
 
     def __init__(self, prefetches):
         self.prefetches = prefetches

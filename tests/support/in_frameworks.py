@@ -267,6 +267,43 @@ def lightning_ends_persistent_workers(folder):
         assert not multiprocessing.active_children()
 
 
+class Flipped(list):
+    """A dataset with a transform of its own. Each label says whether its image was lazy."""
+
+    def __getitem__(self, index):
+        image, label = SAMPLES[index]
+        image = v2.Compose([v2.RandomInvert(1), v2.RandomCrop(10)])(image)
+        return image, label, type(image) is not torch.Tensor
+
+
+def lazy_loader(**options):
+    return dalivision.DataLoader(Flipped(SAMPLES), 4, True, num_workers=1, lazy=True, **options)
+
+
+def lightning_keeps_the_loader_lazy(folder):
+    class Checking(Model):
+        def training_step(self, batch, index):
+            assert batch[2].all() and batch[0].is_contiguous(memory_format=torch.channels_last)
+            return super().training_step(batch[:2], index)
+
+    trainer(max_epochs=1).fit(model := Checking(), lazy_loader(memory_format=torch.channels_last))
+    assert_is_an_epoch(model.seen)
+
+
+def accelerate_gives_a_lazy_loaders_samples_once(folder):
+    accelerator = accelerate.Accelerator(cpu=True)
+    for options in ({}, {"on_error": "skip"}):
+        prepared = accelerator.prepare(lazy_loader(**options))
+        assert_is_an_epoch([label for batch in prepared for label in labels_of(batch[:2])])
+    # As the manual says to keep the gain.
+    sampler = torch.utils.data.DistributedSampler(
+        SAMPLES, accelerator.num_processes, accelerator.process_index
+    )
+    kept = dalivision.DataLoader(Flipped(SAMPLES), 4, sampler=sampler, lazy=True, device=accelerator.device)
+    assert all(batch[2].all() for batch in kept)
+    assert_is_an_epoch([label for batch in kept for label in labels_of(batch[:2])])
+
+
 def run_rank(rank, count, check, folder):
     numbers = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
     if count > 1:
