@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 from torch import cuda
-from torch.utils._pytree import tree_leaves
 
 from . import forks
+from .containers import leaves_of
 
 Stream = cuda.Stream
 _ALIGNMENT = 8  # of the widest dtype
@@ -148,7 +148,7 @@ def deliver(value: object, stream: Stream) -> None:
     consumer = current_stream(stream.device)
     if consumer != stream:
         consumer.wait_stream(stream)
-        for leaf in tree_leaves(value):
+        for leaf in leaves_of(value, deep=True):
             if isinstance(leaf, torch.Tensor) and leaf.device == stream.device:
                 leaf.record_stream(consumer)  # or torch may reuse its memory while the consumer reads
 

@@ -54,7 +54,7 @@ class LoaderExplanation:
         lines.append(f"Image tensors in the batch: {self.images[0]} of {sum(self.images)} stayed lazy.")
         if self.steps:
             lines.append(f"Steps: {', '.join(self.steps)}.")
-        elif not self.forced:
+        elif not (self.forced or self.images[0]):
             lines.append(
                 "Nothing could stay lazy: the dataset makes no call of PIL or torchvision on an image."
             )

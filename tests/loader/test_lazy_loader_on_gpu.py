@@ -1,6 +1,7 @@
 """The lazy loader with a GPU, from end to end, on the CUDA stand-in."""
 
 import tempfile
+import types
 from pathlib import Path
 from unittest import mock
 
@@ -25,9 +26,14 @@ GPU = torch.device("cuda", 1)
 WITH_AND_WITHOUT = pytest.mark.parametrize("num_workers", [0, 2])
 
 
+def forked(options):
+    """The stand-in's process was spawned, so its workers would be too, and would lack the stand-in."""
+    return {**options, "multiprocessing_context": "fork" if options.get("num_workers") else None}
+
+
 def batches_of(kind, dataset, *arguments, **options):
     seed_all(0)
-    return list(kind(dataset, *arguments, **options))
+    return list(kind(dataset, *arguments, **forked(options)))
 
 
 def devices_of(batches):
@@ -35,7 +41,8 @@ def devices_of(batches):
 
 
 def forbid_cuda(worker):
-    cuda.cuda = None  # every call of torch.cuda goes through this name
+    """Every call of torch.cuda goes through this name. `is_initialized` only reads a flag."""
+    cuda.cuda = types.SimpleNamespace(is_initialized=lambda: False)
 
 
 @WITH_AND_WITHOUT
@@ -68,7 +75,7 @@ def test_a_batch_is_one_launch_and_is_ready_for_the_consumers_stream(decoder, st
     with tempfile.TemporaryDirectory() as folder:
         options = {"num_workers": num_workers, "persistent_workers": num_workers > 0, "decoder": decoder}
         loader = dalivision.DataLoader(
-            Photos(write_photos(Path(folder), 12)), 4, **options, lazy=True, device=GPU
+            Photos(write_photos(Path(folder), 12)), 4, **forked(options), lazy=True, device=GPU
         )
         recording = warm_record(epoch)
     assert not races(recording)

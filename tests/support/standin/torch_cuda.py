@@ -224,7 +224,12 @@ def _pinned(tensor):
     return tensor
 
 
+def _pin_memory(tensor):
+    return tensor if hasattr(tensor.untyped_storage(), "is_marked_pinned") else _pinned(tensor.clone())
+
+
 _SPECIAL = {
+    torch.Tensor.pin_memory: _pin_memory,
     torch.Tensor.to: _to,
     torch.Tensor.copy_: _copy,
     torch.Tensor.cpu: lambda tensor: _to(tensor, "cpu"),
