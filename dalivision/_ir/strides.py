@@ -75,10 +75,12 @@ def strides_after(history: History, shape: Sequence[int]) -> Strides:
 
 
 def _explicit(history: History, shape: Sequence[int]) -> Strides:
-    """Returns the strides that the start of a history stands for."""
+    """Returns the strides that the start of a history stands for, which may differ by a leading dim of 1."""
     if history is None:
         return contiguous_strides(shape)
-    return interleaved_strides(shape) if history is INTERLEAVED else history
+    if history is INTERLEAVED:
+        return interleaved_strides(shape)
+    return (shape[1] * history[0], *history) if len(shape) > len(history) else history[-len(shape) :]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -18,6 +18,7 @@ from torchvision import tv_tensors
 from .._backends.backend import Group
 from .._backends.memory import with_huge_pages
 from .._base import availability
+from .._io.encoded import File
 from .._ir.columns import ONE_SAMPLE, require
 from .._ir.picture import PIXEL_DTYPES, Picture
 from .._ir.steps import Channels, Copy, Crop, Form, Mix, Step
@@ -253,18 +254,13 @@ def _pictures_at(pictures: list[Picture], frames: list[int]) -> list[Picture]:
     return selected
 
 
-def regroup(picture: Picture, lead: tuple[int, ...], strides: Strides) -> None:
-    """Gives a picture's result other leading dims for the same frames, and these strides."""
-    if lead != picture.lead:
-        source = picture.source
-        if len(lead) != 1 and not isinstance(source, torch.Tensor | Picture) and _has_frames(source):
-            picture.start_segment()  # a long video is written in pieces along its one leading dim
-        picture.extend(COPY)
-    picture.lead, picture.history = lead, strides
-
-
-def _has_frames(source: object) -> bool:
-    return len(getattr(source, "shape", ())) > 3
+def regroup(picture: Picture, lead: tuple[int, ...]) -> None:
+    """Gives a picture's result other leading dims. Its strides stay right if those differ by a dim of 1."""
+    source = picture.source
+    if isinstance(source, File) and len(source.shape) > 3 and len(lead) != 1:
+        picture.start_segment()  # a long video is written in pieces along its one leading dim
+    picture.extend(())  # which records the old dims in its history
+    picture.lead = lead
 
 
 def join(parts: Sequence[Frames], dim: int, is_new: bool) -> Frames:

@@ -1,5 +1,6 @@
 """The states of lazy tensors that are more than one picture: stacks, and views with any order of dims."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -101,7 +102,10 @@ class StridedState(LazyState):
         root.extend_in_place(steps)
 
     def view(self, crops: Sequence[Step], kind: type) -> LazyState:
-        return StridedState(self.session, self.root, _cropped(view_of(self), crops), kind)
+        view = view_of(self)
+        for crop in crops:
+            view = view.map(functools.partial(crop_tensor, crop=crop))
+        return StridedState(self.session, self.root, view, kind)
 
     def take_from(self, pixels: torch.Tensor) -> torch.Tensor:
         strided = self.strided_view.strided
@@ -230,10 +234,11 @@ def view_of(state: LazyState) -> View:
     """Returns the meta tensors of a pending state that does not alias real memory."""
     if state.strided_view is None:
         if state.base is not None:
-            state.strided_view = _cropped(view_of(state.base), [state.window] if state.window else ())
+            state.strided_view = view_of(state.base).map(state.take_from)
         else:
             frames = contents_of(state)
             require(type(state) is not LazyState or not frames.pictures[0].is_view, "it is only uploaded")
+            state.keeps_layout = True
             state.strided_view = View(
                 meta(frames.shape, state.strides()), meta(frames.shape, frames.coordinates())
             )
@@ -249,12 +254,6 @@ def meta(shape: Sequence[int], strides: Strides) -> torch.Tensor:
     return torch.empty_strided(shape, strides, dtype=torch.uint8, device="meta")
 
 
-def _cropped(view: View, crops: Sequence[Any]) -> View:
-    for crop in crops:
-        view = View(crop_tensor(view.strided, crop), crop_tensor(view.coordinates, crop))
-    return view
-
-
 def state_for(session: Session, frames: Frames, strides: Strides, kind: type = torch.Tensor) -> LazyState:
     """Returns the state of a new tensor that holds these frames. It is a plain one if that is possible."""
     picture = _as_picture(frames, strides, kind)
@@ -265,7 +264,9 @@ def _as_picture(frames: Frames, strides: Strides, kind: type) -> Picture | None:
     picture = frames.pictures[0]
     if len(frames.pictures) > 1 or picture.is_mask or not frames.is_upright:
         return None
-    layout.regroup(picture, frames.shape[:-3], strides)
+    if picture.lead != frames.shape[:-3]:
+        layout.regroup(picture, frames.shape[:-3])
+    picture.history = strides
     picture.become(kind)
     return picture
 

@@ -17,6 +17,7 @@ from .._ir.passes import leading_window
 from .._ir.picture import PIL_IMAGE, Picture
 from .._ir.steps import Channels, Copy, Crop, Gray, Step
 from .._ir.strides import Strides
+from .frames import regroup
 from .session import Session
 
 STATE = "_dalivision_state"  # the attribute of a lazy image that holds it
@@ -33,19 +34,22 @@ class Metadata(NamedTuple):
 
 
 class LazyState:
-    """The pending pixels of a lazy image: a picture or, with a `base`, a view of a window of that state.
+    """The pending pixels of a lazy image: a picture or, with a `base`, a view of that state.
 
     Attributes:
         kind: the type that the real image would have had.
         pixels: the real image, once it has been materialized. From then on, all calls go to that.
+        window, indices: a view shows this window, indexed with each in turn. None adds a leading dim of 1,
+            and 0 drops one. Other views are `StridedState`s, which cost more to make.
+        keeps_layout: it has a view that depends on its picture's leading dims or strides.
         image: returns the lazy image, or None once that has been freed.
         metadata: that of a lazy tensor, which its `wrap` sets.
         strided_view: a cache for `stacks.view_of`.
     """
 
     __slots__ = (
-        "_images", "_memory", "_picture", "base", "has_views", "image", "kind", "metadata", "pixels",
-        "session", "strided_view", "window",
+        "_images", "_memory", "_picture", "base", "has_views", "image", "indices", "keeps_layout", "kind",
+        "metadata", "pixels", "session", "strided_view", "window",
     )  # fmt: skip
     metadata: Metadata
 
@@ -58,7 +62,9 @@ class LazyState:
         self._initialize(session, None, picture.kind)
 
     def _initialize(self, session: Session, base: "LazyState | None", kind: type) -> None:
-        self.session, self.base, self.kind, self.has_views = session, base, kind, False
+        self.session, self.base, self.kind = session, base, kind
+        self.has_views = self.keeps_layout = False
+        self.indices: tuple[int | None, ...] = ()
         self.window: Crop | None = None
         self.pixels: Any = None
         self.strided_view: Any = None
@@ -94,12 +100,18 @@ class LazyState:
 
     def describe(self) -> Metadata:
         """Returns the metadata of a pending tensor."""
-        picture = self.described
-        return Metadata(torch.Size(picture.shape), picture.form.dtype, picture.device, picture.original)
+        picture, window = (self.base or self)._picture, self.window
+        shape, original = picture.shape, picture.original
+        if self.base is not None:
+            shape = shape if window is None else (*shape[:-2], window.height, window.width)
+            for index in self.indices:
+                shape = shape[1:] if index == 0 else (1, *shape)
+            original = original if window is None and self.kind is picture.kind else None
+        return Metadata(torch.Size(shape), picture.form.dtype, picture.device, original)
 
     def strides(self) -> Strides:
         """Returns the strides that the real tensor would have had."""
-        return self.root._picture.torchvision_strides()
+        return self.described.torchvision_strides()
 
     def own_pictures(self) -> list[Picture]:
         """Returns the pictures that fill the memory of a root."""
@@ -116,6 +128,8 @@ class LazyState:
         picture = self.base._picture.copy()
         if self.window is not None:
             picture.extend((self.window,))
+        for index in self.indices:
+            regroup(picture, picture.lead[1:] if index == 0 else (1, *picture.lead))
         picture.become(self.kind)
         return picture
 
@@ -186,16 +200,25 @@ class LazyState:
             picture.history = self._picture.history
         self._picture = picture
 
+    def index(self, index: int | None) -> "LazyState":
+        """Returns the state of `tensor[None]`, or of `tensor[0]` for a leading dim of 1."""
+        new = self.view((), torch.Tensor)
+        new.indices, new.root.keeps_layout = (*self.indices, index), True
+        return new
+
     def view(self, crops: Sequence[Step], kind: type) -> "LazyState":
         """Returns the state of a tensor of this type that aliases a window of this one."""
         root, new = self.root, LazyState.__new__(LazyState)
         new._initialize(self.session, root, kind)
-        if crops := (*filter(None, [self.window]), *crops):
-            new.window = leading_window(crops, root._picture.form)[0]
+        new.window, new.indices = self.window, self.indices
+        if crops:
+            new.window = leading_window((*filter(None, [self.window]), *crops), root._picture.form)[0]
         return new
 
     def take_from(self, pixels: torch.Tensor) -> torch.Tensor:
         """Returns the part of its root's real tensor that this view shows."""
+        for index in self.indices:
+            pixels = pixels[index]
         return pixels if self.window is None else crop_tensor(pixels, self.window)
 
     def materialize(self, is_forced: bool = True) -> Any:
@@ -232,7 +255,7 @@ class LazyState:
 
     def expose(self) -> Any:
         """Returns the real image, but stays lazy: from now on it reads that image, writes included."""
-        if self.is_materialized or self.root.strided_view is not None:
+        if self.is_materialized or self.root.keeps_layout:
             return self.materialize(is_forced=False)
         if not is_view(picture := self.root._picture):
             self.root._picture = Picture(self.session.materialize([picture], False)[0], picture.device)

@@ -197,6 +197,20 @@ def _view(state: LazyState, call: Call, /, *arguments: Any, **keywords: Any) -> 
     return _strided(state, View(strided, shown))
 
 
+def _unsqueeze(state: LazyState, call: Call, /, dim: int) -> Any:
+    return (
+        state.index(None) if type(dim) is int and dim == 0 and _can_index(state) else _view(state, call, dim)
+    )
+
+
+def _can_index(state: LazyState) -> bool:
+    """Returns whether `LazyState.index` may be used: the state is one image with steps to compute."""
+    if type(state) is not LazyState:
+        return False
+    picture = state.root.described
+    return not picture.is_mask and (picture.owns_source or not picture.is_view)
+
+
 def _strided(state: LazyState, view: View) -> LazyState:
     require(view.strided.ndim > 1 and view.strided.numel(), "it is no image")
     return StridedState(state.session, state.root, view, torch.Tensor)
@@ -225,6 +239,10 @@ def _reshape(state: LazyState, call: Call, /, *arguments: Any, **keywords: Any) 
 
 
 def _getitem(state: LazyState, call: Call, index: Any, /) -> Any:
+    shape = state.metadata.shape
+    is_only_frame = type(index) is int and index == 0 and len(shape) > 3 and shape[0] == 1
+    if (index is None or is_only_frame) and _can_index(state):
+        return state.index(index)
     parts = list(index) if type(index) is tuple else [index]
     if all(part is ... or type(part) is slice for part in parts):
         window = (
@@ -428,7 +446,7 @@ class KnownCalls(NamedTuple):
     condition: str = ""
 
 
-_VIEWS = """permute transpose swapaxes swapdims movedim moveaxis t mT unsqueeze squeeze select narrow unbind
+_VIEWS = """permute transpose swapaxes swapdims movedim moveaxis t mT squeeze select narrow unbind
 split chunk"""
 KNOWN_CALLS = (
     KnownCalls(" ".join(arithmetic.NAMES), _calculate, "with a number, or with one value for each channel"),
@@ -442,6 +460,7 @@ KNOWN_CALLS = (
     KnownCalls("is_contiguous", _is_contiguous),
     KnownCalls("contiguous", _contiguous),
     KnownCalls(_VIEWS, _view),
+    KnownCalls("unsqueeze", _unsqueeze),
     KnownCalls("view reshape flatten unflatten", _reshape, "if rows and columns stay dims of their own"),
     KnownCalls("__getitem__", _getitem, "with ints, slices, None, `...` and one list of frames or channels"),
     KnownCalls("index_select", _index_select, "of frames or channels"),

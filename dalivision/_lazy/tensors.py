@@ -183,8 +183,7 @@ class LazyTensor:
 
     def _original(self) -> Any:
         """Returns the caller's own tensor if this stands for it, and else None."""
-        state = vars(self)[STATE]
-        return state.described.original if type(state) is LazyState else None
+        return vars(self)[STATE].metadata.original
 
     def _is_unmodified(self) -> bool:
         """Returns whether user code has added no attribute."""
