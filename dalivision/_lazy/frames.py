@@ -124,6 +124,7 @@ class Frames:
 
 
 def _offsets(first: int, sizes: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """Returns the offset of each index of these dims, in row-major order."""
     offsets = [first]
     for size, stride in zip(sizes, strides, strict=False):
         offsets = [offset + index * stride for offset in offsets for index in range(size)]

@@ -33,6 +33,7 @@ class View(NamedTuple):
     coordinates: torch.Tensor
 
     def map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "View":
+        """Applies a view operation to both tensors."""
         return View(function(self.strided), function(self.coordinates))
 
 
@@ -55,7 +56,7 @@ class StridedState(LazyState):
         return self.strided_view.strided.stride()
 
     def describe(self) -> Metadata:
-        picture = self.pending_pictures()[0]
+        picture = self.root.own_pictures()[0]
         return Metadata(self.strided_view.strided.shape, picture.form.dtype, picture.device, None)
 
     def picture(self) -> Picture:
@@ -150,6 +151,7 @@ class StackState(StridedState):
         return super().picture()
 
     def extend_in_place(self, steps: Sequence[Step]) -> None:
+        require(0 not in self._strides, "torch refuses to write to an expanded tensor")
         append_steps(self.session, self.contents, steps)
 
     def allocate(self) -> tuple[torch.Tensor, list[Group]]:
@@ -251,6 +253,7 @@ def contents_of(root: LazyState) -> Frames:
 
 
 def meta(shape: Sequence[int], strides: Strides) -> torch.Tensor:
+    """Returns a meta tensor of this shape and these strides."""
     return torch.empty_strided(shape, strides, dtype=torch.uint8, device="meta")
 
 
@@ -261,6 +264,7 @@ def state_for(session: Session, frames: Frames, strides: Strides, kind: type = t
 
 
 def _as_picture(frames: Frames, strides: Strides, kind: type) -> Picture | None:
+    """Returns the frames' one picture, shaped as their tensor, or None if they are several or permuted."""
     picture = frames.pictures[0]
     if len(frames.pictures) > 1 or picture.is_mask or not frames.is_upright:
         return None
@@ -281,7 +285,7 @@ def append_steps(session: Session, frames: Frames, steps: Sequence[Step]) -> Non
 def _fit(steps: Sequence[Step], frames: Frames) -> Sequence[Step]:
     """Adapts steps that were chosen for a tensor's last three dims to the axes of its frames, or declines."""
     has_planes = frames.has_axis_at(ROW, -2) and frames.has_axis_at(COLUMN, -1)
-    if has_planes and frames.has_axis_at(CHANNEL, -3):
+    if frames.has_axis_at(CHANNEL, -3) and (has_planes or all(step.is_pointwise for step in steps)):
         return steps
     fitted = []
     for step in steps:

@@ -70,8 +70,10 @@ class LazyState:
         self.strided_view: Any = None
         self.image: Callable[[], Any] = _no_image
         self._images: list[Callable[[], Any]] = []
-        if base is not None:
+        if base is not None and not base.has_views:
             base.has_views = True
+            if base.pixels is not None:
+                base._set_pixels(base.pixels)
 
     def register(self, image: Any) -> None:
         """Records the lazy image that stands for this state."""
@@ -275,6 +277,7 @@ def record_steps(session: Session, picture: Picture, steps: Sequence[Step]) -> N
 
 
 def crop_tensor(tensor: torch.Tensor, crop: Crop) -> torch.Tensor:
+    """Returns the view of a window of a tensor's last two dims."""
     return tensor[..., crop.top : crop.top + crop.height, crop.left : crop.left + crop.width]
 
 
@@ -306,7 +309,7 @@ def is_view(picture: Picture) -> bool:
 
 
 def declining(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    """Calls an op with a user's arguments, and declines if it raises: the real function reports it."""
+    """Returns the result of a call, or raises `Declined` for its error, so that the real function can run."""
     try:
         return function(*arguments, **keywords)
     except (TypeError, ValueError, LookupError, ArithmeticError, RuntimeError, AttributeError) as error:

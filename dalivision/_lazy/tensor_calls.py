@@ -16,7 +16,7 @@ from torchvision.transforms import InterpolationMode
 from .._ir.columns import require
 from .._ir.picture import PIXEL_DTYPES, Picture
 from .._ir.steps import Arithmetic, Channels, Crop, Flip, Step
-from .._ir.strides import Strides, contiguous_strides
+from .._ir.strides import contiguous_strides
 from .._registry.registry import Api
 from .._rules.torchvision import convert, crops, resizes
 from . import arithmetic, stacks
@@ -27,7 +27,6 @@ from .memory_formats import (
     format_strides,
     indexed_strides,
     is_contiguous,
-    suggests_channels_last,
 )
 from .session import Session
 from .stacks import StridedState, View
@@ -59,6 +58,7 @@ def _is_plain(state: LazyState) -> bool:
 
 
 def _outline(state: LazyState, call: Call) -> Picture:
+    """Returns a picture to choose a call's steps for, or declines if the call would unwrap a mask."""
     picture = state.outline_for_steps()
     require(call.kind is state.kind or not picture.is_mask, "a mask has no dim for its channel")
     return picture
@@ -79,6 +79,7 @@ def _unchanged(state: LazyState, call: Call) -> LazyState:
 
 
 def _pointwise(state: LazyState, call: Call, steps: Sequence[Step]) -> LazyState:
+    """Returns the state of the result of steps that treat all channels alike."""
     if not steps:
         return _unchanged(state, call)
     if _is_plain(state):
@@ -87,6 +88,7 @@ def _pointwise(state: LazyState, call: Call, steps: Sequence[Step]) -> LazyState
 
 
 def _calculate(state: LazyState, call: Call, /, *arguments: Any, **keywords: Any) -> LazyState:
+    """Handles arithmetic and `clamp`, in place or not."""
     name, function, kind, is_reflected = call
     frames, ndim = None, len(state.metadata.shape)
     channel_dim: int | None = CHANNEL
@@ -116,6 +118,7 @@ def _to(state: LazyState, call: Call, /, *arguments: Any, copy: bool = False, **
 
 
 def _cast_steps(state: LazyState, dtype: torch.dtype) -> Sequence[Step]:
+    """Returns the steps that cast to a dtype, without scaling."""
     picture = state.pending_pictures()[0]
     require(dtype is picture.form.dtype or not picture.is_mask, "it converts a mask")
     return convert.to_dtype(picture, Api.V2, dtype, scale=False)
@@ -182,6 +185,7 @@ _INDEX_TYPES = frozenset({int, np.int64, np.int32, slice, type(None), type(...)}
 
 
 def _view(state: LazyState, call: Call, /, *arguments: Any, **keywords: Any) -> Any:
+    """Handles any view operation, by running it on real memory or else on the state's meta tensors."""
     require(_are_indices(arguments) and _are_indices([*keywords.values()]), "an argument is no int")
     function, session = call.function, state.session
     if (real := stacks.real_memory(state)) is not None:
@@ -212,6 +216,7 @@ def _can_index(state: LazyState) -> bool:
 
 
 def _strided(state: LazyState, view: View) -> LazyState:
+    """Returns the state of a view of this state's root, or declines if it is empty or has one dim."""
     require(view.strided.ndim > 1 and view.strided.numel(), "it is no image")
     return StridedState(state.session, state.root, view, torch.Tensor)
 
@@ -223,6 +228,7 @@ def _adopt(session: Session, view: torch.Tensor) -> Any:
 
 
 def _reshape(state: LazyState, call: Call, /, *arguments: Any, **keywords: Any) -> Any:
+    """Handles a change of shape, which is a view where torch's is one and otherwise a copy."""
     require(_are_indices(arguments) and _are_indices([*keywords.values()]), "an argument is no int")
     before = stacks.real_memory(state)
     before = stacks.view_of(state).strided if before is None else before
@@ -239,6 +245,7 @@ def _reshape(state: LazyState, call: Call, /, *arguments: Any, **keywords: Any) 
 
 
 def _getitem(state: LazyState, call: Call, index: Any, /) -> Any:
+    """Handles indexing, which is a view unless the index holds a list."""
     shape = state.metadata.shape
     is_only_frame = type(index) is int and index == 0 and len(shape) > 3 and shape[0] == 1
     if (index is None or is_only_frame) and _can_index(state):
@@ -389,57 +396,14 @@ def _interpolate(
     return state.after(picture, steps or COPY, call.kind, (call.function, arguments))
 
 
-def join(session: Session, items: Sequence[LazyState | torch.Tensor], dim: int, is_new: bool) -> LazyState:
-    """Returns the state of `torch.stack`, if the dim `is_new`, or of `torch.cat`. Some items may be real."""
-    first = next(item for item in items if isinstance(item, LazyState))
-    count = len(first.metadata.shape) + is_new
-    require(type(dim) is int and -count <= dim < count, "the dim is out of range")
-    dim %= count
-
-    def frames_of(state: LazyState) -> Frames:
-        frames = stacks.frames_of(state)
-        is_in_order = is_new or min((a for a in frames.axes if a), default=0) == frames.axes[dim]
-        return frames if is_in_order or frames.shape[dim] == 1 else frames.select(dim)
-
-    model = frames_of(first)
-    parts: list[Frames] = []
-    for item in items:
-        if isinstance(item, LazyState):
-            parts.append(frames_of(item) if parts or item is not first else model)
-            continue
-        axes = list(model.axes)
-        require(item.ndim == len(axes) and item.numel(), "they differ")
-        if not is_new:
-            axes[dim] = None
-            axes[dim] = min(CHANNEL, *filter(None, axes), 0) - 1 if item.shape[dim] > 1 else None
-        require(all((a is None) == (n == 1) for a, n in zip(axes, item.shape, strict=True)), "they differ")
-        parts.append(layout.frames_of_tensor(item, tuple(axes), model.pictures[0].is_mask))
-        parts[-1].pictures[0].snapshot_input()
-    frames = layout.join(parts, dim, is_new)
-    return stacks.state_for(session, frames, _joined_strides(items, frames.shape, dim, is_new))
-
-
-def _joined_strides(items: Sequence[Any], shape: tuple[int, ...], dim: int, is_new: bool) -> Strides:
-    """Returns the strides of a concatenation. torch stacks by concatenating, and then splits the dim."""
-    is_split = is_new and dim < len(shape) - 1
-    merged = (*shape[:dim], shape[dim] * shape[dim + 1], *shape[dim + 2 :]) if is_split else shape
-
-    def is_last(item: Any) -> bool:
-        own = (
-            (item.metadata.shape, item.strides())
-            if isinstance(item, LazyState)
-            else (item.shape, item.stride())
-        )
-        return suggests_channels_last(*own)
-
-    if len(merged) not in (4, 5) or is_new is not is_split or not all(map(is_last, items)):
-        return contiguous_strides(shape)
-    memory_format = torch.channels_last if len(merged) == 4 else torch.channels_last_3d
-    return stacks.meta(merged, format_strides(merged, memory_format)).view(shape).stride()
-
-
 class KnownCalls(NamedTuple):
-    """Names of methods of Tensor, or of functions of `torch` or `torch.nn.functional`, that stay lazy."""
+    """Names of methods of Tensor, or of functions of `torch` or `torch.nn.functional`, that stay lazy.
+
+    Attributes:
+        names: separated by spaces.
+        handler: None for the calls that take a list of tensors, which are in `joining.py`.
+        condition: when they stay lazy, for the manual. It is empty if they always do.
+    """
 
     names: str
     handler: Callable[..., Any] | None

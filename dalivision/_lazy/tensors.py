@@ -10,7 +10,7 @@ from torchvision import tv_tensors
 from .._base.errors import Declined
 from .._base.versions import must_return_subclass
 from .._ir.columns import require
-from . import arithmetic, tensor_calls
+from . import arithmetic, joining
 from .disguise import lazy_class
 from .hooks import Function, hook
 from .state import STATE, LazyState, Metadata, is_in_custom_function, picture_of
@@ -127,7 +127,7 @@ def _join_lazily(is_new: bool, /, tensors: Sequence[Any], dim: int = 0, *, out: 
             require(type(real := materialized(tensor)) in _KINDS, "it is another subclass")
             items.append(real.as_subclass(torch.Tensor))
     require(session is not None, "none is pending")
-    return wrap(tensor_calls.join(session, items, dim, is_new))  # type: ignore[arg-type]
+    return wrap(joining.join(session, items, dim, is_new))  # type: ignore[arg-type]
 
 
 def _call_on_real(function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:

@@ -8,7 +8,7 @@ from torch.utils.data import default_collate
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from dalivision import Compose, DataLoader, Decode
+from dalivision import Compose, DataLoader, Decode, DecodeVideo
 from dalivision._lazy.tensor_calls import KNOWN_CALLS
 from dalivision._lazy.tensors import LazyTensor
 from tests.support.files import encode
@@ -83,6 +83,9 @@ CALLS = {
     "casts": lambda x: frames(x).to(torch.float32).clone().detach().requires_grad_(False).half().double(),
     "flip of frames": lambda x: clip(x).flip(0, 1, 3),
     **{f"rot90 {k}": lambda x, k=k: torch.rot90(x, k, (1, 2)) for k in range(4)},
+    "colours after rot90": lambda x: F.normalize(x.rot90(1, (1, 2)).float(), WEIGHTS, [2, 4, 8]),
+    "an int and a list": lambda x: frames(x).transpose(0, 1)[None][0, :, [1, 3]][1, [1, 0]],
+    "a batch of one": lambda x: F.crop(x.float().unsqueeze(0), 1, 2, 5, 6)[0][None].mul(2)[0],
     "pad": lambda x: pad(clip(x), (2, 0, -1, 3), value=0.5),
     "reflect": lambda x: pad(frames(x).float(), (2, 0, 1, 3), "reflect"),
     "replicate": lambda x: pad(x.float(), (2, 0, 1, 3), "replicate"),
@@ -282,3 +285,28 @@ def test_a_bad_file_in_a_stack_is_skipped(tmp_path):
     compose = Compose([Decode(), clip], lazy=True, strict=True)
     (batch,) = DataLoader(paths, 3, transform=compose, on_error="skip")
     assert_close(batch, torch.stack([clip(photo())] * 2))
+
+
+@pytest.mark.parametrize("is_long", [False, True])
+def test_frames_of_a_video_file(is_long, tmp_path, monkeypatch):
+    videos = pytest.importorskip("tests.support.videos")
+    (path := tmp_path / "clip.mp4").write_bytes(videos.counting(12))
+    if is_long:  # so that it is decoded in pieces
+        monkeypatch.setattr("dalivision._backends.loading.BYTES_PER_THREAD", 1)
+        monkeypatch.setattr("dalivision._backends.loading._BYTES_PER_PIECE", 40_000)
+    decode = DecodeVideo(6, sampling="uniform")
+    for code in (
+        lambda x: x[4].float(),
+        lambda x: x[None].float(),
+        lambda x: x.permute(1, 0, 2, 3)[:, [5, 0, 2]].contiguous(),
+        lambda x: torch.stack([x[::2], x[1::2]]),
+        lambda x: x.view(2, 3, *x.shape[1:]).transpose(0, 1) + 1,
+    ):
+        assert_close(Compose([decode, code], lazy=True, strict=True)(path), code(decode(path)))
+
+
+def test_frames_keep_their_own_weights_of_augmix():
+    def code(x):
+        return torch.stack([x[2], x[0]])
+
+    assert_parity([v2.AugMix(all_ops=False), code], photos(3), bound=ONE_LEVEL, lazy=True, strict=True)
