@@ -246,11 +246,11 @@ def _pictures_at(pictures: list[Picture], frames: list[int]) -> list[Picture]:
         if starts[end] - starts[end - 1] == 1:
             selected += [whole.copy() for _ in own]
             continue
-        if Mix in map(type, whole.steps):  # its weights go by the old numbers of the frames
-            whole.start_segment()
-            whole.extend(COPY)
         selected.append(picture := whole.copy())
-        picture.selection = own if whole.selection is None else [whole.selection[n] for n in own]
+        # The weights of Mix go by the old numbers of the frames, and a video is only decoded forwards.
+        if Mix in map(type, whole.steps) or (isinstance(whole.source, File) and own != sorted(own)):
+            picture.start_segment()
+        picture.selection = own if picture.selection is None else [picture.selection[n] for n in own]
         picture.lead, picture.history = (len(own),), None
     return selected
 

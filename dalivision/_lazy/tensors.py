@@ -175,7 +175,7 @@ class LazyTensor:
             with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableTorchDispatch():
                 return torch.Tensor.as_subclass(lazy, self._real_class)
         real = state.materialize()
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch._C.DisableTorchFunction():
             # C++ code that writes to it in place records that in the graph of the wrapper alone.
             if lazy.grad_fn is not None and not real.requires_grad and torch.is_grad_enabled():
                 real.copy_(lazy)
