@@ -102,7 +102,7 @@ class StridedState(LazyState):
         require(all(step.is_pointwise for step in steps) or self.frames().is_upright, "it is permuted")
         root.extend_in_place(steps)
 
-    def view(self, crops: Sequence[Step], kind: type) -> LazyState:
+    def view(self, crops: Sequence[Any], kind: type) -> LazyState:
         view = view_of(self)
         for crop in crops:
             view = view.map(functools.partial(crop_tensor, crop=crop))
