@@ -13,9 +13,11 @@ import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, MutableSequence, Sequence
 from typing import Any, NamedTuple
 
+import PIL.Image
 import torch
 from torch.utils import _pytree
 
+_IMAGES = (torch.Tensor, PIL.Image.Image)
 _NUMBERS = frozenset({int, float, bool})
 _SCALARS = _NUMBERS | {str, bytes, type(None)}
 _NOT_CONTAINERS = (
@@ -196,7 +198,7 @@ def _items_of(value: Any, deep: bool) -> Items | None:
         return None, value
     if kind is dict:
         return tuple(value), tuple(value.values())
-    if isinstance(value, torch.Tensor) or kind in _SCALARS:
+    if isinstance(value, _IMAGES) or kind in _SCALARS:
         return None
     is_known = kind in _pytree.SUPPORTED_NODES or (isinstance(value, tuple) and hasattr(kind, "_fields"))
     if not is_known and (not deep or isinstance(value, _NOT_CONTAINERS)):

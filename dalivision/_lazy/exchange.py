@@ -11,6 +11,7 @@ from torchvision import tv_tensors
 from .._base.containers import contents_of, leaves_of, map_leaves, write_back
 from .._base.errors import Declined
 from .._io.encoded import FILE_ERRORS
+from .._io.frames import Pixels
 from .._ir.picture import PIL_IMAGE, Picture
 from .._trace.sample import Sample
 from . import pil, tensors
@@ -39,8 +40,9 @@ def pictures_among(leaves: Iterable[Any]) -> Iterator[Picture]:
 
 def holds_stack(value: Any) -> bool:
     """Returns whether v2 would find a lazy tensor in the value that no single picture can stand for."""
-    leaves = (value,) if isinstance(value, LAZY_TYPES) else leaves_of(value)
-    return any(isinstance(leaf, tensors.LazyTensor) and is_stack(leaf) for leaf in leaves)
+    if isinstance(value, Pixels):
+        return isinstance(value, tensors.LazyTensor) and is_stack(value)
+    return any(isinstance(leaf, tensors.LazyTensor) and is_stack(leaf) for leaf in leaves_of(value))
 
 
 def wrap(state: LazyState) -> Any:
@@ -100,6 +102,8 @@ class _Handover:
         """Returns the sample's value with lazy images. Only containers that hold an image are copied."""
         if sample.is_bare and type(sample.leaves[0]) is Picture:
             return self._lazy(sample.leaves[0])
+        if not sample.is_open:
+            return map_leaves(self._lazy, sample.value(), self.copies)
         value = sample.value([self._lazy(x) if type(x) is Picture else x for x in sample.leaves])
         return map_leaves(self._lazy, value, self.copies)
 
@@ -117,8 +121,12 @@ class _Handover:
 
     def run(self, function: Callable[[Any], Any], value: Any) -> Any:
         """Calls user code on the lazy value, and repeats its writes on the caller's containers and images."""
-        pairs = [(new, old) for old, new in self.copies.values() if not isinstance(new, tuple)]
-        if copied := [(new, contents_of(new), old) for new, old in pairs if new is not old]:
+        copied = self.copies and [
+            (new, contents_of(new), old)
+            for old, new in self.copies.values()
+            if new is not old and not isinstance(new, tuple)
+        ]
+        if copied:
             containers = {id(new): (new, old) for new, _, old in copied}
             images = {id(lazy): real for real, lazy in self.made.values()}
 
@@ -260,9 +268,14 @@ class _WithRealParameters:
         value = getattr(self._transform, name)
         if name not in ("get_params", "make_params"):
             return value
-        return lambda *inputs, **keywords: outside_sessions(
-            lambda: value(*map_leaves(self._expose, inputs), **keywords)
-        )
+
+        def draw(inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+            first = [
+                map_leaves(self._expose, each) for each in inputs[:1]
+            ]  # no other argument holds an image
+            return value(*first, *inputs[1:], **keywords)
+
+        return lambda *inputs, **keywords: outside_sessions(draw, inputs, keywords)
 
     def _expose(self, leaf: Any) -> Any:
         """Returns the real image for a lazy one, which stays lazy, and any other leaf as it is."""

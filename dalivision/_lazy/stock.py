@@ -49,8 +49,8 @@ def _suits_translators(inputs: Sequence[object], adopts: bool) -> bool:
 
     A stack is several pictures. It stays lazy through the functionals that torchvision's own code calls.
     """
-    if len(inputs) == 1 and isinstance(inputs[0], LazyPil):
-        return True
+    if len(inputs) == 1 and isinstance(inputs[0], LAZY_TYPES):
+        return isinstance(inputs[0], LazyPil) or not is_stack(inputs[0])
     images = [leaf for leaf in leaves_of(inputs) if isinstance(leaf, LAZY_TYPES)]
     return (adopts or bool(images)) and not any(map(is_stack, images))
 

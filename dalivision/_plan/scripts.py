@@ -2,12 +2,14 @@
 
 A plan leaves symbolic steps, which serve a whole batch. Lazy code needs concrete ones, since it goes on with
 the image. So a script draws in a plan's compiled loop, and then replays what the translators did to the
-picture with the numbers that were drawn. That takes about half as long as running the translators.
+picture with the numbers that were drawn. That saves about a quarter of the Python time of the rows
+`multicrop` and `own-pil` of `bench.own`.
 """
 
 import dataclasses
 import functools
 import itertools
+import sys
 from array import array
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -42,6 +44,7 @@ RandomApply RandomGrayscale RandomHorizontalFlip RandomInvert RandomResizedCrop 
 RandomVerticalFlip Resize ToDtype ToImage ToTensor"""
 _SCRIPTED = {getattr(api, name) for name in _NAMES.split() for api in (v1, v2) if hasattr(api, name)}
 _SCRIPTED.add(v1.RandomCrop)
+_FEWEST_TRANSFORMS = 3  # for which running a tape takes less time than their translators do
 
 
 class _Script(NamedTuple):
@@ -94,7 +97,10 @@ class Run:
         (channels, _, _, dtype), device, scripts = picture.form, picture.device, cache[1]
         context = must_return_subclass(), torch.is_autocast_enabled(device.type)
         if (key := (picture.kind, picture.lead, channels, dtype, device, context)) not in scripts:
-            scripts[key] = _ScriptTracer.script_of(listed[self.start : self.end], picture, settings)
+            transforms = listed[self.start : self.end]
+            scripts[key] = _ScriptTracer.script_of(transforms, picture, settings)
+            if len(scripts[key].tape) and sum(not members(x) for x in walk(transforms)) < _FEWEST_TRANSFORMS:
+                self._pause = sys.maxsize
         return scripts[key]
 
 

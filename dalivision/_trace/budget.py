@@ -17,12 +17,13 @@ MAX_HELD_BYTES = 2**27
 
 def held_bytes(pictures: Iterable[Picture]) -> int:
     """Returns how much memory `compute_early` would free."""
-    return sum({id(each.first_source): each.held_bytes for each in _oversized(pictures)}.values())
+    sizes = {id(each.first_source): each.held_bytes for each in pictures if _may_be_computed(each)}
+    return sum([size for size in sizes.values() if size > 0])
 
 
 def compute_early(pictures: Iterable[Picture], settings: Settings) -> None:
     """Replaces the source of each picture with its result, where that is smaller."""
-    groups = list(map(group_of, _oversized(pictures)))
+    groups = [group_of(each) for each in pictures if _may_be_computed(each) and each.held_bytes > 0]
 
     def compute() -> list[Any]:
         ready = list(map(with_outputs, groups))
@@ -36,6 +37,6 @@ def compute_early(pictures: Iterable[Picture], settings: Settings) -> None:
             picture.restart_from(pixels, if_pil(picture, replace_info(info_of(picture))) or (Copy(),))
 
 
-def _oversized(pictures: Iterable[Picture]) -> list[Picture]:
-    """Returns those whose source is larger than their result, but for views, which must alias it."""
-    return [p for p in pictures if p.original is None and not (p.is_view or p.alias) and p.held_bytes > 0]
+def _may_be_computed(picture: Picture) -> bool:
+    """Returns whether a picture's result is new memory. A view has to go on aliasing its source."""
+    return picture.original is None and not (picture.alias or picture.is_view)

@@ -23,6 +23,11 @@ def is_changed_by(functional: Callable[..., object]) -> bool:
     return tv_tensors.Mask in KERNEL_REGISTRY[functional]
 
 
+def is_mask(leaf: object) -> bool:
+    """Returns whether a leaf is a `Mask`, real or lazy."""
+    return isinstance(leaf, tv_tensors.Mask)
+
+
 def is_lazy(leaf: object) -> bool:
     """Returns whether a leaf is a lazy mask. Its class is not `Mask`, but equals that."""
     return type(leaf) is not tv_tensors.Mask and type(leaf) == tv_tensors.Mask  # noqa: E721
