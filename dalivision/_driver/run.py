@@ -107,7 +107,7 @@ def try_cached_plan(request: Request) -> "plans.Match | None":
 def _trace_each(request: Request, rng: Rng) -> PendingBatch:
     """Traces the samples in turn, which runs every fallback and user's callable as a loop would."""
     transforms, samples, settings = request.transforms, request.samples, request.settings
-    tracer = ScriptedTracer if request.observer is None else request.tracer
+    tracer = ScriptedTracer if settings.lazy and request.observer is None else request.tracer
     batch = EagerBatch(settings, rng, run_lazily, None, request.observer, tracer)
     if request.returns == "sample":
         templates = batch.trace_single(transforms, samples[0])

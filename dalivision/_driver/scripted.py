@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 from .._base import availability
 from .._base.options import Transform
-from .._eager.profitability import gains_of
 from .._eager.tracer import EagerTracer
 from .._io.frames import Pixels
 from .._ir.picture import Picture
@@ -19,11 +18,9 @@ class ScriptedTracer(EagerTracer):
 
     def trace(self, transforms: Iterable[Transform]) -> None:
         settings = self.settings
+        if not settings.lazy or self.is_tracking or settings.builtin or availability.UNAVAILABLE_REASON:
+            return super().trace(transforms)
         listed, index = list(transforms), 0
-        # Without `lazy`, only a subclass with its own draws starts a session.
-        has_lazy_code = settings.lazy or (self._batch.session is not None and not gains_of(listed))
-        if not has_lazy_code or self.is_tracking or settings.builtin or availability.UNAVAILABLE_REASON:
-            return super().trace(listed)
         for run in runs_of(listed):
             for transform in listed[index : run.start]:
                 self.trace_one(transform)

@@ -141,7 +141,7 @@ class _Handover:
             result = map_leaves(_same, result, containers)
         else:
             result = self.session.run(function, value)
-        for _, image in self.made.values():
+        for _, image in self.made.values() if self.session.may_write else ():
             if isinstance(image, LAZY_TYPES) and not image._is_unmodified():
                 _real(image)  # so that what was set on it reaches the caller's own
         return result
@@ -281,7 +281,11 @@ class _WithRealParameters:
         """Returns the real image for a lazy one, which stays lazy, and any other leaf as it is."""
         if isinstance(leaf, LAZY_TYPES):
             state = vars(leaf).get(STATE)
-            leaf = _real(leaf) if state is None else state.expose()
+            picture = state.described if type(state) is LazyState and state.base is None else None
+            if picture is not None and picture.original is not None and is_view(picture):
+                leaf = picture.original
+            else:
+                leaf = _real(leaf) if state is None else state.expose()
             self._before_call(leaf)
         return leaf
 

@@ -44,7 +44,8 @@ RandomApply RandomGrayscale RandomHorizontalFlip RandomInvert RandomResizedCrop 
 RandomVerticalFlip Resize ToDtype ToImage ToTensor"""
 _SCRIPTED = {getattr(api, name) for name in _NAMES.split() for api in (v1, v2) if hasattr(api, name)}
 _SCRIPTED.add(v1.RandomCrop)
-_FEWEST_TRANSFORMS = 3  # for which running a tape takes less time than their translators do
+# The time of a translator, and that of running any tape, in units of a flip's.
+_COSTS, _COST_OF_A_TAPE = {"ColorJitter": 3, "RandomResizedCrop": 2}, 4
 
 
 class _Script(NamedTuple):
@@ -99,7 +100,8 @@ class Run:
         if (key := (picture.kind, picture.lead, channels, dtype, device, context)) not in scripts:
             transforms = listed[self.start : self.end]
             scripts[key] = _ScriptTracer.script_of(transforms, picture, settings)
-            if len(scripts[key].tape) and sum(not members(x) for x in walk(transforms)) < _FEWEST_TRANSFORMS:
+            costs = (_COSTS.get(type(x).__name__, 1) for x in walk(transforms) if not members(x))
+            if len(scripts[key].tape) and sum(costs) < _COST_OF_A_TAPE:
                 self._pause = sys.maxsize
         return scripts[key]
 

@@ -23,6 +23,7 @@ from tests.support.oracle import (
     assert_parity,
     assert_same,
     attempt,
+    both,
     moved,
 )
 
@@ -210,3 +211,10 @@ def test_a_subclass_of_compose_gets_lazy_images_by_keyword(always_pipeline, runs
 def test_a_base_classes_forward_is_not_taken_for_the_usual_one():
     never = v2.RandomInvert(0)
     assert_parity([lambda x: v2.Transform.forward(never, x)], photo(), **NATIVE)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_an_elastic_warp_takes_a_mask(lazy):
+    warp, mask = v2.ElasticTransform(9.0), tv_tensors.Mask(photo()[0] // 64)
+    ours, theirs = both([calling(warp) if lazy else warp], tv_tensors.Image(photo()), mask, lazy=lazy)
+    assert_same(ours[1], theirs[1])

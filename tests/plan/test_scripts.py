@@ -38,7 +38,7 @@ IMAGES = [
 @pytest.fixture(autouse=True)
 def no_pause(monkeypatch):
     monkeypatch.setattr(scripts, "PAUSE", 0)
-    monkeypatch.setattr(scripts, "_FEWEST_TRANSFORMS", 1)
+    monkeypatch.setattr(scripts, "_COST_OF_A_TAPE", 1)
     monkeypatch.setattr(scripts, "_runs", scripts.Recent(256))
 
 
