@@ -15,10 +15,11 @@ import dalivision
 from tests.support import videos
 
 from .table import verify
-from .timing import machine, print_row, race, restart_keeping_memory, rounds_option
+from .timing import machine, parse_names, print_row, race, restart_keeping_memory
 from .workloads import CROP, NORM
 
 FRAMES, STRIDE, CLIPS = 16, 4, 8
+SHAPES = {"clip": (256, 454, 300), "clip-long": (256, 454, 3000), "clip-720p": (720, 1280, 300)}
 ENCODING = {"g": "30", "sc_threshold": "0"}
 
 
@@ -41,7 +42,7 @@ def clips_of(transform, path):
 
 
 def main():
-    rounds = rounds_option(__doc__, 7)
+    args = parse_names(__doc__, SHAPES, rounds=7)
     restart_keeping_memory()
     torch.set_num_threads(1)
     ours = dalivision.Compose([dalivision.DecodeVideo(FRAMES, stride=STRIDE), *CROP, *NORM], strict=True)
@@ -51,12 +52,11 @@ def main():
     ]
     print(f"{machine()}. Milliseconds per clip at one thread. torchcodec's faster way of seeking counts.\n")
     print_row("Workload", "torchcodec and v2", "dalivision", "Speed-up", "Our memory, MB", is_heading=True)
-    shapes = {"clip": (256, 454, 300), "clip-long": (256, 454, 3000), "clip-720p": (720, 1280, 300)}
     ours(videos.counting())  # so that the kernels are not counted as memory
     with tempfile.TemporaryDirectory() as folder:
-        for name, shape in shapes.items():
+        for name in args.names:
             path, calls = (
-                write(Path(folder, f"{name}.mp4"), *shape),
+                write(Path(folder, f"{name}.mp4"), *SHAPES[name]),
                 [functools.partial(clips_of, t) for t in (ours, *peers)],
             )
             tracemalloc.start()  # it sees the index and the decoded clip, and not FFmpeg's or torch's memory
@@ -66,7 +66,7 @@ def main():
             verify(name, calls[0], calls[1], path)
             own, *others = (
                 each * 1e3 / CLIPS
-                for each in race({c: functools.partial(c, path) for c in calls}, rounds).values()
+                for each in race({c: functools.partial(c, path) for c in calls}, args.rounds).values()
             )
             print_row(
                 name, f"{min(others):.1f}", f"{own:.1f}", f"{min(others) / own:.2f}x", f"{memory / 1e6:.1f}"

@@ -1,4 +1,4 @@
-"""Whole jobs from image files: an epoch, camera photos, and the views of self-supervised training."""
+"""From image files: the ways to load an epoch, its memory, camera photos, and self-supervised views."""
 
 import functools
 import io
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import PIL.Image
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import DataLoader, default_collate
 from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
@@ -18,11 +18,11 @@ from tests.support.own_code import LISTS
 from tests.support.scenarios import measured_memory
 
 from .table import verify
-from .timing import machine, print_row, race, restart_keeping_memory, rounds_option
+from .timing import machine, parse_names, print_row, race, restart_keeping_memory
 from .workloads import CROP, EVAL, NORM, encode, simclr, usual
 from .workloads import PIL as CLASSIC
 
-FILES, BATCH = 2000, 64
+FILES, BATCH = 1024, 32
 
 
 def write_folder(root, count):
@@ -34,59 +34,47 @@ def write_folder(root, count):
     return root
 
 
-def our_loader(root, batch_size=BATCH, device=None, **options):
-    transform = dalivision.Compose([dalivision.Decode(**options), *CROP, *NORM], device=device)
-    return dalivision.DataLoader(
-        ImageFolder(root, loader=Path), batch_size, shuffle=True, transform=transform
-    )
+def our_loader(root, steps=(*CROP, *NORM), cache=None):
+    """Returns a loader whose dataset yields paths, and whose `transform` decodes them."""
+    transform = dalivision.Compose([dalivision.Decode(cache=cache), *steps], lazy=True)
+    return dalivision.DataLoader(ImageFolder(root, loader=Path), BATCH, shuffle=True, transform=transform)
 
 
 def run_epoch(loader):
     return sum(len(labels) for _, labels in loader)
 
 
-def in_workers(root, transform, **options):
-    dataset = ImageFolder(root, transform=transform, **options)
-    return torch.utils.data.DataLoader(dataset, BATCH, shuffle=True, num_workers=2)
-
-
-def epoch(folder, rounds):
-    root = write_folder(folder / "photos", FILES)
-    loaders = {
-        "torchvision's v1 Compose, two workers": in_workers(root, v1.Compose(CLASSIC)),
-        "dalivision.Compose in its place": in_workers(root, dalivision.Compose(CLASSIC)),
-        "with Decode, in dalivision.DataLoader": our_loader(root),
-        "the same with a cache, after the first epoch": our_loader(root, cache=folder / "cache"),
+def ways_to_load(root, steps, cache):
+    """Returns each way to load a folder through a list for PIL images, by its name. torch's comes first."""
+    dataset, from_file = ImageFolder(root, v1.Compose(steps)), [v2.ToPILImage(), *steps]
+    options = {"batch_size": BATCH, "shuffle": True, "num_workers": 2, "persistent_workers": True}
+    return {
+        "torch's loader": DataLoader(dataset, **options),
+        "`dalivision.Compose` in torch's loader": DataLoader(
+            ImageFolder(root, dalivision.Compose(steps, lazy=True)), **options
+        ),
+        "`lazy=True`": dalivision.DataLoader(dataset, **options, lazy=True),
+        "`lazy=True`, cached": dalivision.DataLoader(dataset, **options, lazy=True, cache=cache),
+        "`transform=`": our_loader(root, from_file),
+        "`transform=`, cached": our_loader(root, from_file, cache),
     }
-    print_epochs(loaders, rounds)
 
 
-def ladder(folder, rounds):
-    """The steps of the page on migration, for a list with a class of the user's own."""
-    root, recipe = write_folder(folder / "photos", FILES), [*LISTS["own-pil"][0], *CLASSIC[2:]]
-
-    def from_files(**options):
-        return dalivision.Compose([dalivision.Decode(**options), v2.ToPILImage(), *recipe], lazy=True)
-
-    def in_our_loader(transform):
-        return dalivision.DataLoader(ImageFolder(root, loader=Path), BATCH, shuffle=True, transform=transform)
-
-    loaders = {
-        "torchvision, two workers": in_workers(root, v1.Compose(recipe)),
-        "1. dalivision.Compose": in_workers(root, dalivision.Compose(recipe)),
-        "2. lazy=True": in_workers(root, dalivision.Compose(recipe, lazy=True)),
-        "3. Decode": in_workers(root, from_files(), loader=Path),
-        "4. dalivision.DataLoader": in_our_loader(from_files()),
-        "5. cache=": in_our_loader(from_files(cache=folder / "cache")),
-    }
-    print_epochs(loaders, rounds)
-
-
-def print_epochs(loaders, rounds):
-    seconds = race({name: functools.partial(run_epoch, loader) for name, loader in loaders.items()}, rounds)
-    print_row("Loader", "Seconds", "Speed-up", is_heading=True)
-    for name, time in seconds.items():
-        print_row(name, f"{time:.2f}", f"{next(iter(seconds.values())) / time:.1f}x")
+def loaders(folder, rounds):
+    """An epoch in each way to load, for a stock list and for one with a class of the user's own."""
+    root, columns = write_folder(folder / "photos", FILES), []
+    for steps in (CLASSIC, [*LISTS["own-pil"][0], *CLASSIC[2:]]):
+        ways = ways_to_load(root, steps, folder / "cache")
+        epochs = {name: functools.partial(run_epoch, loader) for name, loader in ways.items()}
+        seconds = race(epochs, rounds, warms_each_turn=False)
+        peer = seconds["torch's loader"]
+        columns += [[f"{FILES / x:,.0f}" for x in seconds.values()]]
+        columns += [[f"{peer / x:.1f}x" for x in seconds.values()]]
+    print_row(
+        "Loader", "Stock list, images/s", "Speed-up", "Own class, images/s", "Speed-up", is_heading=True
+    )
+    for row in zip(ways, *columns, strict=True):
+        print_row(*row)
 
 
 def growth(folder, rounds):
@@ -141,14 +129,17 @@ def on_one_thread(folder, rounds):
         )
 
 
+TABLES = {"growth": growth, "loaders": loaders, "one-thread": on_one_thread}
+
+
 def main():
-    rounds = rounds_option(__doc__, 5)
+    args = parse_names(__doc__, TABLES, rounds=5)
     restart_keeping_memory()
     print(f"{machine()}.")
     with tempfile.TemporaryDirectory() as folder:
-        for table in (growth, epoch, ladder, on_one_thread):
+        for name in args.names:
             print()
-            table(Path(folder), rounds)
+            TABLES[name](Path(folder), args.rounds)
 
 
 if __name__ == "__main__":

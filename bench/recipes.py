@@ -1,6 +1,5 @@
 """Recipes as people write them, with one image for each call."""
 
-import argparse
 import functools
 import os
 import subprocess
@@ -18,7 +17,7 @@ import dalivision
 from tests.support.inputs import as_pil, photos
 
 from .table import verify
-from .timing import machine, print_row, race, restart_keeping_memory
+from .timing import machine, parse_names, print_row, race, restart_keeping_memory
 from .workloads import MEAN, NORM, STD, usual
 
 BILINEAR, V1_NORM = v1.InterpolationMode.BILINEAR, [v1.ToTensor(), v1.Normalize(MEAN, STD)]
@@ -127,14 +126,12 @@ def print_mixed(rounds):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=[*RECIPES, "mixed", "no-avx2"])
-    parser.add_argument("--rounds", type=int, default=15)
-    args = parser.parse_args()
+    args = parse_names(__doc__, [*RECIPES, "mixed", "no-avx2"], rounds=15)
     restart_keeping_memory()
     torch.set_num_threads(1)
     print(f"{machine()}. Microseconds per image at one thread.\n")
-    print_row("Recipe", "Theirs", "dalivision", "Speed-up", is_heading=True)
+    if RECIPES.keys() & args.names:
+        print_row("Recipe", "Theirs", "dalivision", "Speed-up", is_heading=True)
     for name in args.names:
         if name == "mixed":
             print("\nLists with lambdas: their time over ours.\n")

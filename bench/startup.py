@@ -10,7 +10,7 @@ import torch
 
 import dalivision
 
-from .timing import print_row, race, restart_keeping_memory
+from .timing import parse_names, print_row, race, restart_keeping_memory
 from .workloads import WORKLOADS, usual
 
 FIRST_CALL = """
@@ -30,20 +30,26 @@ def first_call(name, cache):
     return float(subprocess.check_output([sys.executable, "-c", FIRST_CALL, name], env=environment))
 
 
-def main():
-    restart_keeping_memory()
-    print_row("Workload", "First call ever, s", "First call of a later process, s", is_heading=True)
-    for name in ("eval", "train", "randaugment"):
-        with tempfile.TemporaryDirectory() as cache:
-            print_row(name, f"{first_call(name, cache):.1f}", f"{first_call(name, cache):.2f}")
-
+def print_long_clips(rounds):
     torch.set_num_threads(1)
     compose, clip = dalivision.Compose(WORKLOADS["eval"].recipe), usual(1).repeat(1000, 1, 1, 1)
-    seconds = race({count: functools.partial(compose, clip[:count]) for count in (100, 300, 1000)}, rounds=9)
-    print()
+    seconds = race({count: functools.partial(compose, clip[:count]) for count in (100, 300, 1000)}, rounds)
     print_row("Frames", "Microseconds per frame", is_heading=True)
     for count, time in seconds.items():
         print_row(count, f"{time * 1e6 / count:.0f}")
+
+
+def main():
+    args = parse_names(__doc__, ["eval", "train", "randaugment", "long-clips"], rounds=9)
+    restart_keeping_memory()
+    print_row("Workload", "First call ever, s", "First call of a later process, s", is_heading=True)
+    for name in args.names:
+        if name == "long-clips":
+            print()
+            print_long_clips(args.rounds)
+        else:
+            with tempfile.TemporaryDirectory() as cache:
+                print_row(name, f"{first_call(name, cache):.1f}", f"{first_call(name, cache):.2f}")
 
 
 if __name__ == "__main__":

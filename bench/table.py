@@ -89,12 +89,12 @@ def main():
     torch.set_num_threads(1)
 
     print(f"{machine()}. Microseconds per image at one thread, and their time over ours.\n")
-    headings = ("torchvision", "dalivision", "Speed-up", "albumentations", "kornia")
-    print_row("Workload", *headings, "DALI's own operators", is_heading=True)
+    shown = {"torchvision": "Speed-up", "albumentations": "Over albumentations"}
+    shown |= {} if args.quick else {"kornia": "Over kornia", "builtin": "Over DALI's operators"}
+    print_row("Workload", "torchvision", "dalivision", *shown.values(), is_heading=True)
     for name in args.workloads:
         times = measure(name, args)
-        peers_shown = ("torchvision", "albumentations", "kornia", "builtin")
-        ratios = [f"{times[peer] / times['ours']:.1f}x" if peer in times else "" for peer in peers_shown]
+        ratios = [f"{times[peer] / times['ours']:.1f}x" if peer in times else "" for peer in shown]
         print_row(name, f"{times['torchvision']:,.0f}", f"{times['ours']:,.0f}", *ratios)
 
 

@@ -28,18 +28,27 @@ def rounds_option(description, default):
     return parser.parse_args().rounds
 
 
+def parse_names(description, names, rounds):
+    """Parses a command line of `--rounds` and some of `names`, which default to all."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("names", nargs="*", default=list(names), help=", ".join(names))
+    parser.add_argument("--rounds", type=int, default=rounds)
+    return parser.parse_args()
+
+
 def seed_all(seed):
     torch.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed)
 
 
-def race(contenders, rounds, repeats=1, clock=time.perf_counter):
+def race(contenders, rounds, repeats=1, clock=time.perf_counter, warms_each_turn=True):
     """The median seconds that a call of each contender takes. Round n runs them all on seed n."""
     times = {name: [] for name in contenders}
     for seed in range(rounds):
         for name, contender in contenders.items():
-            contender()  # so that none starts from the caches that another left
+            if warms_each_turn or seed == 0:
+                contender()  # so that none starts from the caches that another left
             seed_all(seed)
             _synchronize()
             start = clock()
