@@ -1,6 +1,6 @@
 """The package's version, and the name under which its public classes are pickled."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 
 
 class PublicModule(str):
