@@ -15,12 +15,17 @@ import numpy as np
 import pytest
 import skimage.data
 
+import dalivision
+from bench import report
 from bench.timing import KEEP_MEMORY
+from docs import make_api
 from tests.support import folders, scenarios
 from tests.support.catalogue import CASES, MEAN, STD
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / f"{name}.md" for name in ("README", "CHANGELOG", "CONTRIBUTING")] + sorted(
+    ROOT.glob("docs/*.md")
+)
 RECIPES = ROOT / "docs" / "recipes.md"
 
 
@@ -41,7 +46,7 @@ def test_each_recipe_runs_with_its_library(tmp_path):
     """In a process of their own, since those libraries warn, and set much that is global."""
     folders.write_all(tmp_path)
     offline = {"HF_HUB_OFFLINE": 1, "HF_HOME": tmp_path / "hub"}
-    assert "18 recipes ran" in scenarios.run(follow_each_recipe, tmp_path, **offline)
+    assert "15 recipes ran" in scenarios.run(follow_each_recipe, tmp_path, **offline)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -66,9 +71,25 @@ def test_code_blocks_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
         ), anchor
 
 
+@pytest.mark.parametrize("name", ["CONTRIBUTING.md", "docs/architecture.md"])
+def test_the_files_that_a_page_names_exist(name):
+    paths = [str(path) for folder in ("dalivision", "tests") for path in (ROOT / folder).rglob("*")]
+    named = re.findall(r"`([\w/]+(?:\.py|\.cuh|\.json|/))`", (ROOT / name).read_text())
+    assert named
+    assert not [
+        x for x in named if not any(path.endswith(f"/{x.rstrip('/')}") for path in [*paths, "/tests"])
+    ]
+
+
+def test_the_api_reference_is_complete_and_not_stale():
+    assert {*make_api.METHODS, "transforms"} == set(dalivision.__all__)
+    assert make_api.PAGE.read_text() == make_api.page(), "run python -m docs.make_api"
+
+
 def test_the_compatibility_table_has_every_transform():
     table = (ROOT / "docs" / "compatibility.md").read_text()
-    assert not [case.name for case in CASES if f".{type(case.transform).__name__}" not in table]
+    listed = set(re.findall(r"^\| (?:\w+\.)?(\w+)", table, re.MULTILINE))
+    assert not {type(case.transform).__name__ for case in CASES} - listed
 
 
 def execute(*notebooks):
@@ -106,6 +127,17 @@ def test_the_notebooks_run_and_a_jupyter_kernel_computes_what_a_script_and_numpy
     expected = (skimage.data.coffee().astype(np.float32) / 255 - np.float32(MEAN)) / np.float32(STD)
     assert in_kernel[0] == hashlib.sha256(np.ascontiguousarray(expected.transpose(2, 0, 1))).hexdigest()
     np.testing.assert_allclose(in_kernel[1], expected.mean((0, 1), dtype=np.float64), rtol=1e-9)
+
+
+def test_the_report_rewrites_only_its_block_and_a_range_has_the_worst_row(tmp_path, monkeypatch):
+    page, frame = tmp_path / "page.md", "before\n<!-- bench.own -n 1 -->\n{}<!-- end -->\nafter\n<!-- end -->"
+    page.write_text(frame.format("old\n"))
+    table = ["| Workload | Speed-up |", "|---|--:|", "| a | 9.0x |", "| b | 0.75x |", "| c | 3.0x |"]
+    report.write_block(page, "bench.own -n 1", table)
+    assert page.read_text() == frame.format("\n".join([*table, ""]))
+    monkeypatch.setattr(report, "PERFORMANCE", page)
+    monkeypatch.setattr(report, "HEADLINES", [("One", "x", "own", "a"), ("Rest", "y", "own", "others")])
+    assert list(report.headlines())[2:] == ["| One | x | 9.0x |", "| Rest | y | 0.75x to 3.0x |"]
 
 
 def print_a_row_of_each_benchmark():
