@@ -137,18 +137,17 @@ class EagerBatch:
     def _in_session(self, trace: Callable[..., None], *arguments: Any) -> list[Template]:
         """Calls `trace`, and returns the templates. A session that it started is ended in any case."""
         try:
-            try:
-                trace(*arguments)
-                self._finish_session()
-            except Exception:
-                if self.session is not None:
-                    self._pending.clear()
-                    exchange.abandon(self.session)
-                raise
-            finally:
-                self._close_session()
+            trace(*arguments)
+            self._finish_session()
+            self._close_session()
+        except Exception:
+            if self.session is not None:
+                self.session.close()
+                self._pending.clear()
+                exchange.abandon(self.session)
+            raise
         finally:
-            self._close_session()  # in case Ctrl-C interrupted the first try
+            self._close_session()  # Ctrl-C may come before the calls above, or interrupt them
         return [
             Template([Slot(group_of(x)) if type(x) is Picture else x for x in leaves], structure)
             for leaves, structure in self._pending

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +12,11 @@ from torchvision.transforms import v2
 from .._base import availability
 from .._base.containers import leaves_of
 from .._base.errors import Declined, NotPlannable
+from .._ir.columns import require
 from .._random.rng import Rng
 from .._random.samplers import Sampler
 from .._registry import registry, releases
+from .._registry.patches import patch_of
 from .._rules.torchvision import iou_crop
 from . import hooks
 from .exchange import LAZY_TYPES
@@ -96,6 +99,7 @@ def _compiled_search(original: Function) -> Function:
             return bulk.draw_alone(sampler, arguments, Rng().generator or torch.default_generator)
 
         try:
+            require(not patch_of(original, types.FunctionType), "a function that it calls is patched")
             return iou_crop.compiled_params(transform, flat_inputs, v2.query_size(flat_inputs), draw)
         except (Declined, NotPlannable):
             return original(transform, flat_inputs)

@@ -37,14 +37,23 @@ def test_a_v1_subclass_stays_native_in_a_compose_that_lazy_code_calls(kind, laun
 
 
 def test_a_subclass_of_iou_crop_that_is_applied_by_chance_gets_the_compiled_search():
+    def over_seeds(compose):
+        return [attempt(compose, detection_sample(), seed) for seed in range(8)]
+
     recipe = [v2.RandomHorizontalFlip(), SometimesIoUCrop(0.8), v2.SanitizeBoundingBoxes()]
-    for seed in range(8):
-        expected = attempt(v2.Compose(recipe), detection_sample(), seed)
-        # torchvision's search calls it for each trial that holds a box.
-        with mock.patch("torchvision.transforms.v2._geometry.box_iou", side_effect=AssertionError):
-            found = attempt(Compose(recipe, **NATIVE), detection_sample(), seed)
+    ours, theirs = Compose(recipe, **NATIVE), v2.Compose(recipe)
+    for found, expected in zip(over_seeds(ours), over_seeds(theirs), strict=True):
         assert (found.error, found.state) == (None, expected.state)
         assert_same(found.value, expected.value)
+    with mock.patch.object(torch, "rand", wraps=torch.rand) as rand:
+        over_seeds(ours)
+    assert rand.call_count == 8  # the subclass's own coin. torchvision's search draws twice in each trial
+
+
+def test_a_patch_of_that_search_is_honoured():
+    with mock.patch("torchvision.transforms.v2._geometry.box_iou", lambda *_: torch.ones(1)):
+        for seed in range(4):
+            assert_parity([SometimesIoUCrop(1)], *detection_sample(), seed=seed, lazy=True)
 
 
 @pytest.mark.parametrize("make", [torch.clone, as_pil])

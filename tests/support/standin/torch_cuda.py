@@ -281,8 +281,10 @@ class _CudaTensors(TorchFunctionMode):
         if lazy := next((kind for kind in kinds if issubclass(kind, LazyTensor)), None):
             with self:  # it has no memory to look at, but what it calls may have
                 return lazy.__torch_function__(function, kinds, args, kwargs)
-        if function is torch.as_tensor and isinstance(args[0], LazyTensor):  # which never asks a subclass
-            return function(*args, **kwargs or {})
+        if function is torch.as_tensor and isinstance(args[0], LazyTensor):  # torch would initialize CUDA
+            options = {name: value for name, value in (kwargs or {}).items() if value is not None}
+            with self:
+                return args[0].to(*args[1:], **options) if args[1:] or options else args[0]
         if special := _SPECIAL.get(function):
             return special(*args, **kwargs or {})
         if function.__name__ in _ONLY_DESCRIBE:
