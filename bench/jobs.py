@@ -76,16 +76,15 @@ def main_process_seconds(loader):
         return call
 
     def run_natively(pipeline, inputs, meanwhile, run=pool._run_on_cpu):
-        feed = timed(
-            pool._feed_from_host, 1.0
-        )  # it is Python, though it runs inside the part that is left out
+        # Feeding is Python, though it runs inside the part that is left out.
+        feed = timed(pool._feed_from_host, 1.0)
         with mock.patch.object(pool, "_feed_from_host", feed):
             return timed(run, -1)(pipeline, inputs, meanwhile)
 
     with (
         mock.patch.object(threads.Task, "_run", timed(threads.Task._run, 1)),
         mock.patch.object(pool, "_run_on_cpu", run_natively),
-        mock.patch.object(running._Run, "work_here", timed(running._Run.work_here, -1)),
+        mock.patch.object(running._Run, "_work_here", timed(running._Run._work_here, -1)),
     ):
         start = time.thread_time()
         epoch_seconds(loader)

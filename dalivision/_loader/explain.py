@@ -116,8 +116,8 @@ class _Probe(data.Dataset[LoaderExplanation]):
                 )
             with randomness.states_kept():
                 traced, worker = _timed(lambda: tracer(self._fetch(lazy)))
-            lowered = traced.lowered
-            rounds.append((plain, worker, _timed(lambda x=lowered: x and x.run(tracer.settings))[1]))
+            main = _timed(traced.lowered.run, tracer.settings)[1] if traced.lowered else 0.0
+            rounds.append((plain, worker, main))
         session.opened, session.on_forced = [0, 0], lambda forced: None
         samples = self._fetch(lazy)
         samples = samples.samples if type(samples) is Fetched else samples
@@ -153,7 +153,7 @@ class _Probe(data.Dataset[LoaderExplanation]):
         return list(map(finish, samples)) if type(samples) is list else samples
 
 
-def _timed(function: Callable[[], Any]) -> tuple[Any, float]:
+def _timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
     """Returns the function's result, and the CPU time that the process took for it."""
     start = time.process_time()
-    return function(), time.process_time() - start
+    return function(*arguments), time.process_time() - start

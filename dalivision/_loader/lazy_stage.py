@@ -80,7 +80,7 @@ class LazyStage:
     def finish(self, pending: _Started, result: Any) -> Any:
         traced, settings = pending.traced, pending.settings
         if self.skips is not None:
-            self.skips.note(traced.faults, traced.count, traced.indices)
+            self.skips.note(traced.faults, traced.size, traced.indices)
         if pending.is_empty or traced.lowered is None:
             return None
         if pending.samples:

@@ -4,7 +4,7 @@ import io
 import os
 import pickle
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import PIL.Image
@@ -64,7 +64,8 @@ class Spare:
 
     def compute(self) -> tuple[dict[int, Any], dict[int, Exception]]:
         """Computes the samples one by one, and returns the sound ones and the others' errors, by row."""
-        samples, faults, memory = {}, {}, self._block.read()
+        samples, memory = {}, self._block.read()
+        faults: dict[int, Exception] = {}
         for row, place in self._places.items():
             try:
                 samples[row] = pickle.loads(memory[place])
@@ -81,7 +82,7 @@ class _Pickler(pickle.Pickler):
             return bytes, (bytes(value),)
         if not isinstance(value, LazyTensor):
             return NotImplemented
-        tensor, groups = allocate(value, {}) or (value, [])
+        tensor, groups = allocate(value, {}) or (cast(torch.Tensor, value), [])
         if not groups:
             return tensor.__reduce_ex__(2)
         writes = [(group.picture, group.sources, list(map(_view_of, group.outputs))) for group in groups]

@@ -36,7 +36,7 @@ class TracedBatch(NamedTuple):
     Attributes:
         lowered: the collated batch, or None if all its samples were skipped.
         options: those that a Compose inside the dataset has asked for: a GPU, or a decoder.
-        faults, count, indices: the skipped samples by row, of `count` with these indices in the dataset.
+        faults, size, indices: the skipped samples by row, of `size` with these indices in the dataset.
         spare: the samples before they were collated, in case one fails to decode and is to be skipped.
         rebuild: without workers, `lowered` holds just the tensors, and this puts the batch around them.
     """
@@ -44,7 +44,7 @@ class TracedBatch(NamedTuple):
     lowered: LoweredBatch | None
     options: dict[str, Any]
     faults: dict[int, Any]
-    count: int
+    size: int
     indices: Any
     spare: Spare | None
     rebuild: Callable[[Any], Any] | None

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torchvision import transforms as v1
+from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from ..._backends.render import render
@@ -17,7 +18,6 @@ from ..._ir.picture import IMAGE_DTYPES, Picture
 from ..._ir.steps import Arithmetic, Blur, Displace, Step
 from ..._random.rng import has_usual_defaults
 from ..._registry.registry import Api, translates
-from ..._trace import masks
 from ..._trace.fallback import Fallback
 from ..._trace.tracer import Tracer
 from ..checks import (
@@ -72,7 +72,7 @@ def _elastic(t: Any, s: Tracer) -> None:
     windows = [int(8 * sigma + 1) | 1 if sigma > 0 else 0 for sigma in t.sigma]
     is_usual = max(windows) // 2 < min(size) and (min(t.sigma) > 1e-3 or not any(windows))
     # Boxes and key points have to be identical, and so then has the displacement.
-    has_only_pixels = all(type(leaf) is Picture or masks.is_mask(leaf) for leaf in leaves)
+    has_only_pixels = all(type(leaf) in (Picture, tv_tensors.Mask) for leaf in leaves)
     is_coarse = max(size) <= _LARGEST_FLOAT_SIDE or all(image.form.dtype is torch.uint8 for image in images)
     if is_usual and has_only_pixels and is_coarse:
         fields = s.draw_with(lambda: [_field(t, s, size, window) for window in windows])
@@ -96,4 +96,4 @@ def _field(t: Any, s: Tracer, size: Sequence[int], window: int) -> torch.Tensor:
             if across == down
             else [Blur(1, window, across), Blur(window, 1, down)]
         )
-    return render([noise], s.settings)[0]  # type: ignore[return-value]
+    return render([noise], s.settings)[0]
