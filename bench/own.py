@@ -14,6 +14,7 @@ import dalivision
 from tests.support import styles
 from tests.support.inputs import as_pil
 from tests.support.own_code import LISTS, SometimesIoUCrop
+from tests.support.tensor_styles import STYLES
 
 from .detection import SSD, with_boxes
 from .recipes import V1_NORM
@@ -65,6 +66,7 @@ ROWS = {
     "tiles": Row([styles.Tiles()], pil_images),
     "own-iou-crop": Row([*SSD[:2], SometimesIoUCrop(0.8), *SSD[3:]], with_boxes, collates=False),
 }
+ROWS |= {name: Row(recipe, lambda make=make: make(tensors())) for name, (recipe, make) in STYLES.items()}
 # No step of these can wait, since each callable reads the pixels. They are timed with `lazy` and without.
 NEED_PIXELS = {
     "needs-pixels": Row([centred, CROP[0], centred, CROP[1], centred, *NORM], tensors),
