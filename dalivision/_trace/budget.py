@@ -16,13 +16,13 @@ MAX_HELD_BYTES = 2**27
 
 
 def held_bytes(pictures: Iterable[Picture]) -> int:
-    """Returns how much memory `compute_early` would free."""
+    """Returns how many bytes computing these pending images now would free, by dropping their sources."""
     sizes = {id(each.first_source): each.held_bytes for each in pictures if _may_be_computed(each)}
     return sum([size for size in sizes.values() if size > 0])
 
 
 def compute_early(pictures: Iterable[Picture], settings: Settings) -> None:
-    """Replaces the source of each picture with its result, where that is smaller."""
+    """Computes the pending images whose results are smaller than their sources, and drops the sources."""
     groups = [group_of(each) for each in pictures if _may_be_computed(each) and each.held_bytes > 0]
 
     def compute() -> list[Any]:
@@ -38,5 +38,5 @@ def compute_early(pictures: Iterable[Picture], settings: Settings) -> None:
 
 
 def _may_be_computed(picture: Picture) -> bool:
-    """Returns whether a picture's result is new memory. A view has to go on aliasing its source."""
+    """Returns whether a pending image's result is new memory, rather than its input, a view or an alias."""
     return picture.original is None and not (picture.alias or picture.is_view)

@@ -64,7 +64,7 @@ ANNOTATION_UTILITIES: dict[type, str] = dict.fromkeys(
 
 
 def untranslated(transform: Transform) -> Fallback:
-    """Returns the reason why `rule_of` has no translator for a transform."""
+    """Returns why a transform falls back: it is unknown, patched, oddly configured or not worth it."""
     kind, rule = type(transform), registered_rule(transform)
     if rule or kind in LEFT_TO_TORCHVISION:
         base = translated_class(kind)

@@ -22,7 +22,7 @@ class Arguments(tuple[Any, ...]):
 
 
 def sample_of(inputs: tuple[object, ...]) -> object:
-    """Returns the positional arguments of a call as one sample."""
+    """Returns a call's only positional argument, or an `Arguments` tuple of several. Raises for none."""
     if not inputs:
         raise TypeError("Compose needs an image, or a sample that holds one")
     return Arguments(inputs) if len(inputs) > 1 else inputs[0]
@@ -57,12 +57,12 @@ class Sample:
 
     @property
     def is_materialized(self) -> bool:
-        """Whether it is known to have no pending steps."""
+        """Whether the sample is known to hold no image with steps still to be computed."""
         return not self.is_open or (self.only is not None and self.only.original is not None)
 
     @property
     def is_bare(self) -> bool:
-        """Whether it is open, and one leaf in no container."""
+        """Whether the sample has been flattened and is a single leaf, not in any container."""
         return self.is_open and self.structure is None
 
     @property
@@ -73,7 +73,7 @@ class Sample:
         return self.structure is not None and self.structure.kind is tuple
 
     def close_as(self, value: object) -> None:
-        """Replaces the sample with a value that holds no pictures."""
+        """Replaces the sample with a materialized value, and clears its flattened form."""
         self._value, self.is_open = value, False
         self.structure: Structure | None = None
         self.leaves: list[Any] = []
@@ -81,12 +81,12 @@ class Sample:
         self.only: Picture | None = None
 
     def open(self) -> None:
-        """Flattens the value and wraps its images in pictures, unless that has been done."""
+        """Flattens the sample and wraps its images as pending images, unless that has been done."""
         if not self.is_open:
             self.open_as(self._value)
 
     def open_as(self, value: Any) -> None:
-        """Replaces the sample with `value`, which may hold pictures, and opens it."""
+        """Replaces the sample with `value`, flattening it and wrapping its images as pending images."""
         self._value, self.is_open = None, True
         # The general way below gives the same, but costs a call on a tiny image a few percent more.
         if type(value) in _LONE_IMAGES or isinstance(value, PIL_IMAGE):
@@ -106,12 +106,12 @@ class Sample:
         return unflatten(self.leaves if leaves is None else leaves, self.structure)
 
     def with_results(self, results: Sequence[object]) -> Any:
-        """Returns the sample's value with these results in place of its pictures."""
+        """Returns the unflattened sample, with these computed results in place of its pending images."""
         rest = iter(results)
         return self.value([next(rest) if type(leaf) is Picture else leaf for leaf in self.leaves])
 
     def set_leaves(self, leaves: list[Any]) -> None:
-        """Replaces the leaves. One may have become a tuple of several."""
+        """Replaces the sample's leaves and finds its images anew. Flattens again if a leaf is a tuple."""
         if tuple in map(type, leaves):
             self.open_as(self.value(leaves))
         else:
@@ -119,6 +119,7 @@ class Sample:
             self._find_targets()
 
     def _find_targets(self) -> None:
+        """Finds the leaves that v2 acts on, and wraps the images among them as pending images."""
         leaves = self.leaves
         images, annotations = find_images(leaves)
         for index in images:
@@ -128,7 +129,7 @@ class Sample:
         self.only = leaves[images[0]] if is_alone else None
 
     def picture(self, value: Any) -> Picture:
-        """Returns a picture of an image or a file. That of a lazy image starts with its pending steps."""
+        """Wraps an image or a file as a pending image. A lazy image keeps its recorded steps."""
         if type(value) is Picture:
             return value
         if hasattr(type(value), "_as_picture"):
@@ -136,22 +137,22 @@ class Sample:
         return Picture(value, self._device)
 
     def pictures(self) -> list[Picture]:
-        """Returns the leaves that are pictures."""
+        """Returns the sample's leaves that are pending images."""
         return [leaf for leaf in self.leaves if type(leaf) is Picture]
 
     def meta_targets(self) -> list[Any]:
-        """Returns the targets with meta tensors for pictures, for torchvision's own code to measure."""
+        """Returns the leaves that v2 acts on, with meta tensors for pending images, for size queries."""
         return [as_meta(self.leaves[index]) for index in self.targets]
 
     def copy(self) -> "Sample":
-        """Returns an open sample with copies of the pictures."""
+        """Returns a flattened copy of the sample, whose pending images can take steps independently."""
         other = Sample(None, self._device)
         other.unpacks, other.is_deep = self.unpacks, self.is_deep
         other.open_as(self.value([leaf.copy() if type(leaf) is Picture else leaf for leaf in self.leaves]))
         return other
 
     def _move_annotations(self, device: torch.device) -> None:
-        """Moves masks, boxes and key points, and with them the labels that they may be filtered with."""
+        """Moves the sample's masks, boxes and key points to `device`, with the labels of the latter two."""
         annotations = (tv_tensors.Mask, tv_tensors.BoundingBoxes, KeyPoints)
         has_boxes = any(isinstance(leaf, annotations[1:]) for leaf in self.leaves)
         for index, leaf in enumerate(self.leaves):
@@ -172,7 +173,7 @@ def exact_type(leaf: object) -> type:
 
 
 def as_meta(leaf: object) -> Any:
-    """Returns a stand-in of the leaf's type and shape. A picture is not materialized for it."""
+    """Returns a meta tensor for a pending image (or its input, if unchanged), and any other leaf as is."""
     if type(leaf) is not Picture:
         return leaf
     return _meta_tensor(leaf.shape, leaf.kind) if leaf.original is None else leaf.original

@@ -13,7 +13,7 @@ IMAGE_KINDS = (PIL_IMAGE, tv_tensors.Image, tv_tensors.Video)
 
 
 def kind_of(leaf: object) -> type:
-    """Returns a leaf's type or, for a picture, the type that its result will have."""
+    """Returns a leaf's type or, for a pending image, the type that it will have once computed."""
     return leaf.kind if type(leaf) is Picture else type(leaf)
 
 

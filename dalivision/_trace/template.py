@@ -40,7 +40,7 @@ class Template(NamedTuple):
     size: int = 1
 
     def select(self, rows: Sequence[int]) -> "Template":
-        """Returns the template of just these samples."""
+        """Returns these traced results for only the samples at the indices `rows`."""
 
         def pick(values: Any) -> Any:
             return values[list(rows)] if torch.is_tensor(values) else values and [values[n] for n in rows]

@@ -46,10 +46,10 @@ class Observer:
         """Called before a transform is traced."""
 
     def fell_back(self, fallback: Fallback) -> None:
-        """Called when some of the current transform's work is not native."""
+        """Called when some of the current transform's work falls back to torchvision or to user code."""
 
     def materialized(self, pictures: Sequence[Picture]) -> None:
-        """Called when pictures are computed before the list's end."""
+        """Called when pending images are computed early, before the last transform."""
 
     def placed_masks(self, refusal: str | None) -> None:
         """Called when an op meets a mask, with the reason if that falls back to torchvision."""
@@ -109,15 +109,15 @@ class Tracer(abc.ABC):
 
     @abc.abstractmethod
     def open_file(self, t: Decode | DecodeVideo) -> None:
-        """Replaces the sample's file with a picture of it."""
+        """Replaces the sample's path or encoded bytes with a pending image that `t` is to decode."""
 
     def open_array(self, array: np.ndarray) -> Picture:
-        """Returns a picture of an HWC array that is a leaf of the sample."""
+        """Wraps an HWC NumPy array from the sample as a pending CHW image with no steps yet."""
         return self.picture_of(from_array(array))
 
     @abc.abstractmethod
     def trace_views(self, index: int, views: Sequence[Transform]) -> None:
-        """Replaces the leaf at this index with a list of each view's result for it."""
+        """Traces each of `views` on the sample's leaf at `index`, and replaces it with their results."""
 
     @abc.abstractmethod
     def trace_one_of(self, transforms: Sequence[Transform], weights: Sequence[float]) -> None:
@@ -138,7 +138,7 @@ class Tracer(abc.ABC):
         return inner
 
     def trace_tracked(self, transforms: Sequence[Transform], geometry: Callable[..., object]) -> None:
-        """Traces the transforms, and pairs their result with `geometry(matrix, input size, output size)`."""
+        """Traces the transforms, and pairs the result with `geometry(matrix, input size, output size)`."""
         track, was_tracking = self.transform, self.is_tracking
         outer = tracking.trail_of(self.sample) if was_tracking else None
         try:
@@ -156,19 +156,19 @@ class Tracer(abc.ABC):
 
     @abc.abstractmethod
     def geometry_of(self, trail: Trail) -> Sequence[object]:
-        """Returns the matrix, the input size and the output size of a trail."""
+        """Returns the input-to-output coordinate matrix and both image sizes that `Track` recorded."""
 
     @abc.abstractmethod
     def refuse_tracking(self, transform: Transform, reason: str) -> NoReturn:
-        """Raises because a `Track` cannot follow this transform."""
+        """Raises because `Track` cannot describe this transform by a coordinate matrix."""
 
     @abc.abstractmethod
     def materialize_all(self, pictures: Sequence[Picture]) -> list[Any]:
-        """Computes pictures now, for a transform that needs their pixels."""
+        """Computes pending images now and returns them, for a transform that needs their pixels."""
 
     @abc.abstractmethod
     def record_fallback(self, fallback: Fallback) -> None:
-        """Records that some of the current transform's work is not native. Under `strict` it raises."""
+        """Records that the current transform falls back, wholly or in part. Raises under `strict`."""
 
     @abc.abstractmethod
     def fall_back_transform(self, fallback: Fallback) -> None:
@@ -176,7 +176,7 @@ class Tracer(abc.ABC):
 
     @abc.abstractmethod
     def call_with_own_parameters(self) -> None:
-        """Traces a subclass that overrides `get_params` or `make_params`. Only that method is not native."""
+        """Traces a subclass that overrides `get_params` or `make_params`, by running that override."""
 
     def fall_back_leaf(self, leaf: object, function: Callable[[Any], object], fallback: Fallback) -> object:
         """Materializes one leaf, and returns what torchvision's `function` gives for it."""
@@ -185,11 +185,12 @@ class Tracer(abc.ABC):
         return result
 
     def trace(self, transforms: Iterable[Transform]) -> None:
-        """Draws each transform's parameters in turn, and appends its steps to the sample's pictures."""
+        """Draws each transform's random parameters, and appends its steps to the sample's pending images."""
         for transform in list(transforms):
             self._trace_in_track(transform) if self.is_tracking else self.trace_one(transform)
 
     def _rule_of(self, transform: Transform) -> Rule | None:
+        """Returns the transform's translation rule, cached by its id, or None if it must fall back."""
         if (known := self._rules.get(id(transform))) is None:
             known = self._rules[id(transform)] = transform, rule_of(transform)
         return known[1]
@@ -217,11 +218,11 @@ class Tracer(abc.ABC):
             rule.translate(transform, self)
 
     def try_on_stacks(self) -> bool:
-        """Calls the current transform itself if the sample holds a lazy stack. Returns whether it did."""
+        """Hook: calls the transform itself on a lazy `torch.stack` result. Returns whether it did."""
         return False
 
     def _trace_in_track(self, transform: Transform) -> None:
-        """Traces a transform inside a `Track`, and raises if the images then have no trail."""
+        """Traces a transform inside `Track`, and raises if no coordinate matrix describes its effect."""
         before, self.last_fallback = tracking.trail_of(self.sample), None
         count = len(tracking.images_of(self.sample))
         self.trace_one(transform)
@@ -233,7 +234,7 @@ class Tracer(abc.ABC):
             self.refuse_tracking(transform, str(refusal))
 
     def can_trace_with(self, settings: Settings) -> bool:
-        """Returns whether `trace_with` would give what a nested Compose of these settings does."""
+        """Returns whether a nested Compose's device and operators allow tracing it inline in this call."""
         return settings.device in (None, self.settings.device) and settings.builtin <= self.settings.builtin
 
     def trace_with(self, transforms: Sequence[Transform], settings: Settings) -> None:
@@ -246,7 +247,7 @@ class Tracer(abc.ABC):
         self.settings = outer
 
     def runs_as(self, settings: Settings) -> bool:
-        """Returns whether a nested Compose of these settings can be traced as part of this call."""
+        """Returns whether these settings equal this call's, ignoring `channels_last`."""
         return settings._replace(channels_last=self.settings.channels_last) == self.settings
 
     def branches_of(self, transforms: Iterable[Transform]) -> list[Body]:
@@ -271,17 +272,17 @@ class Tracer(abc.ABC):
 
     @property
     def leaves(self) -> Sequence[Any]:
-        """All that the sample holds, with pictures in place of its images."""
+        """The flattened sample, with pending images (`Picture`s) in place of its images."""
         return self.sample.leaves
 
     @property
     def targets(self) -> list[Any]:
-        """The leaves that a v2 transform acts on."""
+        """The sample's leaves that a v2 transform acts on: images, masks, boxes and key points."""
         return [self.sample.leaves[index] for index in self.sample.targets]
 
     @property
     def image(self) -> Picture | None:
-        """The only target, if that is an image or a clip that can take steps."""
+        """The sample's pending image or clip, or None if it is unsupported or not all that v2 acts on."""
         return self.sample.only
 
     @property
@@ -296,7 +297,7 @@ class Tracer(abc.ABC):
         return not self.sample.unpacks
 
     def call_with(self, leaves: Sequence[object]) -> list[Any]:
-        """Calls the current transform on these leaves in place of the sample's, and returns its result's."""
+        """Calls the current transform on the sample with these leaves, and returns the flattened result."""
         result = self.as_function(self.transform)(self.sample.value(leaves))
         return leaves_of(result, self.sample.is_deep)
 
@@ -312,19 +313,19 @@ class Tracer(abc.ABC):
         self.sample.open_as(self.sample.value(leaves))
 
     def replace_sample(self, value: object) -> None:
-        """Replaces the sample with `value`, which may hold pictures."""
+        """Replaces the sample with `value`, flattening it and wrapping its images as pending images."""
         self.sample.open_as(value)
 
     def close_sample(self, value: object) -> None:
-        """Replaces the sample with a value that holds no pictures, and makes none of its images."""
+        """Replaces the sample with a materialized value, without flattening it or wrapping its images."""
         self.sample.close_as(value)
 
     def picture_of(self, value: object) -> Picture:
-        """Returns a picture of an image, with no steps yet."""
+        """Wraps an image or a file as a pending image, to which steps can be appended."""
         return self.sample.picture(value)
 
     def map_targets(self, change: Callable[[Any], object], with_arrays: bool = False) -> None:
-        """Replaces each target, and perhaps each NumPy array, with what `change` returns for it."""
+        """Replaces each leaf that v2 acts on, and each ndarray if `with_arrays`, with `change(leaf)`."""
         sample, leaves = self.sample, list(self.sample.leaves)
         for index, leaf in enumerate(leaves):
             if index in sample.targets or (with_arrays and isinstance(leaf, np.ndarray)):
@@ -333,13 +334,13 @@ class Tracer(abc.ABC):
 
     @property
     def size(self) -> tuple[int, int]:
-        """The height and width that all targets share."""
+        """The height and width shared by the sample's images and annotations, as in `query_size`."""
         only = self.sample.only
         return query_size(self.sample.meta_targets()) if only is None else only.form[1:3]
 
     @property
     def channels(self) -> int:
-        """The number of channels that all targets share."""
+        """The number of channels shared by the sample's images, as in `query_chw`."""
         only = self.sample.only
         return query_chw(self.sample.meta_targets())[0] if only is None else only.form.channels
 
@@ -351,7 +352,7 @@ class Tracer(abc.ABC):
         )
 
     def apply(self, op: Op, **arguments: object) -> None:
-        """Applies a functional to every target. In v2, `fill` is looked up by the target's type."""
+        """Applies a functional's op to each image and annotation. In v2, `fill` goes by the leaf's type."""
         image = self.sample.only
         if image is None:
             self.map_targets(lambda leaf: self.applied(op, leaf, arguments))
@@ -359,7 +360,7 @@ class Tracer(abc.ABC):
             self.map_targets(lambda _: result)
 
     def applied(self, op: Op, leaf: object, arguments: Mapping[str, object]) -> object:
-        """Returns one leaf after an op. A picture gets its steps, and anything else the real functional."""
+        """Returns a leaf after an op: recorded as steps on a pending image, or else run in torchvision."""
         if "fill" in arguments:
             arguments = self.with_own_fill(leaf, arguments)
         if (leaf.kind if type(leaf) is Picture else type(leaf)) == Mask:  # a lazy one too
@@ -393,11 +394,11 @@ class Tracer(abc.ABC):
         return mask if reason is None else self._call_functional(op, self.materialize(leaf), arguments)
 
     def materialize(self, leaf: object) -> Any:
-        """Returns a leaf as torchvision would have it, computing it if it is a picture."""
+        """Returns the computed pixels of a pending image, and any other leaf unchanged."""
         return self.materialize_all([leaf])[0] if type(leaf) is Picture else leaf
 
     def image_of(self, leaf: object) -> Any:
-        """Returns a leaf as an image that views can share: lazy if the call is, and else materialized."""
+        """Returns a pending image as one that user code can take: lazy in a lazy call, else computed."""
         return self.materialize(leaf)
 
     def steps_of(self, op: Op, picture: Picture, arguments: Mapping[str, object]) -> Sequence[Step]:
@@ -421,7 +422,7 @@ class Tracer(abc.ABC):
         picture.extend(steps, call)
 
     def convert(self, picture: Picture, kind: type, steps: Sequence[Step] = ()) -> None:
-        """Changes a picture's type, as `convert_picture` does."""
+        """Sets a pending image's result type, such as PIL or Tensor, and appends the conversion's steps."""
         convert_picture(picture, kind, steps)
 
     def with_own_fill(self, leaf: object, arguments: Mapping[str, object]) -> Mapping[str, object]:
@@ -443,7 +444,7 @@ class Tracer(abc.ABC):
 
 
 def convert_picture(picture: Picture, kind: type, steps: Sequence[Step]) -> None:
-    """Changes a picture's type. If that takes steps, their result is contiguous."""
+    """Sets a pending image's result type, and appends the conversion's steps, whose output is contiguous."""
     picture.become(kind)
     if steps:
         picture.extend(steps)
@@ -451,7 +452,7 @@ def convert_picture(picture: Picture, kind: type, steps: Sequence[Step]) -> None
 
 
 def _lack_of_picture(sample: Sample) -> Fallback | None:
-    """Returns why no target can take steps, or None if one can."""
+    """Returns the reason to fall back if the sample has no supported image, or else None."""
     leaves = (sample.leaves[index] for index in sample.targets)
     pictures = [leaf for leaf in leaves if type(leaf) is Picture and not leaf.is_mask]
     if not pictures:
@@ -468,6 +469,7 @@ def v1_unwraps(picture: Picture, steps: Sequence[Step]) -> bool:
 
 
 def _is_clone_or_cast(step: Step) -> bool:
+    """Returns whether torchvision does this step by `clone` or `to`: a copy, an erase or an unscaled cast."""
     while type(step) is Switch:  # the branches of one op are alike in this
         step = step.branches[0][1][0]
     return step.factor == step.divisor == 1 if type(step) is Convert else type(step) in (Erase, Copy)

@@ -31,7 +31,7 @@ _KEEP_POSITIONS |= set(ANNOTATION_UTILITIES)
 
 
 def images_of(sample: Sample) -> list[Picture]:
-    """Returns the pictures that v2 acts on, and any others that have a trail."""
+    """Returns the sample's pending images that v2 acts on or `Track` already follows, without masks."""
     sample.open()
     for index, leaf in enumerate(sample.leaves):
         if hasattr(type(leaf), "_as_picture"):  # a lazy image may have a trail, though v2 would pass over it
@@ -45,12 +45,12 @@ def images_of(sample: Sample) -> list[Picture]:
 
 
 def trail_of(sample: Sample) -> Trail | None:
-    """Returns the trail that the sample's images share, or None if it has no image yet."""
+    """Returns the coordinate matrix and sizes that `Track` has recorded for the sample's images, or None."""
     return next((image.trail for image in images_of(sample)), None)
 
 
 def geometry_of(trail: Trail, table: Table) -> list[torch.Tensor]:
-    """Returns the matrices, input sizes and output sizes of a trail, with a row for each sample."""
+    """Returns each sample's input-to-output 3x3 matrix, input size and output size, as three tensors."""
     backwards = table.matrix(trail.matrix, np.float64).reshape(-1, 3, 3)
     if not np.linalg.det(backwards).all() or not (matrices := np.linalg.inv(backwards))[:, 2, 2].all():
         raise UnsupportedTransform("Track has no matrix for a warp that was drawn: it is degenerate.")
@@ -59,7 +59,7 @@ def geometry_of(trail: Trail, table: Table) -> list[torch.Tensor]:
 
 
 def start(sample: Sample) -> None:
-    """Gives each of the sample's images an identity trail."""
+    """Starts tracking each image's coordinates, from the identity matrix. Declines if their sizes differ."""
     for image in images_of(sample):
         image.trail = _new_trail(image)
     _check_alike(images_of(sample))
@@ -68,7 +68,7 @@ def start(sample: Sample) -> None:
 def check_trail(
     sample: Sample, transform: Transform, before: Trail | None, count: int, fallback: Fallback | None
 ) -> None:
-    """Raises `Declined` unless each of the `count` images that a transform was given still has its trail."""
+    """Raises `Declined` unless one coordinate matrix still describes all `count` images after a transform."""
     images = images_of(sample)
     if type(transform) is Decode and transform.min_size:
         raise Declined("min_size shrinks each file by a factor of its own")
@@ -86,7 +86,7 @@ def check_trail(
 
 
 def check_unambiguous(sample: Sample) -> None:
-    """Raises `Declined` if user code might mean another plain tensor by the image than v2 does."""
+    """Raises `Declined` if the image is a plain tensor, and another one in the sample could pass for it."""
     for image in images_of(sample):
         others = (leaf for leaf in sample.leaves if leaf is not image and exact_type(leaf) is torch.Tensor)
         if image.kind is torch.Tensor and any(_is_like(as_meta(leaf), image) for leaf in others):
@@ -101,7 +101,7 @@ def _is_like(tensor: torch.Tensor, image: Picture) -> bool:
 
 
 def _restore_trails(images: list[Picture], cls: type, before: Trail | None) -> None:
-    """Gives a trail to each image that a stock transform has decoded, or has left in place."""
+    """Gives a coordinate matrix to untracked images, if `cls` only decodes or moves no pixels."""
     has_moved = before is not None and before.matrix is not IDENTITY
     for image in images:
         if image.trail is None and cls in _KEEP_POSITIONS:
@@ -111,13 +111,13 @@ def _restore_trails(images: list[Picture], cls: type, before: Trail | None) -> N
 
 
 def _check_alike(images: list[Picture]) -> None:
-    """Raises `Declined` unless all images have the same trail."""
+    """Raises `Declined` unless all images have the same tracked coordinate matrix and sizes."""
     if any(image.trail != images[0].trail for image in images[1:]):
         raise Declined("the sample's images differ in size, or have not been moved alike")
 
 
 def _new_trail(image: Picture) -> Trail:
-    """Returns the identity trail of an image."""
+    """Returns a new record of an image's geometry for `Track`: its current size and the identity matrix."""
     return Trail(_size_of(image), _size_of(image))
 
 
