@@ -69,7 +69,7 @@ class CallGraph:
             self.patches.append(f"{base.__name__}.{name}")
 
     def _follow(self, function: Any, cls: type | None = None) -> None:
-        """Visits all that a stock function names. `cls` is the class of its `self`, if it is a method."""
+        """Visits the functions and methods that a library function's bytecode names, to find patches."""
         home, own = _home(function), sys.modules.get(function.__globals__["__name__"])
         if not self._is_library(own) or own.__name__ in _OPAQUE or (function, cls) in self._followed:
             return
@@ -149,7 +149,7 @@ def _unwrap(method: object) -> Any:
 
 
 def _is_import(value: object, name: str) -> bool:
-    """Returns whether it is torch's or Python's function, under its own name or as in `torch_pad`."""
+    """Returns whether `value` is a torch or stdlib function, imported as a name that ends in its own."""
     is_foreign = isinstance(value, types.BuiltinFunctionType) or _home(value) in _IMPORTABLE
     return is_foreign and name.endswith(getattr(value, "__name__", ""))
 
@@ -162,6 +162,7 @@ def _home(function: object) -> str | None:
 
 
 def _package(module: str) -> str:
+    """Returns the top-level package of a dotted module name."""
     return module.partition(".")[0]
 
 

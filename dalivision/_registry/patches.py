@@ -44,7 +44,7 @@ class _Snapshot:
             self._values.append(dict(KERNEL_REGISTRY[functional]))  # a copy, to compare the live dict with
 
     def is_current(self, _: object = None) -> bool:
-        """Returns whether all that it reached is still in place."""
+        """Returns whether none of the recorded methods, functions and kernels has been replaced since."""
         try:
             return list(map(call, self._getters, self._owners)) == self._values
         except (AttributeError, KeyError):  # something has been deleted
@@ -99,7 +99,7 @@ def overrides_parameters(subclass: type, translated: type) -> bool:
 
 
 def watched(identity: Any) -> Iterator[tuple[Callable[[Any], object], object]]:
-    """Yields pairs `(getter, argument)` for a transform's class, or for a transform that is a function.
+    """Yields `(getter, argument)` pairs that detect later monkeypatching of a transform's class or function.
 
     The last verdict of `patch_of` holds while each `getter(argument)` keeps its value.
     """

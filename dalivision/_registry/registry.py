@@ -94,7 +94,7 @@ def translates_named(*names: str, needs_picture: bool = True) -> Callable[[Trans
 
 
 def rule_of(transform: Transform) -> Rule | None:
-    """Returns the transform's rule, or None if it has none, is patched, or has an unsupported attribute.
+    """Returns a transform's translation rule, or None if it has none, is patched or has an odd attribute.
 
     This is the one place that decides whether a transform is translated.
     """
