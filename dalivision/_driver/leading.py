@@ -13,7 +13,7 @@ from .._trace.fallback import add_hint, add_hint_for_pil_code
 
 
 def run_leading_fallbacks(transforms: Sequence[Transform], value: Any) -> tuple[Sequence[Transform], Any]:
-    """Calls a list's leading fallbacks and unprofitable runs. Returns the rest of it, and its input."""
+    """Directly calls the leading transforms not worth tracing. Returns the other transforms and the value."""
     if not (gains := gains_of(transforms)):
         return transforms, value
     listed, index = list(transforms), 0

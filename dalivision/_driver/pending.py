@@ -55,11 +55,11 @@ class PendingBatch:
         self._columns: list[Column] | None = None  # if it is being collated leaf by leaf
 
     def groups(self) -> list[Group]:
-        """Returns the groups of all slots and lazy stacks, without outputs."""
+        """Returns all the pixel work of the batch, as groups of images that share their steps."""
         return [group for each in self.templates for group in _groups_of(each.leaves)]
 
     def allocate(self) -> tuple[Outputs, list[Group]]:
-        """Allocates the results, and returns them with the groups that will write to them."""
+        """Allocates the output tensors, and returns them with the groups of images to compute into them."""
         self._columns = self._find_columns() if self.collates else None
         outputs = self._allocate_stacks(self._columns) if self._columns else {}
         groups: list[Group] = []
@@ -89,7 +89,7 @@ class PendingBatch:
         return outputs, groups
 
     def _allocate_stacks(self, columns: list[Column]) -> Outputs:
-        """Allocates a batch for each leaf that is an image of one shape in all samples."""
+        """Allocates a batch tensor for each image leaf that can be stacked. Raises if its shapes differ."""
         stacks: Outputs = {}
         for index, column in enumerate(columns):
             if type(column[0]) is Slot and _can_stack(column):
@@ -98,7 +98,7 @@ class PendingBatch:
         return stacks
 
     def _find_columns(self) -> list[Column] | None:
-        """Returns each leaf across all templates, or None if they cannot be collated leaf by leaf."""
+        """Transposes the results into a tuple for each leaf, or returns None if they can't be collated so."""
         if not self.indices:
             raise IndexError("an empty batch cannot be collated; collate=False gives an empty list")
         first, *others = [each.structure for each in self.templates]
@@ -125,19 +125,19 @@ class PendingBatch:
         return with_channels_last(batch, leaves_of(next(self.samples()), True), 3) if channels_last else batch
 
     def fill(self, convert: Callable[[list[Picture]], list[Any]]) -> Any:
-        """Returns the result of its one sample, with the images that `convert` makes of its pictures."""
+        """Returns the only sample's result, with its pending images replaced by what `convert` returns."""
         ((leaves, structure, _),) = self.templates
         leaves = [leaf.materialize(is_forced=False) if type(leaf) is StackState else leaf for leaf in leaves]
         images = iter(convert([group.picture for group in _groups_of(leaves)]))
         return unflatten([next(images) if type(leaf) is Slot else leaf for leaf in leaves], structure)
 
     def samples(self) -> Iterator[Any]:
-        """Yields one sample for each template, with pictures in place of its images."""
+        """Yields one example result for each trace, with uncomputed placeholders for its images."""
         for leaves, structure, _ in self.templates:
             yield unflatten(list(map(_stand_in, leaves)), structure)
 
     def leaves(self) -> list[Any]:
-        """Returns all that computing it reads: the pictures, their sources and the other leaves."""
+        """Returns all that computing the batch reads: pending images, their sources and other leaves."""
         found: list[Any] = []
         for leaf in itertools.chain.from_iterable(each.leaves for each in self.templates):
             if type(leaf) in (Slot, StackState):
@@ -150,7 +150,7 @@ class PendingBatch:
         return found
 
     def unshare(self) -> None:
-        """Ensures that no result aliases the input."""
+        """Copies, now or as a pending step, each result that would otherwise alias the input."""
         for leaves, *_ in self.templates:
             for index, leaf in enumerate(leaves):
                 if type(leaf) is Slot:
@@ -179,7 +179,7 @@ class PendingBatch:
 
 
 def _groups_of(leaves: Iterable[Any]) -> Iterator[Group]:
-    """Yields the group of each slot, and one for each picture of a lazy stack."""
+    """Yields the pixel work (steps, sources and parameters) of each pending image among the leaves."""
     for leaf in leaves:
         if type(leaf) is Slot:
             yield leaf.group
@@ -188,14 +188,14 @@ def _groups_of(leaves: Iterable[Any]) -> Iterator[Group]:
 
 
 def _stand_in(leaf: Any) -> Any:
-    """Returns a leaf's first value, with a picture for a slot and a meta tensor for a lazy stack."""
+    """Returns a traced leaf's value for the first sample, with a placeholder if its pixels are pending."""
     if type(leaf) is StackState:
         return torch.empty(leaf.contents.shape, device="meta").as_subclass(leaf.kind)
     return leaf.group.picture if type(leaf) is Slot else leaf.values[0] if type(leaf) is Field else leaf
 
 
 def _samples_of(template: Template, outputs: Outputs) -> Iterable[Any]:
-    """Returns the result of each of a template's samples."""
+    """Returns the final result of each sample of one trace, with its images taken from `outputs`."""
     if template.structure is None:
         return _values_of(template.leaves[0], outputs)
     rows = zip(*[_values_of(leaf, outputs) for leaf in template.leaves], strict=True)
@@ -203,7 +203,7 @@ def _samples_of(template: Template, outputs: Outputs) -> Iterable[Any]:
 
 
 def _values_of(leaf: Any, outputs: Outputs) -> Sequence[Any]:
-    """Returns what each sample has in the place of one leaf."""
+    """Returns each sample's final value for one traced leaf, taking computed images from `outputs`."""
     if type(leaf) is Field:
         return list(map(torch.clone, leaf.values)) if isinstance(leaf.values, torch.Tensor) else leaf.values
     if type(leaf) is not Slot:
@@ -232,7 +232,7 @@ def _can_stack(column: Sequence[Any]) -> bool:
 def _collate_columns(
     columns: Iterator[tuple[int, Column]], structure: Structure | None, outputs: Outputs, holder: type = list
 ) -> Any:
-    """Collates the next numbered columns into the containers that `default_collate` makes of `structure`.
+    """Collates the next leaves of `columns` into the containers that `default_collate` makes of `structure`.
 
     torch returns strings in the `holder` that it has gathered them in: a list for a dict, or else a tuple.
     """
@@ -267,12 +267,13 @@ def _collate(samples: Any) -> Any:
 
 
 def _stack(tensors: Any, collate_fn_map: object) -> Any:
+    """Stacks tensors with `default_collate`, but raises an error with advice if their shapes differ."""
     _check_shapes([tuple(each.shape) for each in tensors if isinstance(each, torch.Tensor)])
     return default_collate(tensors)
 
 
 def _common_shape(groups: Iterable[Group]) -> Sequence[int]:
-    """Returns the shape of all the groups' results, or raises if they differ."""
+    """Returns the output shape that all these pending images share, or raises if they differ."""
     shapes: list[Any] = []
     for picture, _, table, _ in groups:
         shape = picture.shape

@@ -91,7 +91,7 @@ def runs_only_its_list(compose: Any) -> bool:
 
 
 def settings_of(holder: Options, transforms: Sequence[Transform]) -> Settings:
-    """Returns the holder's settings, with `channels_last` also if a nested Compose asks for that."""
+    """Returns the resolved options of a Compose or loader, plus `channels_last` if a nested Compose asks."""
     settings = resolve(holder)
     if settings.channels_last or not _has_channels_last(transforms):
         return settings
@@ -102,7 +102,7 @@ def settings_of(holder: Options, transforms: Sequence[Transform]) -> Settings:
 
 
 def _has_channels_last(transforms: Any) -> bool:
-    """Returns whether a Compose at any depth of the list has that memory format."""
+    """Returns whether a Compose at any depth of the list has `memory_format=torch.channels_last`."""
     for each in transforms:
         if "transforms" in getattr(each, "__dict__", ()) or type(each) is torch.nn.Sequential:
             is_asked = isinstance(each, Options) and each.memory_format is torch.channels_last

@@ -31,7 +31,7 @@ _IN_MEMORY = (list, tuple, torch.Tensor)
 
 
 def run(request: Request) -> Any:
-    """Takes a request's samples through its transforms, and returns what `request.returns` says."""
+    """Transforms a request's samples, and returns one result, a list or a collated batch, as it asks."""
     if request.returns != "sample":
         request.samples = _checked_samples(request)
     elif request.settings.may_skip_runs and request.generator is None and request.observer is None:
@@ -86,7 +86,7 @@ def _trace_nested(
 
 
 def try_cached_plan(request: Request) -> "plans.Match | None":
-    """Returns the samples' plan, tracing it on a cache miss, or None if the request is not worth one.
+    """Returns one cached trace that serves all samples, tracing on a miss, or None if it is not worth it.
 
     Raises `NotPlannable` if the samples cannot share one.
     """
@@ -105,7 +105,7 @@ def try_cached_plan(request: Request) -> "plans.Match | None":
 
 
 def _trace_each(request: Request, rng: Rng) -> PendingBatch:
-    """Traces the samples in turn, which runs every fallback and user's callable as a loop would."""
+    """Traces the samples one by one, running fallbacks and user code, and returns the uncomputed batch."""
     transforms, samples, settings = request.transforms, request.samples, request.settings
     tracer = ScriptedTracer if settings.lazy and request.observer is None else request.tracer
     batch = EagerBatch(settings, rng, run_lazily, None, request.observer, tracer)

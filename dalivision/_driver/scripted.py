@@ -17,6 +17,7 @@ class ScriptedTracer(EagerTracer):
     """An `EagerTracer` that replays scripts, which give the same steps and draws in less time."""
 
     def trace(self, transforms: Iterable[Transform]) -> None:
+        """Traces the transforms, replaying a cached trace for each often used run of stock transforms."""
         settings = self.settings
         if not settings.lazy or self.is_tracking or settings.builtin or availability.UNAVAILABLE_REASON:
             return super().trace(transforms)
@@ -33,7 +34,7 @@ class ScriptedTracer(EagerTracer):
             self.trace_one(transform)
 
     def _lone_picture(self) -> Picture | None:
-        """Returns the sample's picture, if the sample is one image that can take steps."""
+        """Returns the sample as a pending image if it is one supported image in no container, or None."""
         sample = self.sample
         if not sample.is_open and isinstance(value := sample.value(), Pixels) and not holds_stack(value):
             sample.open()
