@@ -38,13 +38,13 @@ class Fields(NamedTuple):
     kinds: tuple[type, ...]
 
     def sample(self, leaves: Sequence[object]) -> object:
-        """Returns one sample that holds these leaves."""
+        """Returns one sample, in the batch's container type, that holds these leaves."""
         if self.container is dict:
             return dict(zip(self.keys, leaves, strict=True))
         return leaves[0] if self.container is None else self.container(leaves)
 
     def index_of(self, key: Hashable) -> int | None:
-        """Returns the index of the field that a key names, or None for None."""
+        """Returns the position of the field that a dict key or tuple index names, or None for None."""
         if key is not None and self.container is None:
             raise NotPlannable("the samples have no items")
         return None if key is None else item_of(self.sample(range(len(self.columns))), key)

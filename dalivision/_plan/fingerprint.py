@@ -52,6 +52,7 @@ class Fingerprint:
         self._items, self._found = self._contents()
 
     def _contents(self) -> tuple[list[object], list[object]]:
+        """Returns the current items of the watched containers, and the current values of the getters."""
         items = list(itertools.chain.from_iterable(self._containers))
         return items, list(map(patches.call, self._getters, self._owners))
 
@@ -68,6 +69,7 @@ class Fingerprint:
         )
 
     def _watch(self, getter: Callable[[Any], object], owner: object) -> None:
+        """Registers `getter(owner)` as a value whose change invalidates the fingerprint."""
         self._getters.append(getter)
         self._owners.append(owner)
 
@@ -103,6 +105,7 @@ class Fingerprint:
         return tuple(found)
 
     def _watch_class(self, cls: type, identity: object) -> None:
+        """Watches a transform class's methods and data, so that a patch invalidates the fingerprint."""
         for getter, owner in patches.watched(identity):
             if getter not in self._getters:
                 self._watch(getter, owner)
@@ -142,6 +145,7 @@ _entries: Recent[tuple[int, ...], _Entry] = Recent(128)  # by the transforms' id
 
 
 def _entry(transforms: Sequence[Transform]) -> _Entry:
+    """Returns a transform list's cached fingerprint and call countdown, creating the entry on a miss."""
     ids = tuple(map(id, transforms))
     return _entries.get(ids) or _entries.keep(ids, _Entry())
 
@@ -155,19 +159,19 @@ def fingerprint_of(transforms: Sequence[Transform]) -> Hashable:
 
 
 def is_in_steady_use(transforms: Sequence[Transform]) -> bool:
-    """Counts a single call, and returns whether the list has had enough of them to be worth a plan."""
+    """Counts a one-sample call, and returns whether the list is called enough to be worth a cached trace."""
     entry = _entry(transforms)
     entry.pause -= 1
     return entry.pause < 0
 
 
 def pause(transforms: Sequence[Transform]) -> None:
-    """Makes the list's next single calls do without a plan."""
+    """Resets the list's countdown, so that its next `PAUSE` one-sample calls use no cached trace."""
     _entry(transforms).pause = PAUSE
 
 
 def frozen_copy(transform: Any) -> Any:
-    """Returns a copy of a native transform that later edits do not reach.
+    """Returns a deep copy of a translated transform, so that later edits to the original do not affect it.
 
     `deepcopy` will not do: a subclass's `__reduce__` or `__getstate__` may rebuild it with other values.
     """
@@ -180,6 +184,7 @@ def frozen_copy(transform: Any) -> Any:
 
 
 def _array_contents(array: Any) -> object:
+    """Returns a tensor's or array's dtype, values and `requires_grad`, as a snapshot to compare."""
     return (
         str(array.dtype) if type(array) is np.ndarray else array.dtype,
         array.tolist(),

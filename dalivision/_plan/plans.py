@@ -79,7 +79,7 @@ class Match(NamedTuple):
         return _open_files(columns[plan.seen], plan.field - plan.seen.start, decode, self.settings)
 
     def draw(self, inputs: tuple[Sources, array], rng: Rng) -> Template:
-        """Draws what a loop over the samples would. If it raises `NotPlannable`, the RNG is untouched."""
+        """Draws all samples' parameters as a loop would, and returns their results, with pixels pending."""
         plan, columns, (sources, sizes) = self.plan, self.fields.columns, inputs
         table = bulk.run(plan.tape, len(sources), sizes, rng.generator or torch.default_generator)
         leaves: list[Any] = []
@@ -103,7 +103,7 @@ _plans: Recent[Hashable, Plan | str] = Recent(64)  # a string says why there is 
 def match(
     transforms: Sequence[Transform], samples: Any, settings: Settings, key: Hashable, is_single: bool = False
 ) -> Match:
-    """Returns the cached plan for these samples, tracing it on a miss. Raises `NotPlannable` if it cannot.
+    """Returns the cached batch-wide trace for these samples, tracing on a miss, or raises `NotPlannable`.
 
     With a `key`, the transforms get only that item of each sample.
     """
@@ -184,7 +184,7 @@ def _trace(
 
 
 def _check_single(tracer: PlanTracer, pictures: Sequence[Picture], settings: Settings) -> None:
-    """Declines a plan that would not serve a call on one sample."""
+    """Raises `Declined` if a one-sample call must not use this trace: a decode, a view or a large image."""
     require(not tracer.decodes, "a batch names a bad file by its index")
     for picture in pictures:
         require(not all(isinstance(x, Crop | Switch | Resize) for x in picture.steps), "it may give a view")

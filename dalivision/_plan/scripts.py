@@ -63,12 +63,12 @@ class Run:
         self._cache: tuple[Fingerprint, dict[Hashable, _Script]] | None = None
 
     def is_due(self) -> bool:
-        """Counts a call, and returns whether there have been enough of them to be worth a script."""
+        """Counts a call, and returns whether these transforms run often enough to be worth a cached trace."""
         self._pause -= 1
         return self._pause < 0
 
     def replay(self, listed: Sequence[Transform], picture: Picture, settings: Settings, rng: Rng) -> bool:
-        """Draws for the run, and appends its steps. If it returns False, it has done neither."""
+        """Draws parameters, and appends these transforms' cached steps. Returns False if it did neither."""
         try:
             tape, actions = self._script_for(listed, picture, settings)
             if len(tape):
@@ -86,7 +86,7 @@ class Run:
         return True
 
     def _script_for(self, listed: Sequence[Transform], picture: Picture, settings: Settings) -> _Script:
-        """Returns the cached script for this kind of picture, tracing it on a miss."""
+        """Returns these transforms' cached, replayable trace for this type of image, tracing on a miss."""
         require(has_usual_defaults(), "torch's defaults have been changed")
         if (cache := self._cache) is None:
             transforms = listed[self.start : self.end]
@@ -110,7 +110,7 @@ _runs: Recent[tuple[int, ...], list[Run]] = Recent(256)  # by the ids of a list'
 
 
 def runs_of(listed: Sequence[Transform]) -> list[Run]:
-    """Returns the runs of a list that scripts can serve."""
+    """Returns the spans of consecutive stock transforms whose traces can be cached and replayed."""
     ids = tuple(map(id, listed))
     if (runs := _runs.get(ids)) is None:
         runs, start = [], 0
@@ -123,7 +123,7 @@ def runs_of(listed: Sequence[Transform]) -> list[Run]:
 
 
 def _is_scripted(transform: Transform) -> bool:
-    """Returns whether scripts take a transform and all that it holds."""
+    """Returns whether a transform and its children are of classes whose traces can be cached and replayed."""
     is_known = type(transform) in _SCRIPTED and not vars(transform).get("inplace")
     return is_known and all(map(_is_scripted, members(transform)))
 
@@ -135,7 +135,7 @@ class _ScriptTracer(PlanTracer):
 
     @classmethod
     def script_of(cls, transforms: Sequence[Transform], picture: Picture, settings: Settings) -> _Script:
-        """Returns the script for pictures like this one, of any size. Raises `NotPlannable` if it cannot."""
+        """Returns a replayable trace for images like this one, of any size, or raises `NotPlannable`."""
         example = picture.copy()
         example.alias = example.trail = example.history = None
         sample = Sample(example, None)
@@ -147,6 +147,7 @@ class _ScriptTracer(PlanTracer):
         return _Script(tracer.scope.tape, tracer.actions)
 
     def add(self, picture: Picture, steps: Sequence[Step], call: FunctionalCall | None = None) -> None:
+        """Appends steps to the symbolic image, and records an action that appends them on replay."""
         super().add(picture, steps, call)
         if steps:
             require(Switch not in map(type, steps), "an op has branches of its own")
@@ -154,16 +155,18 @@ class _ScriptTracer(PlanTracer):
             self._record(functools.partial(_extend, _builder(tuple(steps)), _builder(call), picture.kind))
 
     def convert(self, picture: Picture, kind: type, steps: Sequence[Step] = ()) -> None:
+        """Changes the symbolic image's type, and records an action that does so on replay."""
         super().convert(picture, kind, steps)
         self._record(lambda own, row: convert_picture(own, kind, steps))
 
     def _record(self, action: Action) -> None:
+        """Records an action to replay, with the flag of the random branch that it is in, if any."""
         active = self.scope.active
         self.actions.append((None if active is True else self.scope.register_of(active), action))
 
 
 def _extend(steps_for: Any, call_for: Any, kind: type, picture: Picture, row: Row) -> None:
-    """Appends an op's steps with one sample's numbers, as `Tracer.add` would."""
+    """Appends an op's steps to an image, built from one sample's drawn numbers. Drops a no-op resize."""
     steps = steps_for(row)
     if type(last := steps[-1]) is Resize:
         before = steps[-2] if len(steps) > 1 and type(steps[-2]) is Crop else picture.form
@@ -175,12 +178,12 @@ def _extend(steps_for: Any, call_for: Any, kind: type, picture: Picture, row: Ro
 
 
 def _builder(value: Any) -> Callable[[Row], Any]:
-    """Returns a function that rebuilds a step, tuple, list or dict with a row's numbers for its columns."""
+    """Returns a function that rebuilds `value` with one sample's drawn numbers for its symbolic ones."""
     return _varying(value) or (lambda row: value)
 
 
 def _varying(value: Any) -> Callable[[Row], Any] | None:
-    """Like `_builder`, but returns None for a value that holds no column."""
+    """Returns a function that fills `value`'s symbolic numbers from a row, or None if it has none."""
     kind: Any = type(value)
     if kind is Column:
         number, register = value.kind, value.register
