@@ -35,21 +35,23 @@ class Scope:
 
     @contextlib.contextmanager
     def under(self, condition: "Column") -> Iterator[None]:
+        """Returns a context in which tracing applies only to the samples that meet `condition`."""
         outer, self.active = self.active, both(self.active, condition)
         yield
         self.active = outer
 
     def given(self) -> "Column":
-        """A whole number that each sample comes with. These are made before any other column."""
+        """Returns a new symbolic int that each sample supplies. Call it before making any other column."""
         return Column(self, self.tape.register(), int)
 
     def register_of(self, value: float) -> int:
+        """Returns the index of the register that holds a symbolic number or a constant."""
         return value.register if type(value) is Column else self.tape.constant(value)
 
     def call(
         self, op: Opcode, arguments: Sequence[float], kinds: Sequence[type], detail: int
     ) -> tuple["Column", ...]:
-        """A draw or a call for the samples in this branch. For the others, its results are 0."""
+        """Records a draw or a callback, and returns its symbolic results, which are 0 outside this branch."""
         tape, active = self.tape, self.register_of(self.active)
         first = len(tape.start)
         for argument in arguments:
@@ -62,7 +64,7 @@ class Scope:
 
 
 def _lifted(plain: Callable[..., Any], op: Opcode, kind: type | None = None) -> Callable[..., Any]:
-    """Without a `kind`, the result is a float if any argument is."""
+    """Extends `plain` to symbolic numbers. Without a `kind`, the result is a float if any argument is."""
 
     def function(*arguments: Any) -> Any:
         if Column not in map(type, arguments):
@@ -77,6 +79,7 @@ def _lifted(plain: Callable[..., Any], op: Opcode, kind: type | None = None) -> 
 
 
 def _computed(op: Opcode, arguments: Sequence[Any], kind: type) -> "Column":
+    """Records an operation on the tape, and returns its symbolic result."""
     scope = next(each.scope for each in arguments if type(each) is Column)
     return Column(scope, scope.tape.computed(op, *map(scope.register_of, arguments)), kind)
 
@@ -90,6 +93,7 @@ def _widest(values: Sequence[object]) -> type:
 
 
 def _both_ways(plain: Callable[..., Any], op: Opcode, kind: type | None = None) -> tuple[Any, Any]:
+    """Returns an operator and its reflected form, both extended to symbolic numbers."""
     function = _lifted(plain, op, kind)
     return function, lambda self, other: function(other, self)
 
@@ -146,13 +150,14 @@ class Table:
         return Table(self.registers[indices])
 
     def matrix(self, values: Sequence[float], dtype: type) -> np.ndarray:
-        """A row of these values for each sample."""
+        """Evaluates symbolic or plain numbers, and returns an array with a row for each sample."""
         rows: np.ndarray = np.empty((self.count, len(values)), dtype)
         for index, value in enumerate(values):
             rows[:, index] = self.registers[:, value.register] if type(value) is Column else value
         return rows
 
     def rows(self, values: Sequence[int]) -> list[Any]:
+        """Evaluates symbolic or plain ints, and returns a row of them for each sample."""
         if Column not in map(type, values):
             return [values] * self.count
         if self.count == 1:
@@ -160,9 +165,11 @@ class Table:
         return self.matrix(values, np.int64).tolist()
 
     def first(self, value: int) -> int:
+        """Returns the value of a symbolic or plain int for the first sample."""
         return int(self.registers.item(value.register)) if type(value) is Column else value
 
     def is_uniform(self, *values: int) -> bool:
+        """Returns whether each of these ints has the same value in all samples."""
         return Column not in map(type, values) or bool(((rows := self.matrix(values, int)) == rows[0]).all())
 
 
@@ -192,6 +199,7 @@ _NUMBERS = (int, float, Column, np.integer, np.floating)
 
 
 def is_known(value: object) -> bool:
+    """Returns whether a value is concrete, rather than symbolic."""
     return type(value) is not Column
 
 
@@ -216,6 +224,7 @@ def both(first: bool, second: bool) -> bool:
 
 
 def where(flag: bool, chosen: Number, otherwise: Number) -> Number:
+    """Returns `chosen if flag else otherwise`, for symbolic or plain values."""
     if type(flag) is not Column:
         return chosen if flag else otherwise
     are_known = is_known(chosen) and is_known(otherwise)
@@ -227,7 +236,7 @@ def where(flag: bool, chosen: Number, otherwise: Number) -> Number:
 
 
 def require(condition: object, reason: str) -> None:
-    """Declines unless the condition holds. A column is checked later, as the batch is drawn."""
+    """Raises `Declined` unless the condition holds. A symbolic one is checked when the batch is drawn."""
     if condition is True:
         return
     if type(condition) is Column:

@@ -82,6 +82,7 @@ def _simplified(switch: Switch, before: list[Step], start: Form, into_resize: bo
 
 
 def _hoist_crop(steps: list[Step], crop: Crop, start: Form, into_resize: bool) -> None:
+    """Inserts a crop as early in `steps` as it can go, merging it into a crop, pad or resize there."""
     at = len(steps)
     while at:
         before = steps[at - 1]
@@ -131,6 +132,7 @@ def _with_cropped_resizes(fused: Sequence[Step], start: Form) -> list[Step]:
 
 
 def _hoist_flip(steps: list[Step], flip: Flip, into_resize: bool) -> None:
+    """Inserts a flip before the trailing pointwise steps, merging it into a flip or resize there."""
     at = len(steps)
     while at and steps[at - 1].is_pointwise:
         at -= 1
@@ -149,10 +151,12 @@ def _hoist_flip(steps: list[Step], flip: Flip, into_resize: bool) -> None:
 
 
 def _takes_normalize(steps: list[Step]) -> bool:
+    """Returns whether the last step is a dtype conversion into which a Normalize can be fused."""
     return bool(steps) and type(last := steps[-1]) is Convert and last.normalize is None
 
 
 def _fold_normalize(steps: list[Step], normalize: Normalize) -> None:
+    """Appends a Normalize, fusing it into a dtype conversion just before it."""
     if _takes_normalize(steps) and type(last := steps[-1]) is Convert:
         steps[-1] = Convert(last.dtype, last.factor, last.divisor, normalize)
     else:
@@ -171,19 +175,23 @@ def _fold_calculation(steps: list[Step], step: Calculate, start: Form) -> None:
 
 
 def _with(resize: Resize, window: Crop, flip: Flip) -> Resize:
+    """Returns a copy of a resize with this output window and flip."""
     height, width, box = resize.height, resize.width, resize.box
     return Resize(height, width, resize.filter, resize.antialias, resize.arithmetic, window, flip, box)
 
 
 def _nested(inner: Crop, outer: Crop) -> Crop:
+    """Returns the one crop that equals `outer` followed by `inner`."""
     return Crop(outer.top + inner.top, outer.left + inner.left, inner.height, inner.width)
 
 
 def _mirrored(crop: Crop, flip: Flip, height: int, width: int) -> Crop:
+    """Returns the crop that selects before a flip what `crop` selects after it."""
     top = where(flip.vertical, height - crop.top - crop.height, crop.top)
     left = where(flip.horizontal, width - crop.left - crop.width, crop.left)
     return Crop(top, left, crop.height, crop.width)
 
 
 def _combined(first: Flip, second: Flip) -> Flip:
+    """Returns the one flip that equals two flips in a row."""
     return Flip(first.horizontal != second.horizontal, first.vertical != second.vertical)

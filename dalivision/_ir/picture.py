@@ -134,11 +134,12 @@ class Picture:
 
     @property
     def first_source(self) -> Pixels | File | Many:
-        """The source of its first segment."""
+        """The tensor, PIL image or file at the start of its chain of pending images."""
         return self.source.first_source if isinstance(self.source, Picture) else self.source
 
     @property
     def starts_from_files(self) -> bool:
+        """Whether its pixels come from encoded files, which are still to be decoded."""
         source = self.first_source
         return source.are_files if type(source) is Many else isinstance(source, File)
 

@@ -22,7 +22,7 @@ class Trail:
     problem: str | None = None
 
     def after(self, step: Step, form: Form) -> "Trail":
-        """Returns the trail after one more step, which is applied to frames of this form."""
+        """Returns the coordinate map composed with one more step, applied to frames of this form."""
         try:
             matrix = product(self.matrix, step.source_map(form))
         except Declined as refusal:
@@ -30,7 +30,7 @@ class Trail:
         return Trail(self.input_size, step.form_after(form)[1:3], matrix, self.problem)
 
     def continuing(self, earlier: "Trail | None") -> "Trail":
-        """Returns this trail composed with an earlier one, so that it leads back to that one's input."""
+        """Returns this coordinate map composed with an earlier one, so that it leads to that one's input."""
         if earlier is None or earlier.matrix is IDENTITY:
             return self
         return Trail(earlier.input_size, self.size, product(earlier.matrix, self.matrix))
