@@ -46,7 +46,7 @@ class TapeResult(NamedTuple):
 
 
 def add_draw(scope: Scope, sampler: Sampler, arguments: Sequence[float]) -> tuple[Column, ...]:
-    """Appends a call of `sampler` to the scope's tape, and returns a symbolic column for each result.
+    """Records a call of `sampler`, to be made later for each sample, and returns its symbolic results.
 
     Raises `NotPlannable` for arguments that the compiled sampler cannot take.
     """
@@ -61,14 +61,14 @@ def add_draw(scope: Scope, sampler: Sampler, arguments: Sequence[float]) -> tupl
 
 
 def add_choice(scope: Scope, weights: Sequence[float]) -> Column:
-    """Appends a draw like `torch.multinomial(weights, 1)` to the tape, and returns the index's column."""
+    """Records a per-sample draw like `torch.multinomial(weights, 1)`, and returns the symbolic index."""
     if not _multinomial_uses_exponential_sampling():
         raise NotPlannable(_UNKNOWN_RNG)
     return _add_exponential_race(scope, weights)
 
 
 def _add_exponential_race(scope: Scope, weights: Sequence[float]) -> Column:
-    """Appends `argmax(weights / exponential draws)` to the tape, and returns the index's column."""
+    """Records `argmax(weights / exponential draws)` for each sample, and returns the symbolic index."""
     leader: Sequence[Any] = (-1.0, 0)
     for index, weight in enumerate(weights):
         leader = add_draw(scope, samplers.race, (weight, index, *leader))
@@ -76,7 +76,7 @@ def _add_exponential_race(scope: Scope, weights: Sequence[float]) -> Column:
 
 
 def run(tape: Tape, count: int, given: array, generator: torch.Generator) -> Table:
-    """Runs the tape for `count` samples, advances the generator, and returns a row of values for each.
+    """Runs recorded draws for `count` samples, advances the generator, and returns each sample's values.
 
     `given` holds each sample's input columns, such as its size. Raises `NotPlannable` if the batch has to
     be traced in Python instead.
@@ -92,7 +92,7 @@ def run(tape: Tape, count: int, given: array, generator: torch.Generator) -> Tab
 
 
 def consume(generator: torch.Generator, drawn: TapeResult) -> bool:
-    """Advances the generator by the words that the tape used, and returns whether they were the same.
+    """Advances the generator past the words drawn from its copy. Returns False if they were not the same.
 
     They differ if another thread drew after the state was copied. torch holds the generator's lock for the
     one call, so no other thread gets any of these words.
@@ -118,7 +118,7 @@ def _word_buffer(count: int, thread: int) -> tuple[torch.Tensor, memoryview]:
 def _run_on_a_copy(
     tape: Tape, count: int, given: array, generator: torch.Generator, rounding: UniformRounding
 ) -> TapeResult:
-    """Runs the tape for `count` samples on a copy of the generator's state, which is left unchanged.
+    """Runs recorded draws for `count` samples on a copy of the RNG state, leaving the generator unchanged.
 
     It starts again whenever the compiled loop needs torch's exact `exp` of a value to settle a near tie.
     """
@@ -142,7 +142,7 @@ def _run_on_a_copy(
 
 
 def _run_python_operation(tape: Tape, index: int, row: np.ndarray) -> None:
-    """Runs an operation that the compiled loop cannot: a Python callback on `row`, or a refusal."""
+    """Runs the recorded Python callback at `index` on a sample's `row`, or raises for a failed check."""
     if index in tape.reasons:
         raise NotPlannable(tape.reasons[index])
     _, target, _, first, count = tape.code[index * _OPERATION_WORDS : (index + 1) * _OPERATION_WORDS]
@@ -161,6 +161,7 @@ def draw_alone(sampler: Sampler, arguments: Sequence[float], generator: torch.Ge
 
 
 def _fresh_rng() -> torch.Generator:
+    """Returns a new generator with seed 0."""
     return torch.Generator().manual_seed(0)
 
 
