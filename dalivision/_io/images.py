@@ -122,6 +122,7 @@ def _deferred(
     dtype: torch.dtype,
     library: str = "PIL",
 ) -> Deferred:
+    """Returns a handle that decodes the file later, with its place in the pixel cache if there is one."""
     locator = None
     if reading.cache is not None and not isinstance(source, str):
         locator = cache.locator(reading.cache, source, _cache_options(source, reading), shape, dtype)
@@ -226,6 +227,7 @@ def open_frames(
 
 
 def _encoded(data: Source, name: Name, header: JpegHeader) -> Encoded:
+    """Wraps a JPEG's bytes for later decoding, without any data after its end."""
     assert not isinstance(data, str)
     return Encoded(data if len(data) == header.length else data[: header.length], name, *header[:3])
 
@@ -289,6 +291,7 @@ def _open(file: IO[bytes], reading: Reading) -> PIL.Image.Image | Raster:
 
 
 def _open_with_pil(file: IO[bytes], reading: Reading) -> PIL.Image.Image:
+    """Opens a file with PIL, refuses one that is too large, and applies `min_size` through `draft`."""
     try:
         image = PIL.Image.open(file)
     except PIL.UnidentifiedImageError:

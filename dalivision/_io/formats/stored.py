@@ -54,6 +54,7 @@ def _read(file: IO[bytes], offset: int = 0, size: int = -1) -> bytes:
 
 
 def _open_png(image: Any, file: IO[bytes]) -> Raster | None:
+    """Returns a deferred reader for a PNG of 16-bit colour, or None if PIL keeps its values."""
     if not (channels := _DEEP_PNG_CHANNELS.get(_raw_mode(image))):
         return None
     codecs = import_extra("imagecodecs")
@@ -65,6 +66,7 @@ def _open_png(image: Any, file: IO[bytes]) -> Raster | None:
 
 
 def _open_avif(image: Any, file: IO[bytes]) -> Raster | None:
+    """Returns a deferred reader for an AVIF of more than 8 bits, or None for any other."""
     if not _DEEP_AV1.search(data := _read(file)):
         return None
     codecs = import_extra("imagecodecs")
@@ -72,6 +74,7 @@ def _open_avif(image: Any, file: IO[bytes]) -> Raster | None:
 
 
 def _open_pnm(image: Any, file: IO[bytes]) -> Raster | None:
+    """Returns a deferred reader of a PNM file's stored values, or None if PIL keeps them."""
     codec, _, offset, arguments = image.tile[0]
     if codec == "raw" or image.mode == "1":  # PIL's other codecs rescale by the header's maximum
         return None

@@ -70,6 +70,7 @@ def _refuse_truncated(file: BinaryIO, name: Name) -> None:
 
 
 def _open_container(file: BinaryIO, name: Name, probes: bool) -> InputContainer:
+    """Opens a video with PyAV, in allowed formats only. Unless `probes`, FFmpeg probes little of it."""
     file.seek(0)
     head = file.read(512)
     file.seek(0)

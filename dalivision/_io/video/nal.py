@@ -25,6 +25,7 @@ class _Bits:
         self._rest, self._width = int.from_bytes(data, "big"), 8 * len(data)
 
     def take(self, width: int) -> int:
+        """Reads the next `width` bits as an unsigned int."""
         self._width -= width
         if self._width < 0:
             raise Irregular
@@ -53,6 +54,7 @@ def _first_unit(data: memoryview, length_bytes: int) -> memoryview:
 
 
 def _units(data: memoryview, length_bytes: int) -> list[memoryview]:
+    """Splits a packet into its length-prefixed NAL units."""
     units = []
     while data:
         units.append(unit := _first_unit(data, length_bytes))

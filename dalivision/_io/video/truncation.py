@@ -70,6 +70,7 @@ def has_every_packet(stream: VideoStream) -> bool:
 
 
 def _check_avi(file: BinaryIO, size: int) -> Ending:
+    """Returns whether an AVI file is whole or may be truncated, from its chunk sizes."""
     for riff in _walk(file, _parse_chunk, 0, size):  # a file of over 1 GB has several
         if riff.kind in (b"AVI ", b"AVIX") and riff.end > size:
             chunks = _walk(file, _parse_chunk, riff.start, size)
@@ -79,6 +80,7 @@ def _check_avi(file: BinaryIO, size: int) -> Ending:
 
 
 def _check_matroska(file: BinaryIO, size: int) -> Ending:
+    """Returns whether a Matroska file is whole, truncated or doubtful, from its element sizes."""
     segment = next((x for x in _walk(file, _parse_ebml, 0, size) if x.kind == _SEGMENT), None)
     if segment is None or segment.end <= size:
         return Ending.WHOLE
@@ -90,6 +92,7 @@ def _check_matroska(file: BinaryIO, size: int) -> Ending:
 
 
 def _check_mp4(file: BinaryIO, size: int) -> Ending:
+    """Returns whether an MP4 file is whole, truncated or doubtful, from its box sizes."""
     boxes = list(_walk(file, _parse_box, 0, size))
     if not any(box.kind in (b"moov", b"moof", b"mdat") and box.end > size for box in boxes):
         return Ending.WHOLE
