@@ -107,7 +107,7 @@ def draw_chart():
     figure, axes = plt.subplots(figsize=(7.5, 3.6), layout="constrained")
     bars = axes.barh(list(ratios), list(ratios.values()), color="#4c8c2b", height=0.65)
     axes.bar_label(bars, list(map(as_factor, ratios.values())), padding=6)
-    axes.axvline(1, color="black", linewidth=0.8)
+    axes.axvline(1, color="darkgrey", linewidth=0.8, zorder=0)
     axes.set(xlabel="An epoch with lazy=True: times as fast as torch's loader")
     axes.margins(x=0.08)
     axes.invert_yaxis()
