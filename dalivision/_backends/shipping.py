@@ -18,7 +18,7 @@ from . import packing
 from .backend import Group
 from .block import Block
 from .loading import fault_of, sources_of
-from .memory import new_bytes
+from .memory import MemoryPool, new_bytes
 from .render import write
 
 if availability.UNAVAILABLE_REASON is None or TYPE_CHECKING:
@@ -95,11 +95,14 @@ class LoweredBatch:
         """Returns the value with its images computed. It is `assemble(run(settings, pin_memory))`."""
         return self.assemble(self.run(settings, pin_memory))
 
-    def run(self, settings: Settings, pin_memory: bool | torch.device = False) -> list[torch.Tensor]:
+    def run(
+        self, settings: Settings, pin_memory: bool | torch.device = False, pool: MemoryPool | None = None
+    ) -> list[torch.Tensor]:
         """Computes the images, and returns new buffers with the contents of all the value's tensors.
 
         The buffers are on `settings.device`, ready for this thread's current stream. On the CPU they are
-        pinned if `pin_memory` is True, or is the GPU whose context pins them. Any thread may call it.
+        pinned if `pin_memory` is True, or is the GPU whose context pins them, and else come from `pool`.
+        Any thread may call it.
         """
         manifest, memory, device = self._manifest, self._block.read(), settings.device or CPU
         if manifest.faults:
@@ -107,7 +110,7 @@ class LoweredBatch:
         with no_fork():
             ordinary = [_as_tensor(memory[place]) for place in manifest.layout.places]
             if device == CPU:
-                return self._run_on_cpu(ordinary, settings, pin_memory)
+                return self._run_on_cpu(ordinary, settings, pin_memory, pool)
             compute = functools.partial(self._run_for_gpu, ordinary, device, settings)
             if availability.UNAVAILABLE_REASON:
                 return compute(has_kernels=False)
@@ -135,16 +138,17 @@ class LoweredBatch:
     _manifest = functools.cached_property(_read_manifest)
 
     def _run_on_cpu(
-        self, ordinary: list[torch.Tensor], settings: Settings, pin_memory: bool | torch.device
+        self,
+        ordinary: list[torch.Tensor],
+        settings: Settings,
+        pin_memory: bool | torch.device,
+        pool: MemoryPool | None,
     ) -> list[torch.Tensor]:
         if not pin_memory:
-            outputs = self._write_outputs(new_bytes, CPU, settings)
-            return [
-                *outputs,
-                *(new_bytes(len(each)).copy_(each) for each in ordinary),
-                *self._shared,
-                *self._others,
-            ]
+            allocate = pool.new_bytes if pool else new_bytes
+            outputs = self._write_outputs(allocate, CPU, settings)
+            copies = [allocate(len(each)).copy_(each) for each in ordinary]
+            return [*outputs, *copies, *self._shared, *self._others]
         gpu = torch.device("cuda", cuda.current_device()) if pin_memory is True else pin_memory
         outputs = self._write_outputs(lambda size: cuda.pinned_block(size, gpu), CPU, settings)
         pinned = [cuda.pinned_block(len(each), gpu).copy_(each) for each in (*ordinary, *self._shared)]

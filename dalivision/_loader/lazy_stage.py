@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data._utils.pin_memory import pin_memory
 
+from .._backends.memory import MemoryPool
 from .._backends.shipping import LoweredBatch
 from .._base import cuda, randomness
 from .._base.options import Options, Settings, resolve, set_options
@@ -30,6 +31,7 @@ class _Started:
     traced: TracedBatch
     settings: Settings
     pins_on: torch.device | bool
+    pool: MemoryPool
     samples: dict[int, Any] | None = None  # those that are left, if a file has failed to decode
     is_self_contained = True
 
@@ -50,13 +52,15 @@ class _Started:
             return None
         try:
             with cuda.using(self.stream) if self.stream else contextlib.nullcontext():
-                return traced.lowered.run(self.settings, self.pins_on)
+                return traced.lowered.run(self.settings, self.pins_on, self.pool)
         except FILE_ERRORS:
             if traced.spare is None:
                 raise
             self.samples, faults = traced.spare.compute()
             traced.faults.update(faults)
             return None
+        finally:
+            self.pool.trim()
 
 
 @dataclasses.dataclass
@@ -69,13 +73,14 @@ class LazyStage:
     pins: bool
     uses_gpu: bool
     uses_rng: bool = False
+    pool: MemoryPool = dataclasses.field(default_factory=MemoryPool)
 
     def start(self, fetched: TracedBatch) -> _Started:
         settings = self.tracer.settings
         if fetched.options and settings.device is None:
             settings = resolve_options(fetched.options)
         pins = self.pins and settings.device is None and cuda.is_available()
-        return _Started(fetched, settings, pins and torch.device("cuda", cuda.current_device()))
+        return _Started(fetched, settings, pins and torch.device("cuda", cuda.current_device()), self.pool)
 
     def finish(self, pending: _Started, result: Any) -> Any:
         traced, settings = pending.traced, pending.settings
