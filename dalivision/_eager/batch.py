@@ -59,6 +59,7 @@ class EagerBatch:
         self._exposed: list[Picture] = []  # the pending pictures that may still read the caller's memory
         self._exposed_sources: set[int] = set()  # the addresses of the first `_listed_count` of those
         self._listed_count = 0
+        self._latest: list[Picture] = []  # those of the last sample, until the budget has counted them
         self._held: list[Picture] = []
         self._held_bytes = 0
 
@@ -183,7 +184,8 @@ class EagerBatch:
         self._pending.append((leaves, structure))
         self.indices.append(0)
         if index is not None:
-            self._exposed += exchange.pictures_among(leaves)
+            self._latest = list(exchange.pictures_among(leaves))
+            self._exposed += self._latest
 
     def _open_for_device(self, sample: Sample) -> None:
         """Opens a traced sample if its images have to reach a device. A lazy stack is there already."""
@@ -205,10 +207,11 @@ class EagerBatch:
 
     def _keep_within_budget(self) -> None:
         """Computes pending pictures early once their sources take too much memory."""
-        if self.holds_copies and self._pending:
-            latest = [x for x in exchange.pictures_among(self._pending[-1][0]) if not x.starts_from_files]
-            self._held += latest
-            self._held_bytes += budget.held_bytes(latest)
+        latest, self._latest = self._latest, []
+        if self.holds_copies and (large := [x for x in latest if x.held_bytes > 0]):
+            large = [x for x in large if not x.starts_from_files]
+            self._held += large
+            self._held_bytes += budget.held_bytes(large)
             if self._held_bytes > budget.MAX_HELD_BYTES:
                 budget.compute_early(self._held, self.settings)
                 self._held, self._held_bytes = [], 0

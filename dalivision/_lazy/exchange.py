@@ -190,7 +190,7 @@ def finish(session: Session, results: list[list[Any]]) -> None:
     for leaves, index in places:
         leaves[index] = _state_or_image(session, to_lazy(session, leaves[index]))
     states = [leaves[index] for leaves, index in places if isinstance(leaves[index], LazyState)]
-    uses = collections.Counter(state.root for state in states)
+    uses = collections.Counter([state.root for state in states]) if len(states) > 1 else {}
     kept = [image for image in session.live_images() if isinstance(image, LAZY_TYPES)]
     roots = [state.root for image in kept if (state := vars(image).get(STATE))]
     with contextlib.suppress(*FILE_ERRORS):  # a bad file raises later, where it can be skipped
