@@ -29,14 +29,16 @@ class Decode(torch.nn.Module):
     """Turns a path, bytes or an open file into an RGB uint8 `tv_tensors.Image`.
 
     The pixels are those of `PIL.Image.open(file).convert("RGB")`. Bytes may also come as a 1-D uint8
-    tensor or array, and a PIL image is converted. In a sample such as `(path, label)`, the first such
-    item is the image. An image of more than 8 bits is scaled to 8.
+    tensor or array, and a PIL image is converted. In a sample such as `(path, label)`, the one file is the
+    image. A sample with several image files needs `key`. It works in torchvision's Compose too.
 
     Args:
         key: the key, index or field name of the item to decode. A list of files there becomes a `Video`.
-        mode: "RGB" or "L"; "unchanged" for the stored values, such as 16 bits or alpha; or "mask" for those
-            as a `tv_tensors.Mask` of shape (H, W).
-        min_size: decode a JPEG at 1/2, 1/4 or 1/8 scale, while both sides stay at least this long.
+        mode: "RGB" or "L", as PIL's `convert`, with more than 8 bits scaled to 8. "unchanged" gives the
+            stored values, such as 16 bits or alpha. "mask" gives those, or a palette's indices, as a
+            `tv_tensors.Mask` of shape (H, W).
+        min_size: decode a JPEG at 1/2, 1/4 or 1/8 scale while both sides stay this long, as PIL's `draft`
+            does. Boxes, key points or masks in the sample are then an error.
         cache: a folder that keeps decoded pixels for later epochs. It may be deleted at any time.
         apply_exif_orientation: turn the picture as its EXIF tag says. PIL does not.
 

@@ -17,11 +17,9 @@ from torchvision.transforms import v2
 
 import dalivision
 from dalivision import Decode
-from tests.support.files import BROKEN, CPU_LOWERINGS, FILES, JPEG, PHOTO, by_pil, encode, raw_png, turned
+from tests.support.files import BROKEN, CPU_LOWERINGS, FILES, JPEG, by_pil, encode, raw_png, turned
 from tests.support.inputs import as_pil, noise, photo
 from tests.support.oracle import assert_parity, assert_same, seed_all
-
-__all__ = ["PHOTO"]  # until its importers take it from tests.support.files
 
 
 @CPU_LOWERINGS
