@@ -4,16 +4,18 @@ import dataclasses
 import multiprocessing
 import os
 import pickle
+import traceback
 from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
 import torch
+from nvidia.dali import backend
 from torchvision import tv_tensors
 
 from dalivision._backends import block, loading
 from dalivision._backends.backend import Group
-from dalivision._backends.dali import decoder
+from dalivision._backends.dali import decoder, pool
 from dalivision._backends.render import group_of
 from dalivision._backends.shipping import LoweredBatch
 from dalivision._io import images
@@ -300,3 +302,12 @@ def test_a_cache_that_cannot_be_written_gives_the_pixels_all_the_same(tmp_path):
     (tmp_path / "file").touch()
     batch = lowered([picture_of(deferred(jpeg_bytes(), cache=str(tmp_path / "file")), CROP)])
     assert_all_equal(sent(batch).compute(SETTINGS), [by_pil(jpeg_bytes())[:, 5:65, 7:77]])
+
+
+def test_a_failed_run_leaves_no_native_pipeline_for_a_forked_child_to_destroy():
+    graph = pool.Graph(decoder.decoded_window, "cpu", 2, 64)
+    inputs = decoder.decoder_inputs([Encoded(b"no image", "bad", 8, 8, False)], [(0, 0, 8, 8)])
+    with pytest.raises(decoder.DALI_ERRORS) as caught:
+        pool.run(graph, inputs, len)
+    held = [x for frame, _ in traceback.walk_tb(caught.tb) for x in frame.f_locals.values()]
+    assert held and not any(isinstance(each, backend.Pipeline) for each in held)

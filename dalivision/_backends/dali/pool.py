@@ -9,6 +9,7 @@ import ctypes
 import math
 import os
 import threading
+import traceback
 import types
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -109,11 +110,13 @@ def run(
                 # A default stream has the same handle on every GPU. DALI takes it for the current one's.
                 with cuda.using(stream := cuda.current_stream(graph.gpu)):
                     result = read(*_run_on_stream(pipeline, inputs, stream))
-        except BaseException:
+        except BaseException as error:
             pipeline._shutdown()
             if graph.gpu is not None:  # no stream waits for this run, so torch would reuse its memory at once
                 with contextlib.suppress(RuntimeError):
                     cuda.synchronize(graph.gpu)
+            # Its frames hold the native pipeline, which a forked child would crash on collecting.
+            traceback.clear_frames(error.__traceback__)
             raise
         pipeline.keep_alive = None
         _put_back(graph, pipeline)
