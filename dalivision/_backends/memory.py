@@ -52,9 +52,10 @@ class MemoryPool:
                 self._free.remove(mapping := min(fitting, key=len))
             else:
                 mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+                with_huge_pages(torch.frombuffer(mapping, dtype=torch.uint8))
         array = np.frombuffer(mapping, np.uint8, size)
         weakref.finalize(array, _give_back, weakref.ref(self), mapping).atexit = False
-        return with_huge_pages(torch.from_numpy(array))
+        return torch.from_numpy(array)
 
     def trim(self) -> None:
         """Unmaps the oldest free pages, down to twice what has been allocated since the last call."""

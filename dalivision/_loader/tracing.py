@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import itertools
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -87,6 +88,8 @@ class BatchTracer:
         session = FileSession(settings, run_lazily, self.cache)
         if in_worker:  # the process runs nothing else, so the hooks may stay
             hooks.acquire(os.getpid())
+            # A batch's traces live long enough to set off full collections, a tenth of a worker's time.
+            gc.freeze()
         return session
 
     def wrap(self, dataset: Any) -> Any:
