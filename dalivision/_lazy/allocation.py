@@ -13,7 +13,7 @@ from .tensors import LazyTensor
 
 
 def allocate(tensor: object, memo: dict[Any, Any]) -> tuple[torch.Tensor, list[Group]] | None:
-    """Returns an unwritten CPU tensor to stand for a pending lazy one, and the groups that will write it.
+    """Returns an unwritten CPU tensor for a lazy one, and the pixel work that will fill it.
 
     It has the lazy tensor's real type and attributes, and torchvision's strides if the kernels can write
     those. The lazy tensor is not changed. Tensors that alias each other and are given the same `memo` share a
@@ -39,7 +39,7 @@ def allocate(tensor: object, memo: dict[Any, Any]) -> tuple[torch.Tensor, list[G
 
 
 def _allocate_pending(state: LazyState, memo: dict[Any, Any]) -> tuple[torch.Tensor, list[Group]]:
-    """Returns a state's view of its root's new memory, with the groups that write that if it is first."""
+    """Returns a lazy tensor's view of its base's new memory, and the work to fill that, if not in `memo`."""
     root = state.root
     groups: list[Group] = []
     if (key := (root, "memory")) not in memo:

@@ -41,7 +41,7 @@ def steps_of(
     ndim: int,
     channel_dim: int | None,
 ) -> Sequence[Step]:
-    """Returns the steps for a call of `function` on a tensor that holds frames like the picture's.
+    """Returns the steps for arithmetic or `clamp` on an image tensor: a lookup table, or float operations.
 
     `arguments` are the call's others, and `is_reflected` says that the tensor was the second one. The tensor
     has `ndim` dims, and its channels run along the negative `channel_dim`, if along any.
@@ -65,6 +65,7 @@ def steps_of(
 
 
 def _as_column(operand: Any) -> Any:
+    """Returns a tensor operand on the CPU with the shape (N, 1, 1), and a number as it is."""
     return operand.cpu().reshape(-1, 1, 1) if isinstance(operand, torch.Tensor) else operand
 
 
@@ -87,7 +88,7 @@ def _dtype_of(operand: Any, picture: Picture, ndim: int, channel_dim: int | None
 def _operations(
     operation: str, arguments: Sequence[Any], keywords: dict[str, Any], is_reflected: bool, channels: int
 ) -> dict[int, Sequence[float]]:
-    """Returns the operands of a `Calculate` step, by operation."""
+    """Translates arithmetic or `clamp` to a dict from each primitive operation to its per-channel values."""
 
     def values(operand: Any, sign: float = 1.0) -> Sequence[float]:
         numbers = operand.flatten().tolist() if isinstance(operand, torch.Tensor) else [operand]

@@ -25,12 +25,12 @@ _TYPED_IMAGES = frozenset({tv_tensors.Image, tv_tensors.Video, tv_tensors.Mask})
 
 
 def is_image(leaf: object) -> bool:
-    """Returns whether a leaf is a picture, a lazy image, or a tensor that may be an image."""
+    """Returns whether a leaf is a pending or lazy image, or a tensor of three or more dims."""
     return isinstance(leaf, (Picture, *LAZY_TYPES)) or (isinstance(leaf, torch.Tensor) and leaf.ndim > 2)
 
 
 def pictures_among(leaves: Iterable[Any]) -> Iterator[Picture]:
-    """Yields the pictures among the leaves, and those behind the lazy images."""
+    """Yields the pending images among the leaves, including those inside lazy PIL images and tensors."""
     for leaf in leaves:
         if type(leaf) is Picture:
             yield leaf
@@ -39,7 +39,7 @@ def pictures_among(leaves: Iterable[Any]) -> Iterator[Picture]:
 
 
 def holds_stack(value: Any) -> bool:
-    """Returns whether v2 would find a lazy tensor in the value that no single picture can stand for."""
+    """Returns whether the value holds a lazy tensor that spans several images or has permuted dims."""
     if isinstance(value, Pixels):
         return isinstance(value, tensors.LazyTensor) and is_stack(value)
     return any(isinstance(leaf, tensors.LazyTensor) and is_stack(leaf) for leaf in leaves_of(value))
@@ -51,7 +51,7 @@ def wrap(state: LazyState) -> Any:
 
 
 def to_lazy(session: Session, leaf: Any) -> Any:
-    """Returns a lazy image for a picture, and any other leaf as it is.
+    """Wraps a pending image as a lazy PIL image or tensor for user code. Returns other leaves as they are.
 
     A picture without new steps gives the image that it was made from, and a window of a tensor gives a view.
     """
@@ -69,7 +69,7 @@ def to_lazy(session: Session, leaf: Any) -> Any:
 
 
 def with_lazy_images(session: Session, sample: Sample) -> Any:
-    """Returns the sample's value with lazy images in place of its pictures."""
+    """Returns the sample in its containers, with its pending images wrapped as lazy ones for user code."""
     return sample.value([to_lazy(session, leaf) for leaf in sample.leaves])
 
 
@@ -79,7 +79,7 @@ def with_real_images(value: Any) -> Any:
 
 
 def materialize(session: Session, pictures: Sequence[Picture], is_forced: bool, render: Render) -> list[Any]:
-    """Computes pictures for a tracer. One that aliases a lazy image is materialized through that."""
+    """Computes pending images and returns the real ones, preserving any aliasing with lazy images."""
     own = [picture for picture in pictures if not picture.alias]
     is_work = is_forced and not all(picture.unsupported_reason or is_view(picture) for picture in own)
     results = iter(session.materialize(own) if is_work else render(own))
@@ -108,6 +108,7 @@ class _Handover:
         return map_leaves(self._lazy, value, self.copies)
 
     def _lazy(self, leaf: Any) -> Any:
+        """Returns a lazy stand-in for a supported image, one per input object, and any other leaf as is."""
         if type(leaf) is Picture and (leaf.alias or leaf.original is None or leaf.unsupported_reason):
             leaf = to_lazy(self.session, leaf)
         elif type(leaf) is Picture or _may_be_lazy(leaf):
@@ -177,7 +178,7 @@ def call(
 
 
 def finish(session: Session, results: list[list[Any]]) -> None:
-    """Replaces the lazy images among the samples' leaves with pictures, stacks or real images.
+    """Ends laziness in place: results' lazy images become pending images for the batch, or real ones.
 
     An image that user code has kept is materialized in place, and so are results that alias each other.
     """
@@ -234,6 +235,7 @@ def _state_or_image(session: Session, image: Any) -> Any:
 
 
 def _same(leaf: Any) -> Any:
+    """Returns its argument."""
     return leaf
 
 

@@ -63,7 +63,7 @@ class Forced:
 
 
 def describe_forced(calls: Iterable[Forced], total_seconds: float | None = None) -> list[str]:
-    """Returns a line for each distinct call, with its operation, file, line and cure.
+    """Returns a line for each distinct call that materialized a lazy image, with its place and advice.
 
     Given the `total_seconds` of the work that the calls were part of, a line also has the call's count and
     share of that time, and the costliest comes first.

@@ -48,23 +48,23 @@ class Frames:
         return self.pictures[0].form
 
     def copy(self) -> "Frames":
-        """Returns the same tensor with new pictures, to which steps can be appended."""
+        """Returns a copy of this pending tensor, to which steps can be appended independently."""
         return Frames([each.copy() for each in self.pictures], self.shape, self.axes)
 
     def has_axis_at(self, axis: int, dim: int) -> bool:
-        """Returns whether a dim runs along CHANNEL, ROW or COLUMN. Any dim of 1 may be an axis of size 1."""
+        """Returns whether `dim` is the image's CHANNEL, ROW or COLUMN `axis`, or both have size 1."""
         if not -len(self.shape) <= dim < len(self.shape):
             return False
         return self.axes[dim] == axis or self.shape[dim] == self.form[axis + 3] == 1
 
     @property
     def is_upright(self) -> bool:
-        """Whether its dims are in the canonical order."""
+        """Whether its dims are in the order (..., C, H, W), with the leading ones unpermuted."""
         lead = [axis for axis in self.axes[:-3] if axis is not None]
         return lead == sorted(lead) and all(self.has_axis_at(axis, axis) for axis in (CHANNEL, ROW, COLUMN))
 
     def extend(self, steps: Sequence[Step]) -> None:
-        """Appends steps to each picture. If they change a size, its axis must be in its canonical place."""
+        """Appends steps to all frames and updates the shape. A resized axis must not be permuted."""
         before = self.form
         for picture in self.pictures:
             picture.extend(steps)
@@ -76,25 +76,25 @@ class Frames:
             self.shape, self.axes = tuple(shape), tuple(axes)
 
     def coordinates(self) -> Strides:
-        """Returns the strides of its dims in the made-up storage."""
+        """Returns its strides in a virtual storage, padded so that each stride identifies an image axis."""
         channels, height, width, _ = self.form
         return self.strides_in(contiguous_strides((*self.lead(), channels, 2 * height, 2 * width)))
 
     def lead(self) -> list[int]:
-        """Returns the sizes of the leading axes."""
+        """Returns the sizes of its batch or time axes, from the outermost in."""
         found = sorted((a, n) for a, n in zip(self.axes, self.shape, strict=True) if a and a < CHANNEL)
         return [size for _, size in found]
 
     def strides_in(self, canonical: Strides) -> Strides:
-        """Returns the strides of its dims, given those of the axes."""
+        """Returns the strides of its dims, given the strides of the axes in (..., C, H, W) order."""
         return tuple(1 if axis is None else canonical[axis] for axis in self.axes)
 
     def select(self, outer: int | None = None, indices: Sequence[int] | None = None) -> "Frames":
-        """Returns it with the dim `outer` as the outermost leading axis, and with only `indices` of that."""
+        """Returns a pending copy with only `indices` along the dim `outer`, whose frames are outermost."""
         return select(self.pictures, self.shape, self.coordinates(), 0, outer, indices)
 
     def groups_into(self, tensor: torch.Tensor) -> list[Group] | None:
-        """Returns groups that write it to a tensor of its shape, or None if no kernel can write to that."""
+        """Returns the pixel work that computes it into `tensor`, or None for unwritable strides."""
         whole = as_canonical(tensor, self.axes)
         if not can_write_into(whole):
             return None
@@ -112,7 +112,7 @@ class Frames:
         return groups
 
     def allocate(self, strides: Strides, device: torch.device) -> tuple[torch.Tensor, list[Group]]:
-        """Returns an unwritten tensor, and the groups that will write it.
+        """Returns an unwritten tensor of its shape, and the pixel work that will fill it.
 
         It has these strides if the kernels can write those, and else is contiguous in the canonical order.
         """
@@ -132,7 +132,7 @@ def _offsets(first: int, sizes: Sequence[int], strides: Sequence[int]) -> list[i
 
 
 def numbered(shape: Sequence[int], image_dims: dict[int, int]) -> Axes:
-    """Returns the axes of a tensor with these dims for CHANNEL, ROW and COLUMN. The others are leading."""
+    """Returns each dim's index in (..., C, H, W) order, given the C, H and W dims. Size-1 dims get None."""
     axes, lead = [], itertools.count(CHANNEL - 1, -1)
     for dim in range(-1, -1 - len(shape), -1):
         axes.append(None if shape[dim] == 1 else image_dims.get(dim) or next(lead))
@@ -153,12 +153,12 @@ def guess_image_dims(shape: Sequence[int]) -> dict[int, int]:
 
 
 def frames_of_picture(picture: Picture) -> Frames:
-    """Returns the frames of a picture's result."""
+    """Describes one pending image as a pending tensor, with its shape and the image axis of each dim."""
     return Frames([picture], shape := picture.shape, numbered(shape, _MASK if picture.is_mask else UPRIGHT))
 
 
 def frames_of_tensor(tensor: torch.Tensor, axes: Axes, is_mask: bool = False, owns: bool = False) -> Frames:
-    """Returns frames that read a real tensor. Unless it `owns` that, they will need a snapshot."""
+    """Describes a real tensor as a pending copy of it. `owns` says that nothing else can write to it."""
     whole = as_canonical(tensor, axes)
     require(not is_mask or whole.shape[-3] == 1, "a mask has no channels")
     picture = Picture(whole.squeeze(-3).as_subclass(tv_tensors.Mask) if is_mask else whole, None)
@@ -169,7 +169,7 @@ def frames_of_tensor(tensor: torch.Tensor, axes: Axes, is_mask: bool = False, ow
 
 
 def as_canonical(tensor: torch.Tensor, axes: Axes) -> torch.Tensor:
-    """Returns a view of a tensor with its dims in the canonical order."""
+    """Returns a view of a tensor with its dims in the order (..., C, H, W)."""
     count = -min(CHANNEL, *filter(None, axes), 0)
     sizes, strides = [1] * count, [1] * count
     for axis, size, stride in zip(axes, tensor.shape, tensor.stride(), strict=True):
@@ -179,7 +179,7 @@ def as_canonical(tensor: torch.Tensor, axes: Axes) -> torch.Tensor:
 
 
 def to_contiguous(coordinate: int, form: Form) -> int:
-    """Converts a stride or an offset in the made-up storage to one in a contiguous canonical tensor."""
+    """Converts a stride or offset from the padded virtual storage to a contiguous (..., C, H, W) tensor."""
     plane, rest = divmod(coordinate, 4 * form.height * form.width)
     row, column = divmod(rest, 2 * form.width)
     return (plane * form.height + row) * form.width + column
@@ -193,7 +193,7 @@ def select(
     outer: int | None = None,
     indices: Sequence[int] | None = None,
 ) -> Frames:
-    """Returns new pictures for just what a view shows, with the leading axes in the order of its dims.
+    """Returns a pending tensor of just the frames, channels and crop that a strided view selects.
 
     The dim `outer` comes first among those, and keeps only `indices`. It declines for a view that skips,
     splits or merges rows, columns or channels.
@@ -236,7 +236,7 @@ def select(
 
 
 def _pictures_at(pictures: list[Picture], frames: list[int]) -> list[Picture]:
-    """Returns new pictures for these frames. Neighbours from one picture stay one picture."""
+    """Returns pending images for just these frame indices. Neighbours from one image stay together."""
     starts = list(itertools.accumulate([each.frame_count for each in pictures], initial=0))
     if frames == list(range(starts[-1])):
         return [each.copy() for each in pictures]
@@ -256,7 +256,7 @@ def _pictures_at(pictures: list[Picture], frames: list[int]) -> list[Picture]:
 
 
 def regroup(picture: Picture, lead: tuple[int, ...]) -> None:
-    """Gives a picture's result other leading dims. Its strides stay right if those differ by a dim of 1."""
+    """Reshapes a pending image's leading dims, in place. Strides stay right if only a dim of 1 differs."""
     source = picture.source
     if isinstance(source, File) and len(source.shape) > 3 and len(lead) != 1:
         picture.start_segment()  # a long video is written in pieces along its one leading dim
@@ -265,7 +265,7 @@ def regroup(picture: Picture, lead: tuple[int, ...]) -> None:
 
 
 def join(parts: Sequence[Frames], dim: int, is_new: bool) -> Frames:
-    """Concatenates frames along a dim, which is new or else is the outermost leading axis of each part."""
+    """Stacks pending tensors along a new dim, or concatenates them along their outermost leading dim."""
     first = parts[0]
 
     def others(values: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -44,14 +44,14 @@ def _is_plain(value: object) -> bool:
 
 
 def _window(picture: Picture, given: Arguments) -> None:
-    """Converts a window's sides to ints."""
+    """Converts a crop's position and size among the arguments to ints, in place. Declines tensors."""
     for name in given.keys() & {"top", "left", "height", "width", "i", "j", "h", "w"}:
         require(not torch.is_tensor(given[name]), "a side is a tensor")
         given[name] = operator.index(given[name])
 
 
 def _affine(picture: Picture, given: Arguments) -> None:
-    """Expands `shear` to two angles, and declines anything but plain numbers."""
+    """Expands `shear` among `affine`'s arguments to two angles, and declines anything but plain numbers."""
     shear = given["shear"] if isinstance(given["shear"], list | tuple) else (given["shear"], 0.0)
     given["shear"] = list(shear) * (2 if len(shear) == 1 else 1)
     numbers = (given["angle"], given["scale"], *given["translate"], *given["shear"])
@@ -84,7 +84,7 @@ def _blur(picture: Picture, given: Arguments) -> None:
 
 
 def _erase(picture: Picture, given: Arguments) -> None:
-    """Copies the values, and declines a window that reaches outside the image."""
+    """Clones the values among `erase`'s arguments. Declines odd ones, or a window outside the image."""
     _window(picture, given)
     (channels, height, width, _), (i, j, h, w, values) = picture.form, map(given.__getitem__, "ijhwv")
     require(0 <= i <= i + h <= height and 0 <= j <= j + w <= width, "the window reaches outside")
@@ -111,7 +111,7 @@ def _permutation(picture: Picture, given: Arguments) -> None:
 
 
 def _statistics(picture: Picture, given: Arguments) -> None:
-    """Declines a mean or std that is a lone number."""
+    """Declines a call of `normalize` whose mean or std is a lone number."""
     require(all(hasattr(given[name], "__len__") for name in ("mean", "std")), "it has a lone number")
 
 
@@ -121,7 +121,7 @@ def _quality(picture: Picture, given: Arguments) -> None:
 
 
 def _as_given(picture: Picture, given: Arguments) -> None:
-    """Leaves the arguments as they are."""
+    """Does nothing: the argument check for functionals that need none."""
 
 
 def _grayscale(picture: Picture, given: Arguments) -> None:
@@ -182,7 +182,7 @@ _MAY_BE_TENSORS = frozenset({"v", "displacement", "mean", "std"})
 
 
 def _steps(known: KnownCall, api: Api, picture: Picture, given: Arguments) -> Sequence[Step]:
-    """Returns the steps of a call with these arguments, or declines."""
+    """Checks a torchvision functional's arguments, and returns its steps for this image, or declines."""
     assert known.op is not None
     known.prepare(picture, given)
     for name, value in given.items():
@@ -212,7 +212,7 @@ def _lazy_functional(known: KnownCall, api: Api, functional: Any, real: Function
 
 
 def _derive(image: Any, known: KnownCall, api: Api, functional: Any, given: Arguments) -> Any:
-    """Returns the lazy result of a functional for a lazy image, or declines."""
+    """Records a functional's steps on a lazy image, and returns the lazy result, or raises `Declined`."""
     is_pil = isinstance(image, pil.LazyPil)
     state: Any = pil.state_of(image) if is_pil else vars(image).get(STATE)
     require(state is not None, "it has no pending picture")

@@ -74,7 +74,7 @@ def target_of(number: int) -> Function:
 
 
 def acquire(user: object) -> None:
-    """Installs the hooks, until each user has been released."""
+    """Installs the hooks on library functions, and keeps them until `user` and all others are released."""
     for find in finders:
         find()
     _users[user] = threading.get_ident()
@@ -109,7 +109,7 @@ def _update() -> None:
 
 @functools.lru_cache(1)
 def _swaps(count: int) -> list[Any]:
-    """Returns the first hooks' functions, their real code, and the `setattr` calls that install and undo."""
+    """Returns the first `count` hooked functions, their real code, and the `setattr`s to hook and undo."""
     rows = [
         (function, real.__code__, (function, "__code__", code), (function, "__code__", real.__code__))
         for function, (real, code) in _hooks.copy().items()

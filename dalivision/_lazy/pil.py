@@ -42,7 +42,7 @@ class Filler(Protocol):
 
 
 def wrap(state: LazyState, info: Info | None = None) -> Any:
-    """Returns a lazy image for `state`, with a copy of `info` or else with the `info` of its picture.
+    """Returns a lazy PIL image for a pending state, with a copy of `info`, or else the inferred `info`.
 
     If the picture has an `original`, the lazy image is an alias of that, with its class and attributes. It
     may be an opened image that is not loaded yet, whose file is the picture's source.
@@ -69,7 +69,7 @@ def wrap(state: LazyState, info: Info | None = None) -> Any:
 
 
 def wrap_filler(filler: Filler, mode: str, size: tuple[int, int], info: Info) -> Any:
-    """Returns a lazy image that has no picture, and gets its pixels from `filler`."""
+    """Returns a lazy PIL image without steps, which calls `filler.compute()` when it needs its pixels."""
     image = _new_lazy(mode, size, info)
     image.__dict__[_FILLER] = filler
     if session := current_session():
@@ -78,19 +78,20 @@ def wrap_filler(filler: Filler, mode: str, size: tuple[int, int], info: Info) ->
 
 
 def filler_of(image: object) -> Filler | None:
-    """Returns the filler of an image from `wrap_filler` that has no pixels yet, and else None."""
+    """Returns the object that will compute the pixels of a pending image from `wrap_filler`, or None."""
     own = vars(image) if isinstance(image, LazyPil) else _BLANK
     return None if _PIXELS in own else own.get(_FILLER)
 
 
 def _new_lazy(mode: str, size: tuple[int, int], info: Info) -> Any:
+    """Returns a bare lazy PIL image with this mode, size and `info`, and no source of pixels yet."""
     image: Any = object.__new__(lazy_class(LazyPil, PIL_IMAGE))
     image.__dict__ = {**_BLANK, _MODE: mode, "_size": size, "info": info}
     return image
 
 
 def derive(image: Any, op: Callable[..., Sequence[Step]], *arguments: Any, **keywords: Any) -> Any:
-    """Returns a new lazy image with the steps of `op(picture, ...)`, or None if pixels are needed."""
+    """Returns a new lazy PIL image with `op`'s steps appended, or None if the call needs pixels."""
     if (state := state_of(image)) is None:
         return None
     try:
@@ -102,7 +103,7 @@ def derive(image: Any, op: Callable[..., Sequence[Step]], *arguments: Any, **key
 
 
 def state_of(image: Any) -> LazyState | None:
-    """Returns the state to derive lazy images from, or None if `image` is real or no longer matches it.
+    """Returns a lazy PIL image's pending state, or None if it is real or has changed since it was made.
 
     `close`, `seek` and `draft` can do that. A file counts as loaded from here on, as it would in Pillow.
     """
@@ -141,6 +142,7 @@ def materialize(image: Any) -> Any:
 
 
 def _take_pixels(image: Any, state: LazyState) -> None:
+    """Computes a lazy PIL image's pixels and stores them in it, or makes it an alias of its original."""
     own, original = image.__dict__, state.described.original
     if original is None:
         if _PIXELS not in own:
@@ -160,7 +162,7 @@ def _take_pixels(image: Any, state: LazyState) -> None:
 
 
 def assign_pixels(image: Any, result: Any) -> None:
-    """Gives `image` the size and the pixels of `result`, which is used up."""
+    """Replaces `image`'s size and pixels with `result`'s, in place, and lazily where possible."""
     old, new = state_of(image), state_of(result)
     is_callers = old is not None and old.described.original is old.described.source
     if new is None or is_callers or (old is None and filler_of(image) is None):
@@ -248,6 +250,7 @@ class Canvas:
 
 
 def _paste_onto(picture: Picture, canvas: Any, box: Sequence[int]) -> Sequence[Step]:
+    """Returns the pad or crop step that equals pasting the image at `box` on a canvas of one colour."""
     left, top, *far_corner = pil_ops.items(box)
     if far_corner not in ([], [left + picture.form.width, top + picture.form.height]):
         raise Declined("the box has another size than the image")
@@ -266,21 +269,25 @@ class LazyPil:
     _state, _materialize, _as_picture = state_of, materialize, picture_of
 
     def resize(self, size: Any, *arguments: Any, **keywords: Any) -> Any:
+        """Resizes as Pillow does, but lazily where possible."""
         is_iterator = type(size) is not tuple and isinstance(size, Iterator)
         return _resize(self, tuple(size) if is_iterator else size, *arguments, **keywords)
 
     def point(self, lut: Any, mode: str | None = None) -> Any:
+        """Maps levels as Pillow does, but lazily where possible. A function is first turned into a table."""
         is_function = callable(lut) and not isinstance(lut, PIL.Image.ImagePointHandler)
         if is_function and _stock_method(self, "point") and state_of(self):
             lut = [lut(level) for level in range(256)] * len(self.mode)
         return _point(self, lut, mode)
 
     def thumbnail(self, *arguments: Any, **keywords: Any) -> None:
+        """Shrinks the image in place as Pillow does, but lazily where possible."""
         if method := _stock_method(self, "thumbnail"):
             return method(InPlace(self), *arguments, **keywords)
         return materialize(self).thumbnail(*arguments, **keywords)
 
     def paste(self, im: Any, box: Any = None, mask: Any = None) -> None:
+        """Pastes in place. It stays lazy only for a lazy image onto a fresh canvas, without a mask."""
         is_usual = isinstance(im, LazyPil) and mask is None and (box is None or type(box) is tuple)
         if type(filler_of(self)) is Canvas and is_usual and _stock_method(self, "paste"):
             source = im if im.mode == self.mode else im.convert(self.mode)
@@ -289,10 +296,11 @@ class LazyPil:
         return materialize(self).paste(im, box, mask)
 
     def load(self) -> Any:
+        """Returns a pixel access object, which materializes the image only when a pixel is accessed."""
         return _PixelAccess(self) if state_of(self) else materialize(self).load()
 
     def tobytes(self, *arguments: Any, **keywords: Any) -> bytes:
-        """Materializes at once. `np.asarray` calls this, and Pillow's own would go through `load` first."""
+        """Materializes the image and returns its bytes, skipping the lazy `load`. `np.asarray` calls it."""
         return materialize(self).tobytes(*arguments, **keywords)
 
     def __exit__(self, *exception: object) -> None:
@@ -303,7 +311,7 @@ class LazyPil:
             getattr(type(self), "_real_class", type(self)).__exit__(self, *exception)
 
     def _is_unmodified(self) -> bool:
-        """Returns whether its picture can take its place. An edited `info` is first added to the picture."""
+        """Returns whether its steps alone still reproduce it, first recording an edited `info` as a step."""
         own = vars(self)
         picture, changed = own[STATE].described, _changed_names(own)
         if picture.original is picture.source:
@@ -319,6 +327,7 @@ class LazyPil:
         return True
 
     def _has_info_of(self, picture: Picture) -> bool:
+        """Returns whether its `info` dict is exactly the one that the pending image would produce."""
         info, expected = self.info, info_of(picture)
         return list(info) == list(expected) and all(map(operator.is_, info.values(), expected.values()))
 

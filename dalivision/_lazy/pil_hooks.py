@@ -22,7 +22,7 @@ _LARGEST_CANVAS = 2**28  # in pixels. A larger one is allocated at once, in case
 
 @hook(PIL.Image, "new")
 def _new(original: Function) -> Function:
-    """Makes a canvas of one colour lazy, so that pasting a lazy image onto it is a `Pad` step."""
+    """Returns an `Image.new` whose RGB and L images are lazy, so that pasting onto one is a `Pad` step."""
 
     def new(mode: Any, size: Any, color: Any = 0) -> Any:
         is_size = type(size) in (tuple, list) and list(map(type, size)) == [int, int]
@@ -46,10 +46,13 @@ class _Degenerate:
         self.state, self.snapshot, self.op, self._make = pil.state_of(image), image.copy(), op, make
 
     def compute(self) -> Any:
+        """Computes and returns the real grey, black or blurred image that an enhancer blends with."""
         return pil.materialize(self._make(pil.materialize(self.snapshot)))
 
 
 def _hook_enhancer(cls: Any, op: Callable[..., Sequence[Step]]) -> None:
+    """Hooks an `ImageEnhance` class's `__init__`, so that enhancing a lazy image records `op`'s steps."""
+
     @hook(cls, "__init__")
     def make(original: Function) -> Function:
         def real_degenerate(image: Any) -> Any:
@@ -79,7 +82,7 @@ _hook_enhancer(ImageEnhance.Sharpness, color.adjust_sharpness)
 
 @hook(PIL.Image, "blend")
 def _blend(original: Function) -> Function:
-    """Turns the blend in `enhance` into a step, unless an image has changed since the enhancer was made."""
+    """Returns an `Image.blend` that records the blend of `ImageEnhance` on a lazy image as a step."""
 
     def blend(im1: Any, im2: Any, alpha: Any) -> Any:
         filler = pil.filler_of(im1)
@@ -96,6 +99,8 @@ def _blend(original: Function) -> Function:
 
 @hook(ImageOps, "exif_transpose")
 def _exif_transpose(original: Function) -> Function:
+    """Returns an `exif_transpose` that keeps a lazy image lazy with `in_place=True` too."""
+
     def exif_transpose(image: Any, *, in_place: bool = False) -> Any:
         is_proxied = in_place and isinstance(image, pil.LazyPil)
         return original(pil.InPlace(image) if is_proxied else image, in_place=in_place)

@@ -56,6 +56,7 @@ def items(values: Any, convert: Callable[[Any], Any] = operator.index) -> list[A
 
 
 def _real(value: Any) -> float:
+    """Returns a Python or NumPy number as a float, and declines anything else."""
     require(isinstance(value, _NUMBERS), "an argument is no number")
     return float(value)
 
@@ -82,6 +83,7 @@ def window(picture: Picture, top: int, left: int, height: int, width: int, fill:
 
 
 def crop(picture: Picture, box: Sequence[float] | None = None) -> Sequence[Step]:
+    """Returns the steps of `Image.crop`: a crop, or a pad with zeros if the box reaches outside."""
     if box is None:
         return ()
     left, top, right, bottom = map(int, items(box, round))
@@ -96,6 +98,7 @@ def resize(
     box: Sequence[float] | None = None,
     reducing_gap: float | None = None,
 ) -> Sequence[Step]:
+    """Returns the steps of `Image.resize`, or declines."""
     (width, height), (_, rows, columns, _) = items(size), picture.form
     name, reach = FILTERS[3 if resample is None else operator.index(resample)]
     require(width > 0 and height > 0, "the result is empty")
@@ -145,6 +148,7 @@ def _reduce_axis(
 
 
 def reduce(picture: Picture, factor: Any, box: Sequence[int] | None = None) -> Sequence[Step]:
+    """Returns the steps of `Image.reduce`, which averages blocks of pixels, or declines."""
     across, down = items(factor) if isinstance(factor, list | tuple) else [operator.index(factor)] * 2
     require(min(across, down) > 0 and across * down <= _LARGEST_BLOCK, "the factor is out of range")
     _, rows, columns, _ = picture.form
@@ -155,6 +159,7 @@ def reduce(picture: Picture, factor: Any, box: Sequence[int] | None = None) -> S
 
 
 def transpose(picture: Picture, method: int) -> Sequence[Step]:
+    """Returns the steps of `Image.transpose`: a quarter turn, a flip or both."""
     angle, horizontal, vertical = _TRANSPOSITIONS[operator.index(method)]
     turn = pil_warps.rotate(picture, angle, "nearest", None, expand=True) if angle else ()
     return (*turn, Flip(horizontal, vertical)) if horizontal or vertical else turn
@@ -169,6 +174,7 @@ def transform(
     fill: int = 1,
     fillcolor: Any = None,
 ) -> Sequence[Step]:
+    """Returns the step of an affine or perspective `Image.transform`. Raises for any other method."""
     count = {PIL.Image.Transform.AFFINE: 6, PIL.Image.Transform.PERSPECTIVE: 8}[method]  # type: ignore[index]
     matrix, (width, height) = items(data, _real), items(size)
     require(len(matrix) == count, "it has another number of coefficients")
@@ -178,20 +184,24 @@ def transform(
 
 
 def convert(picture: Picture, mode: str | None = None) -> Sequence[Step]:
+    """Returns the steps of `Image.convert` between RGB and L. Raises for any other mode."""
     return () if mode is None or mode == MODES[picture.form.channels] else _CONVERSIONS[mode]
 
 
 def copy(picture: Picture) -> Sequence[Step]:
+    """Returns the steps of `Image.copy`, which are none."""
     return ()
 
 
 def filter(picture: Picture, filter: Any) -> Sequence[Step]:
+    """Returns the step of `Image.filter` for a GaussianBlur of one radius, and declines other filters."""
     is_gaussian = type(filter) is ImageFilter.GaussianBlur and vars(filter).keys() == {"radius"}
     require(is_gaussian and isinstance(filter.radius, int | float), "it is no Gaussian blur of one radius")
     return (BoxBlur(within(filter.radius, 1e-3, 100, "the radius is out of range")),) if filter.radius else ()
 
 
 def point(picture: Picture, lut: Sequence[float], mode: None = None) -> Sequence[Step]:
+    """Returns the lookup-table step of `Image.point`, or declines."""
     is_table = isinstance(lut, _SEQUENCES) and len(lut) == 256 * picture.form.channels
     require(is_table and mode is None, "it is no table of levels")
     try:

@@ -41,6 +41,7 @@ class OpenedFile:
 
     @staticmethod
     def of(source: object) -> "OpenedFile | None":
+        """Returns the live `OpenedFile` that shares this encoded file's decode, or None."""
         return _OPENED.get(id(source)) if type(source) is Encoded else None
 
     def decode(self) -> PIL.Image.Image:
@@ -53,12 +54,12 @@ class OpenedFile:
             return image
 
     def release_image(self) -> None:
-        """Stops using the image that it was given, which user code is about to get."""
+        """Drops its reference to the PIL image, which user code may now change. `decode` will reopen it."""
         self._image = None
 
 
 def materialize_now(state: LazyState) -> Any:
-    """Returns the real image of a derived lazy one, whose pixels user code is waiting for.
+    """Computes a lazy PIL image at once and returns it, with Pillow's own calls where those are faster.
 
     Pillow decodes an opened file: for one file DALI is no faster, and would decode it again for each crop.
     """
@@ -81,7 +82,7 @@ def materialize_now(state: LazyState) -> Any:
 
 
 def _replay(picture: Picture) -> PIL.Image.Image | None:
-    """Returns a new image with the picture's pixels, or None if the kernels are to compute it."""
+    """Runs a pending image's steps with Pillow and returns the result, or None if the kernels should."""
     source, form = picture.source, picture.start
     if not isinstance(source, PIL_IMAGE):
         return None
@@ -97,6 +98,7 @@ def _replay(picture: Picture) -> PIL.Image.Image | None:
 
 
 def _suits_pillow(step: Any, before: Form, after: Form) -> bool:
+    """Returns whether Pillow can run this step with the same result, and faster than the kernels."""
     kind = type(step)
     if kind not in _CALLS or getattr(step, "arithmetic", Arithmetic.PIL) is not Arithmetic.PIL:
         return False

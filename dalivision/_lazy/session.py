@@ -46,7 +46,7 @@ class Session:
         self.render: Render | None = None
 
     def start(self) -> None:
-        """Installs the hooks. Call `close` in any case."""
+        """Installs the hooks that keep library calls lazy. Call `close` in any case."""
         hooks.acquire(self)
 
     def close(self) -> None:
@@ -73,7 +73,7 @@ class Session:
         return images
 
     def materialize(self, pictures: Sequence[Picture], is_forced: bool = True) -> list[Any]:
-        """Computes pictures. With `is_forced`, it records the call in user code that needs them."""
+        """Computes and returns pending images. With `is_forced`, reports the user's call that needs them."""
         if not is_forced or self.on_forced is None:
             return self._compute(pictures)
         self.forced.append(forced := find_caller(Session.run.__code__))
@@ -83,7 +83,7 @@ class Session:
         return results
 
     def _compute(self, pictures: Sequence[Picture]) -> list[Any]:
-        """Computes pictures outside lazy code, in the inference mode that the session began in."""
+        """Computes pending images with the hooks inactive, in the inference mode the session began in."""
         compute = self.render or (lambda pictures: render(pictures, self.settings))
         if torch.is_inference_mode_enabled() == self._is_inference:
             return outside_sessions(compute, pictures)
@@ -92,7 +92,7 @@ class Session:
 
 
 def outside_sessions(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls a function with the hooks inactive on this thread."""
+    """Calls a function with the lazy hooks inactive on this thread, so that libraries run their own code."""
     return function(*arguments) if current_session() is None else _call_in(None, function, arguments)
 
 

@@ -47,7 +47,7 @@ class StridedState(LazyState):
         self.strided_view = view
 
     def frames(self) -> Frames:
-        """Returns new pictures for just the frames, channels and window that it shows."""
+        """Returns a pending tensor of just the frames, channels and crop that this lazy view selects."""
         self.require_pending()
         shown = self.strided_view.coordinates
         return layout.select(self.pending_pictures(), shown.shape, shown.stride(), shown.storage_offset())
@@ -56,24 +56,28 @@ class StridedState(LazyState):
         return self.strided_view.strided.stride()
 
     def describe(self) -> Metadata:
+        """Returns the lazy view's shape, dtype and device, without computing pixels."""
         picture = self.root.own_pictures()[0]
         return Metadata(self.strided_view.strided.shape, picture.form.dtype, picture.device, None)
 
     def picture(self) -> Picture:
-        """Returns a new picture that computes it, and declines if that takes several or a permutation."""
+        """Returns this lazy view as one pending image, and declines if it spans several or is permuted."""
         if (picture := _as_picture(self.frames(), self.strides(), self.kind)) is None:
             raise Declined("it is a stack")
         return picture
 
     def picture_for_steps(self) -> Picture:
+        """Returns this lazy view as a new pending image to append steps to, or declines."""
         return self.picture()
 
     def as_result(self) -> "Picture | StackState":
+        """Returns a dense pending copy of this view to compute as a result: one image, or else a stack."""
         frames = self.frames()
         strides = dense_strides(frames.shape, self.strides())
         return _as_picture(frames, strides, self.kind) or StackState(self.session, frames, strides, self.kind)
 
     def outline_for_steps(self) -> Picture:
+        """Returns a placeholder image of this view's shape and dtype, only to choose steps for."""
         self.require_pending()
         shape, outline = self.metadata.shape, self.pending_pictures()[0].copy()
         require(len(shape) >= 3 and not outline.is_mask, "it is no image")
@@ -84,6 +88,7 @@ class StridedState(LazyState):
     def after(
         self, picture: Picture, steps: Sequence[Step], kind: type | None = None, call: Any = None
     ) -> LazyState:
+        """Returns the state of a new lazy tensor: this one after these steps. Crops alone give a view."""
         if all(type(step) is Crop for step in steps):
             self.session.steps += steps
             return self.view(steps, kind or self.kind)
@@ -93,27 +98,31 @@ class StridedState(LazyState):
         return state_for(self.session, frames, picture.torchvision_strides(), kind or self.kind)
 
     def apply_in_place(self, picture: Picture, steps: Sequence[Step]) -> None:
+        """Records steps as an in-place op on this view's base, or declines if it covers only a part."""
         self.write_through(_fit(steps, self.frames()))
 
     def write_through(self, steps: Sequence[Step]) -> None:
-        """Appends steps to the pictures of its root. It declines unless it shows all of that."""
+        """Appends steps in place to this view's base tensor. Declines unless the view covers all of it."""
         root = self.root
         require(self.metadata.shape.numel() == root.describe().shape.numel(), "it writes to a part")
         require(all(step.is_pointwise for step in steps) or self.frames().is_upright, "it is permuted")
         root.extend_in_place(steps)
 
     def view(self, crops: Sequence[Any], kind: type) -> LazyState:
+        """Returns the state of a lazy view of this tensor with these crops, whose class is `kind`."""
         view = view_of(self)
         for crop in crops:
             view = view.map(functools.partial(crop_tensor, crop=crop))
         return StridedState(self.session, self.root, view, kind)
 
     def take_from(self, pixels: torch.Tensor) -> torch.Tensor:
+        """Returns this view of `pixels`, the materialized tensor of its base."""
         strided = self.strided_view.strided
         offset = pixels.storage_offset() + strided.storage_offset()
         return pixels.as_strided(strided.shape, strided.stride(), offset)
 
     def expose(self) -> Any:
+        """Materializes the tensor and returns it, without reporting that user code needed its pixels."""
         return self.materialize(is_forced=False)
 
 
@@ -133,6 +142,7 @@ class StackState(StridedState):
                 picture.snapshot_input()
 
     def frames(self) -> Frames:
+        """Returns a copy of the stack's pending contents, to which steps can be appended."""
         self.require_pending()
         return self.contents.copy()
 
@@ -140,26 +150,30 @@ class StackState(StridedState):
         return self._strides
 
     def describe(self) -> Metadata:
+        """Returns the lazy stack's shape, dtype and device, without computing pixels."""
         picture = self.contents.pictures[0]
         return Metadata(torch.Size(self.contents.shape), picture.form.dtype, picture.device, None)
 
     def own_pictures(self) -> list[Picture]:
+        """Returns the pending images that the stack is made of."""
         return self.contents.pictures
 
     def picture(self) -> Picture:
+        """Returns the stack as one pending image, and declines if it has several or is permuted."""
         require(len(self.contents.pictures) == 1, "it is a stack")
         return super().picture()
 
     def extend_in_place(self, steps: Sequence[Step]) -> None:
+        """Appends steps to all the stack's images in place. Declines for an expanded tensor."""
         require(0 not in self._strides, "torch refuses to write to an expanded tensor")
         append_steps(self.session, self.contents, steps)
 
     def allocate(self) -> tuple[torch.Tensor, list[Group]]:
-        """Returns unwritten memory for it, and the groups that will write that. Then call `finish`."""
+        """Returns an unwritten tensor for the stack, and the pixel work to fill it. Then call `finish`."""
         return self.contents.allocate(self._strides, self.contents.pictures[0].device)
 
     def finish(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Returns its written memory with its type, or a copy if the kernels could not write its strides."""
+        """Returns the computed tensor with the stack's type and strides, copying it if those differ."""
         if tensor.stride() != (strides := self._strides):
             stored = tensor[tuple(slice(None if stride else 1) for stride in strides)]
             copy = torch.empty_strided(stored.shape, strides, dtype=tensor.dtype, device=tensor.device)
@@ -168,6 +182,7 @@ class StackState(StridedState):
 
     @classmethod
     def compute(cls, roots: Sequence[Any], is_forced: bool) -> list[Any]:
+        """Computes several lazy stacks in one launch, and returns their real tensors."""
         session = roots[0].session
 
         def launch() -> list[torch.Tensor]:
@@ -187,7 +202,7 @@ class StackState(StridedState):
 
 
 def allocate_batch(stacks: Sequence[Any]) -> tuple[torch.Tensor, list[Group]] | None:
-    """Returns an unwritten contiguous batch of these stacks, and the groups that write each to its row.
+    """Returns an unwritten batch tensor for these lazy stacks, and the pixel work that fills its rows.
 
     Returns None unless all are stacks of one shape, dtype and device, whose rows the kernels can write.
     """
@@ -200,7 +215,7 @@ def allocate_batch(stacks: Sequence[Any]) -> tuple[torch.Tensor, list[Group]] | 
 
 
 def is_stack(value: object) -> bool:
-    """Returns whether a value is a pending lazy tensor that no single picture can stand for."""
+    """Returns whether a value is a pending lazy tensor that spans several images or has permuted dims."""
     state = getattr(value, STATE, None)
     if not isinstance(state, StridedState) or state.is_materialized:
         return False
@@ -220,7 +235,7 @@ def real_memory(state: LazyState) -> torch.Tensor | None:
 
 
 def frames_of(state: LazyState) -> Frames:
-    """Returns new pictures for a pending state's pixels, to derive another state from."""
+    """Returns a pending copy of a lazy tensor, with the image axis of each dim, to derive another from."""
     if isinstance(state, StridedState):
         return state.frames()
     picture = state.picture_for_steps()
@@ -233,7 +248,7 @@ def frames_of(state: LazyState) -> Frames:
 
 
 def view_of(state: LazyState) -> View:
-    """Returns the meta tensors of a pending state that does not alias real memory."""
+    """Returns cached meta tensors with a lazy tensor's shape and strides, to run view operations on."""
     if state.strided_view is None:
         if state.base is not None:
             state.strided_view = view_of(state.base).map(state.take_from)
@@ -248,7 +263,7 @@ def view_of(state: LazyState) -> View:
 
 
 def contents_of(root: LazyState) -> Frames:
-    """Returns the frames that fill a root's memory. They must not be modified."""
+    """Returns the pending images and dim layout of a lazy tensor that is no view, for reading only."""
     return root.contents if isinstance(root, StackState) else layout.frames_of_picture(root.described)
 
 
@@ -258,13 +273,13 @@ def meta(shape: Sequence[int], strides: Strides) -> torch.Tensor:
 
 
 def state_for(session: Session, frames: Frames, strides: Strides, kind: type = torch.Tensor) -> LazyState:
-    """Returns the state of a new tensor that holds these frames. It is a plain one if that is possible."""
+    """Returns the lazy state of a new tensor with these contents: a single image if possible, or a stack."""
     picture = _as_picture(frames, strides, kind)
     return StackState(session, frames, strides, kind) if picture is None else LazyState(session, picture)
 
 
 def _as_picture(frames: Frames, strides: Strides, kind: type) -> Picture | None:
-    """Returns the frames' one picture, shaped as their tensor, or None if they are several or permuted."""
+    """Returns a pending tensor as one pending image, or None if it has several, a mask or permuted dims."""
     picture = frames.pictures[0]
     if len(frames.pictures) > 1 or picture.is_mask or not frames.is_upright:
         return None
@@ -283,7 +298,7 @@ def append_steps(session: Session, frames: Frames, steps: Sequence[Step]) -> Non
 
 
 def _fit(steps: Sequence[Step], frames: Frames) -> Sequence[Step]:
-    """Adapts steps that were chosen for a tensor's last three dims to the axes of its frames, or declines."""
+    """Adapts steps chosen for (C, H, W) dims to a pending tensor that may be permuted, or declines."""
     has_planes = frames.has_axis_at(ROW, -2) and frames.has_axis_at(COLUMN, -1)
     if frames.has_axis_at(CHANNEL, -3) and (has_planes or all(step.is_pointwise for step in steps)):
         return steps

@@ -62,6 +62,7 @@ class LazyState:
         self._initialize(session, None, picture.kind)
 
     def _initialize(self, session: Session, base: "LazyState | None", kind: type) -> None:
+        """Sets the attributes of a new state, and marks `base`, if any, as having views."""
         self.session, self.base, self.kind = session, base, kind
         self.has_views = self.keeps_layout = False
         self.indices: tuple[int | None, ...] = ()
@@ -76,14 +77,14 @@ class LazyState:
                 base._set_pixels(base.pixels)
 
     def register(self, image: Any) -> None:
-        """Records the lazy image that stands for this state."""
+        """Records a weak reference to the lazy image of this state, here, in its base and in the session."""
         self.image = reference = weakref.ref(image)
         self.session.images.append(reference)
         (self.base or self)._images.append(reference)
 
     @property
     def root(self) -> "LazyState":
-        """The state that owns the memory: its base, or else itself."""
+        """The state that owns the memory: the base of a view, or else itself."""
         return self.base or self
 
     @property
@@ -97,11 +98,11 @@ class LazyState:
 
     @property
     def described(self) -> Picture:
-        """A picture that has its shape, dtype and device. It must not be modified."""
+        """A pending image with its shape, dtype and device, for reading only."""
         return self._picture if self.base is None else self.picture()
 
     def describe(self) -> Metadata:
-        """Returns the metadata of a pending tensor."""
+        """Returns the lazy tensor's shape, dtype, device and original, without computing pixels."""
         picture, window = (self.base or self)._picture, self.window
         shape, original = picture.shape, picture.original
         if self.base is not None:
@@ -116,15 +117,15 @@ class LazyState:
         return self.described.torchvision_strides()
 
     def own_pictures(self) -> list[Picture]:
-        """Returns the pictures that fill the memory of a root."""
+        """Returns the pending images whose pixels make up this tensor, which must not be a view."""
         return [self._picture]
 
     def pending_pictures(self) -> list[Picture]:
-        """Returns the pictures that fill its root's memory, or none once they have been materialized."""
+        """Returns the pending images behind this tensor or its base, or [] once it is materialized."""
         return [] if self.is_materialized else self.root.own_pictures()
 
     def picture(self) -> Picture:
-        """Returns a new picture that computes this image."""
+        """Returns a copy of its pending image (source and steps), with any view's crop and indexing."""
         if self.base is None:
             return self._picture.copy()
         picture = self.base._picture.copy()
@@ -141,7 +142,7 @@ class LazyState:
         require(not is_in_custom_function(), "autograd records the results of a custom Function")
 
     def picture_for_steps(self) -> Picture:
-        """Returns a new picture to append steps to.
+        """Returns a copy of its pending image (source and steps), to append more steps to.
 
         It declines once the image has been materialized, or if its source has been reshaped in place.
         """
@@ -159,20 +160,20 @@ class LazyState:
         return picture
 
     def outline_for_steps(self) -> Picture:
-        """Returns a picture of the image's shape, for choosing steps and then passing them to `after`.
+        """Returns a pending image of its shape and dtype, to choose steps for and then pass to `after`.
 
         Unlike `picture_for_steps` it also works for a stack, whose outline cannot be computed.
         """
         return self.picture_for_steps()
 
     def as_result(self) -> Any:
-        """Returns what takes a returned image's place in a pending batch, or declines if nothing can."""
+        """Returns the pending image or stack to compute when user code returns this one, or declines."""
         return self.picture_for_steps()
 
     def after(
         self, picture: Picture, steps: Sequence[Step], kind: type | None = None, call: Any = None
     ) -> "LazyState":
-        """Returns the state of the result of these steps, which stand for the functional `call`.
+        """Returns the state of a new lazy image: this one after the steps of the functional `call`.
 
         `picture` is from `outline_for_steps`, and is used up.
         """
@@ -186,12 +187,12 @@ class LazyState:
         return LazyState(self.session, picture)
 
     def apply_in_place(self, picture: Picture, steps: Sequence[Step]) -> None:
-        """Appends steps to this image itself, given its outline. It declines for a window."""
+        """Records steps as an in-place op, which its aliases see too. Declines for a cropped view."""
         require(self.window is None, "it writes to a part")
         self.root.extend_in_place(steps)
 
     def extend_in_place(self, steps: Sequence[Step]) -> None:
-        """Appends steps to a root's pictures, keeping its strides. It declines for the caller's memory."""
+        """Appends steps in place, keeping its strides. Declines if it aliases the caller's memory."""
         picture = self._picture.copy()
         require(not is_view(picture), "it writes to real memory")
         if picture.kind is not PIL_IMAGE and not _MAY_EXPAND.isdisjoint(map(type, picture.steps)):
@@ -218,7 +219,7 @@ class LazyState:
         return new
 
     def take_from(self, pixels: torch.Tensor) -> torch.Tensor:
-        """Returns the part of its root's real tensor that this view shows."""
+        """Returns this view of `pixels`, the materialized tensor of its base."""
         for index in self.indices:
             pixels = pixels[index]
         return pixels if self.window is None else crop_tensor(pixels, self.window)
@@ -236,12 +237,12 @@ class LazyState:
 
     @classmethod
     def compute(cls, roots: Sequence[Any], is_forced: bool) -> list[Any]:
-        """Returns the real images of pending roots of this class, from a single launch."""
+        """Computes several lazy images, none of them a view, in one launch, and returns the real ones."""
         return roots[0].session.materialize([root._picture for root in roots], is_forced)
 
     @staticmethod
     def materialize_together(states: Iterable["LazyState"], is_forced: bool = False) -> None:
-        """Materializes the states of one session, with one launch for plain images and one for stacks."""
+        """Materializes lazy images of one session, in one launch for plain ones and one for stacks."""
         pending = dict.fromkeys(state.root for state in states if not state.is_materialized)
         for cls in dict.fromkeys(map(type, pending)):
             roots = [root for root in pending if type(root) is cls]
@@ -250,6 +251,7 @@ class LazyState:
                     root._set_pixels(pixels)
 
     def _set_pixels(self, pixels: Any) -> None:
+        """Stores the materialized image, and an alias of it from which its views are taken."""
         if self.has_views:  # they keep their shape, even if this one is reshaped in place
             with torch.enable_grad():
                 self._memory = pixels.as_subclass(torch.Tensor)
@@ -271,7 +273,7 @@ def is_in_custom_function() -> bool:
 
 
 def record_steps(session: Session, picture: Picture, steps: Sequence[Step]) -> None:
-    """Adds steps to the session's list, and declines if the picture's backend cannot run them."""
+    """Logs steps in the session, or raises `Declined` if the image's backend cannot run them."""
     backend_for(picture.device, session.settings).check(steps, picture.form)
     session.steps += steps
 
@@ -282,11 +284,12 @@ def crop_tensor(tensor: torch.Tensor, crop: Crop) -> torch.Tensor:
 
 
 def _no_image() -> None:
+    """Returns None, as a dead weak reference does."""
     return None
 
 
 def picture_of(image: Any, device: torch.device | None) -> Picture:
-    """Returns a picture for a tracer to go on with, which aliases this lazy image until it gets a step."""
+    """Unwraps a lazy image as a pending image with its steps, or materializes it first if it must."""
     state = vars(image).get(STATE)
     try:
         require(state is not None and image._is_unmodified(), "it has been modified")

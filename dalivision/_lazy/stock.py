@@ -32,7 +32,7 @@ _found: set[object] = set()  # the numbers of registered classes, and the librar
 
 
 def _translated(name: str, original: Function) -> Function:
-    """Returns the replacement for a stock class's `forward` or `__call__`, whichever `name` is."""
+    """Returns a `forward` or `__call__` that records a stock transform on lazy images, or runs `original`."""
 
     def call(transform: Any, *inputs: Any, **keywords: Any) -> Any:
         session: Any = current_session()
@@ -48,7 +48,7 @@ def _translated(name: str, original: Function) -> Function:
 
 
 def _suits_translators(inputs: Sequence[object], adopts: bool) -> bool:
-    """Returns whether a call has a lazy image, or may start one, and has no lazy stack.
+    """Returns whether the inputs hold a lazy image (not needed if `adopts`) and no lazy stack.
 
     A stack is several pictures. It stays lazy through the functionals that torchvision's own code calls.
     """
@@ -92,7 +92,7 @@ hooks.finders.append(_hook_new_classes)
 
 @hook(v2.RandomIoUCrop, "make_params")
 def _compiled_search(original: Function) -> Function:
-    """Returns a `make_params` with the compiled search, for a subclass that has its own `forward`."""
+    """Returns a `RandomIoUCrop.make_params` that searches in compiled code, or else calls `original`."""
 
     def make_params(transform: Any, flat_inputs: list[Any]) -> dict[str, Any]:
         def draw(sampler: Sampler, *arguments: float) -> Sequence[int]:

@@ -48,7 +48,7 @@ class Call(NamedTuple):
 
 
 def _is_plain(state: LazyState) -> bool:
-    """Returns whether a state is one picture with its channels at dim -3, as far as can be told."""
+    """Returns whether a lazy tensor is a single image, no strided view, and seems to be (..., C, H, W)."""
     if type(state) is not LazyState:
         return False
     picture = state.root.described
@@ -58,20 +58,20 @@ def _is_plain(state: LazyState) -> bool:
 
 
 def _outline(state: LazyState, call: Call) -> Picture:
-    """Returns a picture to choose a call's steps for, or declines if the call would unwrap a mask."""
+    """Returns a pending image of the tensor's shape to choose steps for. Declines to unwrap a Mask."""
     picture = state.outline_for_steps()
     require(call.kind is state.kind or not picture.is_mask, "a mask has no dim for its channel")
     return picture
 
 
 def _with_steps(state: LazyState, frames: Frames, steps: Sequence[Step], kind: type) -> LazyState:
-    """Returns the state of a new tensor of the same shape, whose dims have the same order in memory."""
+    """Appends steps to `frames`, and returns them as a new dense lazy tensor in `state`'s memory order."""
     stacks.append_steps(state.session, frames, steps)
     return stacks.state_for(state.session, frames, dense_strides(frames.shape, state.strides()), kind)
 
 
 def _unchanged(state: LazyState, call: Call) -> LazyState:
-    """Returns the result of a call that returns its tensor, which a tv_tensor may unwrap."""
+    """Returns the lazy result of a no-op call: the same state, or an alias if a tv_tensor is unwrapped."""
     if call.kind is state.kind:
         return state
     require(state.kind is not tv_tensors.Mask, "a mask has no dim for its channel")
@@ -79,7 +79,7 @@ def _unchanged(state: LazyState, call: Call) -> LazyState:
 
 
 def _pointwise(state: LazyState, call: Call, steps: Sequence[Step]) -> LazyState:
-    """Returns the state of the result of steps that treat all channels alike."""
+    """Returns the lazy result of elementwise steps, such as a cast, or the tensor itself for no steps."""
     if not steps:
         return _unchanged(state, call)
     if _is_plain(state):
@@ -88,7 +88,7 @@ def _pointwise(state: LazyState, call: Call, steps: Sequence[Step]) -> LazyState
 
 
 def _calculate(state: LazyState, call: Call, /, *arguments: Any, **keywords: Any) -> LazyState:
-    """Handles arithmetic and `clamp`, in place or not."""
+    """Records arithmetic or `clamp` on a lazy tensor as steps, in place or not, and returns the result."""
     name, function, kind, is_reflected = call
     frames, ndim = None, len(state.metadata.shape)
     channel_dim: int | None = CHANNEL
@@ -111,6 +111,7 @@ def _calculate(state: LazyState, call: Call, /, *arguments: Any, **keywords: Any
 
 
 def _to(state: LazyState, call: Call, /, *arguments: Any, copy: bool = False, **keywords: Any) -> LazyState:
+    """Handles `Tensor.to` lazily as a cast or copy. Declines another device or a memory format."""
     require(not any(isinstance(each, torch.Tensor | bool) for each in arguments), "it follows a tensor")
     device, dtype, _, memory_format = torch._C._nn._parse_to(*arguments, **keywords)
     require(device in (None, state.metadata.device) and memory_format is None, "it moves the pixels")
@@ -129,10 +130,12 @@ _DTYPES |= {"byte": torch.uint8}
 
 
 def _cast(state: LazyState, call: Call, /) -> LazyState:
+    """Handles `float()`, `half()`, `byte()` and the like lazily, as a cast without scaling."""
     return _pointwise(state, call, _cast_steps(state, _DTYPES[call.name]))
 
 
 def _cpu(state: LazyState, call: Call, /) -> LazyState:
+    """Handles `Tensor.cpu` as a no-op for a lazy CPU tensor, and declines for any other."""
     return _to(state, call, "cpu")
 
 
@@ -145,6 +148,7 @@ def _detach(state: LazyState, call: Call, /) -> LazyState:
 
 
 def _requires_grad(state: LazyState, call: Call, /, requires_grad: bool = True) -> LazyState:
+    """Handles `requires_grad_(False)` as a no-op on a lazy tensor, and declines True."""
     require(requires_grad is False, "it needs gradients")
     return state
 
@@ -160,6 +164,7 @@ def _is_contiguous(state: LazyState, call: Call, /, *, memory_format: Any = torc
 def _contiguous(
     state: LazyState, call: Call, /, *, memory_format: Any = torch.contiguous_format
 ) -> LazyState:
+    """Handles `Tensor.contiguous`: returns the same lazy tensor, or a lazy copy in that memory format."""
     if _is_contiguous(state, call, memory_format=memory_format):
         return _unchanged(state, call)
     strides = format_strides(state.metadata.shape, memory_format)
@@ -185,7 +190,7 @@ _INDEX_TYPES = frozenset({int, np.int64, np.int32, slice, type(None), type(...)}
 
 
 def _view(state: LazyState, call: Call, /, *arguments: Any, **keywords: Any) -> Any:
-    """Handles any view operation, by running it on real memory or else on the state's meta tensors."""
+    """Handles `permute`, `transpose`, `select`, `split` and the like, returning a lazy view or a tuple."""
     require(_are_indices(arguments) and _are_indices([*keywords.values()]), "an argument is no int")
     function, session = call.function, state.session
     if (real := stacks.real_memory(state)) is not None:
@@ -208,7 +213,7 @@ def _unsqueeze(state: LazyState, call: Call, /, dim: int) -> Any:
 
 
 def _can_index(state: LazyState) -> bool:
-    """Returns whether `LazyState.index` may be used: the state is one image with steps to compute."""
+    """Returns whether a lazy tensor is one image, no mask or input view, so `[None]` and `[0]` are cheap."""
     if type(state) is not LazyState:
         return False
     picture = state.root.described
@@ -216,19 +221,19 @@ def _can_index(state: LazyState) -> bool:
 
 
 def _strided(state: LazyState, view: View) -> LazyState:
-    """Returns the state of a view of this state's root, or declines if it is empty or has one dim."""
+    """Returns a lazy view of the same memory with `view`'s strides. Declines if it is empty or under 2-D."""
     require(view.strided.ndim > 1 and view.strided.numel(), "it is no image")
     return StridedState(state.session, state.root, view, torch.Tensor)
 
 
 def _adopt(session: Session, view: torch.Tensor) -> Any:
-    """Returns a state that aliases a view of real memory, or that view if it is no image."""
+    """Wraps a real tensor view as a lazy state that aliases it, or returns it as is if it is no image."""
     picture = Picture(view, None)
     return view if picture.unsupported_reason else LazyState(session, picture)
 
 
 def _reshape(state: LazyState, call: Call, /, *arguments: Any, **keywords: Any) -> Any:
-    """Handles a change of shape, which is a view where torch's is one and otherwise a copy."""
+    """Handles `view`, `reshape`, `flatten` and `unflatten` lazily: a view where torch's is, else a copy."""
     require(_are_indices(arguments) and _are_indices([*keywords.values()]), "an argument is no int")
     before = stacks.real_memory(state)
     before = stacks.view_of(state).strided if before is None else before
@@ -295,7 +300,7 @@ def _positions(indices: Any, size: int) -> list[int]:
 
 
 def _selected(state: LazyState, dim: int, positions: list[int]) -> Frames:
-    """Returns the frames at these positions of a dim. Of real memory, it takes a snapshot of just those."""
+    """Returns a pending tensor of these positions along `dim`. Of real memory, it copies just those."""
     if (real := stacks.real_memory(state)) is None:
         return stacks.frames_of(state).select(dim, positions)
     order = sorted(range(real.ndim), key=real.stride, reverse=True)  # so that it copies whole rows
@@ -347,6 +352,7 @@ _PADDING_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "ed
 def _pad(
     state: LazyState, call: Call, /, pad: Sequence[int], mode: str = "constant", value: Any = None
 ) -> LazyState:
+    """Handles `torch.nn.functional.pad` of a lazy tensor's last two dims as a step, or declines."""
     picture, ndim = _outline(state, call), len(state.metadata.shape)
     require(all(type(n) is int for n in pad) and len(pad) % 2 == 0 and not any(pad[4:]), "it pads other dims")
     if mode == "constant":
@@ -374,6 +380,7 @@ def _interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> LazyState:
+    """Handles `torch.nn.functional.interpolate` of a 4-D lazy tensor as a resize step, or declines."""
     picture, is_nearest = _outline(state, call), mode in ("nearest", "nearest-exact")
     require(len(picture.lead) == 1 and picture.form.dtype in PIXEL_DTYPES, "it is no 4-D image")
     require(align_corners is None or (align_corners is False and not is_nearest), "it aligns corners")

@@ -29,7 +29,7 @@ _REFUSALS = (Declined, TypeError, ValueError, LookupError, ArithmeticError, Runt
 
 
 def wrap(state: LazyState) -> Any:
-    """Returns a new lazy tensor for a pending state."""
+    """Returns a new storage-less tensor subclass that stands for this state's uncomputed pixels."""
     shape, dtype, device, original = state.metadata = state.describe()
     # With this policy, C++ code asks `__torch_dispatch__` for the real sizes, strides and offset.
     tensor: Any = torch.Tensor._make_wrapper_subclass(
@@ -48,7 +48,7 @@ def wrap(state: LazyState) -> Any:
 
 
 def _share_memory(lazy: Any, real: torch.Tensor) -> bool:
-    """Shows C++ code an alias of the real tensor in place of a lazy one. Returns False if torch refuses."""
+    """Swaps a lazy tensor's TensorImpl for an alias of the real one. Returns False if torch refuses."""
     with contextlib.suppress(RuntimeError), torch._C.DisableTorchFunctionSubclass():
         lazy._fix_weakref()  # if only C++ held it, Python must own it again before the swap
         with torch.set_grad_enabled(real.requires_grad):
@@ -94,7 +94,7 @@ _DESCRIBERS = _functions_named(_DESCRIBING)
 
 
 def _call_lazily(name: str, handler: Any, function: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
-    """Returns the lazy result of a known call, or declines."""
+    """Runs a torch call on a lazy tensor through its handler, without pixels, or raises to fall back."""
     first, *rest = arguments
     if is_reflected := not isinstance(first, LazyTensor):
         require(name in arithmetic.NAMES, "it is not the first argument")
@@ -131,7 +131,7 @@ def _join_lazily(is_new: bool, /, tensors: Sequence[Any], dim: int = 0, *, out: 
 
 
 def _call_on_real(function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    """Calls a function on the materialized arguments. Where it returns one of those, so does this."""
+    """Calls a function on materialized arguments. An in-place or `out=` call returns the lazy target."""
     result = function(*materialized(arguments), **materialized(keywords))
     target = keywords.get("out", arguments[0] if arguments else None)
     if isinstance(target, LazyTensor) and (state := vars(target).get(STATE)):
@@ -144,7 +144,7 @@ def _call_on_real(function: Any, arguments: Sequence[Any], keywords: dict[str, A
 
 
 def _metadata_property(name: str, describe: Callable[[Metadata], object]) -> Any:
-    """Returns a property that skips `__torch_function__`, since it is read very often."""
+    """Returns a property, such as `shape`, that answers without pixels or `__torch_function__`."""
 
     def get(tensor: "LazyTensor") -> object:
         state = vars(tensor).get(STATE)
@@ -168,7 +168,7 @@ class LazyTensor:
     is_cuda = _metadata_property("is_cuda", lambda known: known.device.type == "cuda")
 
     def _materialize(self) -> Any:
-        """Returns the real tensor."""
+        """Returns the real tensor, computing its pixels on first use."""
         lazy: Any = self
         if (state := vars(self).get(STATE)) is None:
             # It is a real tensor that was given the class of a lazy one, as by `tv_tensors.wrap`.
@@ -182,7 +182,7 @@ class LazyTensor:
         return real
 
     def _original(self) -> Any:
-        """Returns the caller's own tensor if this stands for it, and else None."""
+        """Returns the caller's input tensor if this is an untransformed alias of it, and else None."""
         return vars(self)[STATE].metadata.original
 
     def _is_unmodified(self) -> bool:
@@ -191,6 +191,7 @@ class LazyTensor:
         return len(vars(self)) == 1 + (0 if original is None else len(vars(original)))
 
     def as_subclass(self, cls: Any) -> Any:
+        """Returns a lazy alias of type `cls` where possible, and otherwise materializes first."""
         cls, state = getattr(cls, "_real_class", cls), vars(self).get(STATE)
         is_lazy = state and state.session.is_open and not state.is_materialized and cls in _KINDS
         if state and is_lazy and (cls is tv_tensors.Mask) == (state.kind is tv_tensors.Mask):
@@ -255,6 +256,7 @@ class LazyTensor:
 
 
 def _with_real_arguments(original: Function) -> Function:
+    """Returns a wrapper of `original` that first materializes any lazy tensors among its arguments."""
     return lambda *arguments, **keywords: original(*materialized(arguments), **materialized(keywords))
 
 
