@@ -64,11 +64,11 @@ class EagerBatch:
         self._held_bytes = 0
 
     def trace_single(self, transforms: Sequence[Transform], value: Any) -> list[Template]:
-        """Traces the sample of a call, and returns its template."""
+        """Traces one sample, and returns a one-item list of its result, with the pixels still pending."""
         return self._in_session(self._add, transforms, value, None, None)
 
     def trace_nested(self, transforms: Sequence[Transform], value: Any) -> Any:
-        """Traces the sample of a call that lazy code makes, and returns its result as lazy images."""
+        """Traces a call that user code makes on lazy images, and returns its result as lazy images."""
         sample = Sample(value, self.settings.device)
         self._tracer(sample, self).trace(transforms)
         self._open_for_device(sample)
@@ -82,7 +82,7 @@ class EagerBatch:
         prefetches: bool,
         faults: dict[int, Any] | None,
     ) -> list[Template]:
-        """Traces the samples of a batch, and returns their templates. The arguments are a `Request`'s."""
+        """Traces the samples in turn and returns the pending results. Bad files go to `faults`, if given."""
 
         def trace() -> None:
             is_in_memory, count = isinstance(samples, list | tuple | torch.Tensor), 0
@@ -136,7 +136,7 @@ class EagerBatch:
         return _address_of(image) in self._exposed_sources
 
     def _in_session(self, trace: Callable[..., None], *arguments: Any) -> list[Template]:
-        """Calls `trace`, and returns the templates. A session that it started is ended in any case."""
+        """Calls `trace`, ends any lazy session that it began, and returns each sample's pending result."""
         try:
             trace(*arguments)
             self._finish_session()
@@ -155,7 +155,7 @@ class EagerBatch:
         ]
 
     def _finish_session(self) -> None:
-        """Replaces the pending samples' lazy images with pictures, and materializes any others."""
+        """Unwraps the results' lazy images as pending ones, and materializes those that user code kept."""
         if self.session is not None:
             exchange.finish(self.session, [leaves for leaves, _ in self._pending])
 
@@ -165,7 +165,7 @@ class EagerBatch:
             self.session.close()
 
     def _add(self, transforms: Sequence[Transform], value: Any, key: Hashable, index: int | None) -> None:
-        """Traces one sample. `index` is what errors call it by."""
+        """Traces one sample, or its item at `key`, and keeps the pending result. Errors name it `index`."""
         sample = Sample(value if key is None else item_of(value, key), self.settings.device)
         if type(value) is Picture:
             sample.open()
@@ -188,7 +188,7 @@ class EagerBatch:
             self._exposed += self._latest
 
     def _open_for_device(self, sample: Sample) -> None:
-        """Opens a traced sample if its images have to reach a device. A lazy stack is there already."""
+        """Wraps a sample's images as pending ones if a `device` is set, so that they are moved there."""
         if self.settings.device is not None and not (self.session and exchange.holds_stack(sample.value())):
             sample.open()
 
@@ -206,7 +206,7 @@ class EagerBatch:
             self.session, self.settings = None, self.settings._replace(lazy=False)
 
     def _keep_within_budget(self) -> None:
-        """Computes pending pictures early once their sources take too much memory."""
+        """Computes pending images early once their sources take too much memory."""
         latest, self._latest = self._latest, []
         if self.holds_copies and (large := [x for x in latest if x.held_bytes > 0]):
             large = [x for x in large if not x.starts_from_files]

@@ -21,6 +21,7 @@ _FEWEST_VALUES = 75_000  # in an image on which one transform that gains little 
 
 
 def _classes(names: str) -> list[type]:
+    """Returns torchvision's v1 and v2 classes of these space-separated names, where they exist."""
     return [getattr(api, name) for name in names.split() for api in (v1, v2) if hasattr(api, name)]
 
 
@@ -34,7 +35,7 @@ _CONTAINERS = frozenset({torch.nn.Sequential, *_classes("Compose RandomApply Ran
 
 
 def gains_of(transforms: Sequence[Transform]) -> Gains:
-    """Returns how much each transform gains natively, with None for a fallback; or [] if none falls back."""
+    """Rates each transform's speed-up if translated, with None for a fallback. Returns [] if none is one."""
     if all(map(RULES.__contains__, map(type, transforms))):
         return []
     gains = list(map(_gain, transforms))
@@ -42,7 +43,7 @@ def gains_of(transforms: Sequence[Transform]) -> Gains:
 
 
 def unprofitable_end(transforms: Sequence[Transform], gains: Gains, start: int, value: object) -> int:
-    """Returns the end of the native run from `start` if torchvision would be faster at it, and else 0."""
+    """Returns where the translatable transforms from `start` end if torchvision is faster at them, or 0."""
     total, end = _NOTHING, start
     while end < len(gains) and (gain := gains[end]) is not None:
         total, end = total + gain, end + 1
@@ -53,7 +54,7 @@ def unprofitable_end(transforms: Sequence[Transform], gains: Gains, start: int, 
 
 
 def _gain(transform: Transform) -> int | None:
-    """Returns how much a transform gains natively, or None if its class has no translator."""
+    """Rates a transform's speed-up if translated, from 0 up, or returns None if it has no translator."""
     kind = type(transform)
     if kind in _GAINS:
         return _GAINS[kind]

@@ -51,11 +51,14 @@ class Context(Protocol):
     holds_copies: bool
     lazy_calls: list[int]
 
-    def open_session(self) -> Session: ...
+    def open_session(self) -> Session:
+        """Returns the session for this request's lazy images, starting it on first use."""
 
-    def before_user_code(self) -> None: ...
+    def before_user_code(self) -> None:
+        """Copies the input pixels that pending images have yet to read, since user code may write to them."""
 
-    def is_pending_on(self, image: Any) -> bool: ...
+    def is_pending_on(self, image: Any) -> bool:
+        """Returns whether a pending sample has yet to read this real image."""
 
 
 class EagerTracer(Tracer):
@@ -68,6 +71,7 @@ class EagerTracer(Tracer):
         self._batch, self._index = batch, index
 
     def trace(self, transforms: Iterable[Transform]) -> None:
+        """Traces the transforms, but directly calls those beside a fallback that would gain nothing."""
         listed = list(transforms)
         gains = gains_of(listed) if self.settings.may_skip_runs and not self.is_tracking else None
         if not gains:
@@ -102,7 +106,7 @@ class EagerTracer(Tracer):
         return start
 
     def materialize_sample(self) -> Any:
-        """Computes the sample's pictures, and returns its value as torchvision would have it."""
+        """Computes the sample's pending images, and returns its value as torchvision would have it."""
         sample = self.sample
         if self.settings.device is not None:
             sample.open()  # its images have to get there
@@ -113,17 +117,20 @@ class EagerTracer(Tracer):
         return sample.value()
 
     def image_of(self, leaf: object) -> Any:
+        """Returns a pending image as a lazy one if `lazy` is on, and else computed. Other leaves pass."""
         if not self.settings.lazy or type(leaf) is not Picture:
             return self.materialize(leaf)
         return exchange.to_lazy(self._batch.open_session(), leaf)
 
     def try_on_stacks(self) -> bool:
+        """Calls the transform itself if the sample holds a lazy stacked tensor. Returns whether it did."""
         if self._batch.session is None or type(self.transform).__module__ == "dalivision":
             return False
         has_stack = self.settings.lazy and exchange.holds_stack(self.sample.value())
         return has_stack and self.call_lazily(self.transform, self._record_forced)
 
     def materialize_all(self, pictures: Sequence[Picture]) -> list[Any]:
+        """Computes pending images now and returns them, for a transform that needs their pixels."""
         self._batch.holds_copies, session = True, self._batch.session
         if session is None:
             return self._render(pictures)
@@ -133,35 +140,41 @@ class EagerTracer(Tracer):
         return results
 
     def _render(self, pictures: Sequence[Picture]) -> list[Any]:
-        """Materializes pictures, and tells the observer."""
+        """Computes and returns pending images, and tells the observer."""
         if self.observer is not None:
             self.observer.materialized(pictures)
         return render(pictures, self.settings)
 
     def add(self, picture: Picture, steps: Sequence[Step], call: FunctionalCall | None = None) -> None:
+        """Appends steps to a pending image, and logs them in the session if lazy user code made the call."""
         super().add(picture, steps, call)
         if self._batch.is_nested:
             self.record_steps(steps)
 
     def record_steps(self, steps: Sequence[Step]) -> None:
-        """Counts the steps of a call that lazy code makes as that code's own."""
+        """Logs steps in the lazy session if user code made this call, so they count as that code's own."""
         if self._batch.is_nested:
             self._batch.open_session().steps += steps
 
     def runs_as(self, settings: Settings) -> bool:
+        """Returns whether a nested Compose of these settings can be traced as part of this call."""
         return super().runs_as(settings) or (settings.strict and self.observer is not None)
 
     def draw(self, sampler: Sampler, *arguments: float) -> tuple[Any, ...]:
+        """Draws concrete random parameters with a sampler, and returns them."""
         return sampler.function(self._batch.rng, *arguments)
 
     def draw_with(self, function: Callable[[], Result]) -> Result:
+        """Calls `function` with torch's global RNG redirected to this call's generator, if it has one."""
         with no_fork(), self._batch.rng.as_global():
             return function()
 
     def draw_compiled(self, sampler: Sampler, *arguments: float) -> Sequence[int]:
+        """Runs a sampler once in compiled code on this call's generator, and returns its integers."""
         return bulk.draw_alone(sampler, arguments, self._batch.rng.generator or torch.default_generator)
 
     def draw_or_undo(self, function: Callable[[], Result], device: torch.device) -> Result:
+        """Calls code that draws, and restores the CPU's and `device`'s RNG if it raises `Declined`."""
         generators = [self._batch.rng.generator or torch.default_generator]
         generators += [cuda.generator(device)] if device.type == "cuda" else []
         states = {generator: generator.get_state() for generator in generators}
@@ -180,10 +193,12 @@ class EagerTracer(Tracer):
         branches[index]()
 
     def refuse_if(self, is_wrong: bool, refuse: Body) -> None:
+        """Calls `refuse`, which raises torchvision's own error, if `is_wrong`."""
         if is_wrong:
             self.draw_with(refuse)
 
     def open_file(self, t: Decode | DecodeVideo) -> None:
+        """Replaces the sample's file with an image or clip, whose decoding is deferred where possible."""
         sample, opened = self.sample, []
 
         def unwrap(leaf: Any) -> object:
@@ -212,7 +227,7 @@ class EagerTracer(Tracer):
             sample.open_as(value)
 
     def _picture_of_file(self, found: File | Pixels, kind: type) -> Picture | torch.Tensor:
-        """Returns a picture of an opened file, or its decoded pixels if the backend cannot read it."""
+        """Returns an opened file as a pending image, or as decoded pixels if the backend cannot read it."""
         library = "DALI" if isinstance(found, Encoded) else getattr(found, "library", "PIL")
         if "DALI" not in library:
             self.record_fallback(Fallback(f"{library} decodes this file", by_design=True, runs_in=library))
@@ -228,6 +243,7 @@ class EagerTracer(Tracer):
         return picture
 
     def trace_one_of(self, transforms: Sequence[Transform], weights: Sequence[float]) -> None:
+        """Draws one of the transforms with `torch.multinomial(weights)`, and traces it."""
         choice = self.draw_with(lambda: int(torch.multinomial(torch.tensor(weights), 1)))
         self.switch(choice, self.branches_of(transforms))
 
@@ -236,6 +252,7 @@ class EagerTracer(Tracer):
         self.trace([transforms[index] for index in order])
 
     def trace_views(self, index: int, views: Sequence[Transform]) -> None:
+        """Traces each of `views` on the sample's leaf at `index`, and replaces it with their results."""
         leaves, results = list(self.leaves), []
         if type(image := leaves[index]) is Picture and is_transparent(views):
             results = [
@@ -257,9 +274,11 @@ class EagerTracer(Tracer):
         self.sample.open_as(self.sample.value(leaves))
 
     def geometry_of(self, trail: Trail) -> Sequence[torch.Tensor]:
+        """Returns the input-to-output 3x3 matrix, input size and output size that `Track` recorded."""
         return [each[0] for each in tracking.geometry_of(trail, ONE_SAMPLE)]
 
     def refuse_tracking(self, transform: Transform, reason: str) -> NoReturn:
+        """Raises `UnsupportedTransform` because `Track` has no coordinate matrix for this transform."""
         is_unfollowed = self.last_fallback and self.last_fallback.is_foreign and not self.settings.lazy
         advice = " With lazy=True, a Compose follows the calls that your code makes." if is_unfollowed else ""
         raise UnsupportedTransform(
@@ -267,6 +286,7 @@ class EagerTracer(Tracer):
         ) from None
 
     def record_fallback(self, fallback: Fallback) -> None:
+        """Notes a fallback and tells any observer. Without one, `strict` raises unless it is by design."""
         self.last_fallback = fallback
         for forced in self._forced:
             forced.reason = forced.reason or fallback.reason
@@ -279,6 +299,7 @@ class EagerTracer(Tracer):
             )
 
     def fall_back_transform(self, fallback: Fallback) -> None:
+        """Calls the current transform itself, on real images or, for user code under `lazy`, lazy ones."""
         transform, sample = self.transform, self.sample
         if fallback.is_foreign:
             if self.settings.lazy and self.call_lazily(transform, self._record_forced):
@@ -294,6 +315,7 @@ class EagerTracer(Tracer):
             self.record_fallback(fallback)  # afterwards, so that torchvision's own refusal comes first
 
     def call_with_own_parameters(self) -> None:
+        """Calls a subclass that overrides `get_params` or `make_params`, keeping its pixel work lazy."""
         if self.settings.lazy:
             is_called = self.call_lazily(self.transform, lambda forced: self._record_forced(forced, True))
         else:
@@ -320,7 +342,7 @@ class EagerTracer(Tracer):
         on_forced: Callable[[Forced], None] | None,
         may_write: bool,
     ) -> bool:
-        """Calls code on the sample as lazy images, and reports what it did. The flag is `exchange.call`'s."""
+        """Calls code on the sample as lazy images, and reports its steps. Returns False if it has none."""
         first_step, first_forced = len(session.steps), len(session.forced)
         if self._batch.is_nested:  # the outer call reports
             on_forced, render = session.on_forced, session.render
@@ -343,7 +365,7 @@ class EagerTracer(Tracer):
         return is_called
 
     def _record_forced(self, forced: Forced, by_design: bool = False) -> None:
-        """Reports a call that needs pixels as a fallback, if anything would show that."""
+        """Reports a call that materialized a lazy image as a fallback, for `explain`, `strict` or `Track`."""
         if self.observer is not None or self.settings.strict or self.is_tracking:
             cure = "" if self.observer else f". {forced.cure[:-1]}"  # `explain` lists the cures together
             reason = f"it needs pixels {forced}{cure}"
@@ -351,7 +373,7 @@ class EagerTracer(Tracer):
 
 
 def _call_with_hints(function: Transform, value: Any, is_foreign: bool, transform: Any = None) -> Any:
-    """Calls a transform on real images, and adds the cure to errors that users meet while moving over."""
+    """Calls a transform on real images, and adds advice to errors that are common when migrating."""
     try:
         return outside_sessions(function, value)
     except AttributeError as error:
@@ -367,9 +389,11 @@ class EveryBranchTracer(EagerTracer):
     """For `explain`: it traces each branch that a draw could lead to, and goes on with one of them."""
 
     def by_chance(self, chance: float, body: Body, coin: Sampler = samplers.coin) -> None:
+        """Always traces `body`, without drawing, so that `explain` sees the branch."""
         body()
 
     def switch(self, index: int, branches: Sequence[Body]) -> None:
+        """Traces the other branches on throwaway copies of the sample, and then branch `index` for real."""
         assert self.observer is not None
         before = self.sample, self.transform, self.api
         for other in (*branches[:index], *branches[index + 1 :]):
