@@ -56,6 +56,7 @@ class _Row:
 
     @property
     def notes(self) -> str:
+        """The row's remarks on its fallback, its user code and its masks, joined into one string."""
         return " ".join(filter(None, (self.note, self.inside, self.masks)))
 
 
@@ -124,6 +125,7 @@ class _Notes(Observer):
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
+        """Returns a context for branches not taken, whose computations are left out of the report."""
         was_aside, self.is_aside = self.is_aside, True
         try:
             yield
@@ -131,6 +133,7 @@ class _Notes(Observer):
             self.is_aside = was_aside
 
     def entered(self, transform: Transform, sample: Sample) -> None:
+        """Adds a row to the report for a transform about to be traced, with the backend that it runs in."""
         if members(transform):
             self.rows.append(_Row(type(transform).__name__, "(container)"))
         elif availability.UNAVAILABLE_REASON:
@@ -144,16 +147,19 @@ class _Notes(Observer):
         self.rows[-1].key = id(transform)
 
     def fell_back(self, fallback: Fallback) -> None:
+        """Notes on the latest row where its transform runs instead, and why it fell back."""
         reason, row = fallback.reason, self.rows[-1]
         row.runs_in = OWN_CODE if fallback.is_foreign else fallback.runs_in
         row.note = f"{reason[:1].upper()}{reason[1:]}." + " That is by design." * fallback.by_design
 
     def placed_masks(self, refusal: str | None) -> None:
+        """Notes on the latest row whether masks run in the kernels or, with a `refusal`, in torchvision."""
         row = self.rows[-1]
         if "torchvision" not in row.masks:
             row.masks = f"Masks run in torchvision: {refusal}." if refusal else "Masks run in the kernels."
 
     def traced_user_code(self, steps: Sequence[Step], forced: Sequence[Forced]) -> None:
+        """Records a call of user code on lazy images, and notes its steps on the latest row."""
         self.user_calls.append(_UserCall(self.rows[-1], steps, forced))
         if names := _describe_steps(steps):
             self.rows[-1].inside = f"It makes steps: {names}."
@@ -161,12 +167,13 @@ class _Notes(Observer):
             self.rows[-1].inside = "It needs no pixels."
 
     def materialized(self, pictures: Sequence[Picture]) -> None:
+        """Records that pixels were needed at this row, and describes how these images are computed."""
         self.last_materialized = len(self.rows)
         if not self.is_aside:
             self.add_runs(pictures)
 
     def add_runs(self, pictures: Sequence[Picture]) -> None:
-        """Describes how each picture would be computed."""
+        """Adds report lines on where each pending image would be computed, and with which fused steps."""
         pairs = [pair for picture in pictures for pair in schedules(picture, self.settings)]
         self.runs += [_describe_run(*pair) for pair in dict(pairs).items()]  # views share a segment
 
@@ -210,7 +217,7 @@ def _trace(transforms: Sequence[Transform], settings: Settings, sample: object, 
 def _try_lazily(
     transforms: Sequence[Transform], settings: Settings, sample: object, draws: Sequence[_Notes]
 ) -> list[_Notes]:
-    """Repeats the draws with `lazy`. Returns none if user code then fails, or gives other shapes."""
+    """Retraces each seed with `lazy=True` and returns the notes, or [] if that fails or changes shapes."""
     try:
         trials = [_trace(transforms, settings._replace(lazy=True), sample, each.seed) for each in draws]
     except Exception:  # code that tests `type(image)` can tell
@@ -264,7 +271,7 @@ def _describe_batching(transforms: Sequence[Transform], sample: object, settings
 
 
 def _describe_run(segment: Picture, schedule: Schedule) -> str:
-    """Returns a line on where a segment is computed, and on its fused steps."""
+    """Returns a report line on where a pending image is computed, and on its fused steps."""
     names = [_describe_step(step) for step in schedule.fused]
     if isinstance(source := segment.source, Encoded):
         window, rest = split_leading_crop(schedule.fused, segment.start)

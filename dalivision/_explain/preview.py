@@ -50,6 +50,7 @@ class _Seen(Observer):
         self.transforms: list[Transform] = []
 
     def entered(self, transform: Transform, sample: Sample) -> None:
+        """Records a transform about to run, and which boxes remain if it is `SanitizeBoundingBoxes`."""
         self.transforms.append(transform)
         if isinstance(transform, Options) and not rule_of(transform):  # a Compose with code of its own
             self.transforms.extend(walk(transform.transforms))
