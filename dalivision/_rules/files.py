@@ -10,6 +10,7 @@ from .._trace.tracer import Tracer
 
 @translates(Decode, DecodeVideo, needs_picture=False, opens_sample=False)
 def _decode(t: Decode | DecodeVideo, s: Tracer) -> None:
+    """Traces `Decode` or `DecodeVideo` as a pending decode of the file, or falls back without DALI."""
     if availability.UNAVAILABLE_REASON is not None:
         s.fall_back_transform(Fallback(availability.UNAVAILABLE_REASON))
     else:

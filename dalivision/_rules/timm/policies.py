@@ -51,6 +51,7 @@ def _lift(picture: Picture, api: Api, amount: int) -> Sequence[Step]:
 
 
 def _blur(picture: Picture, api: Api, sigma: float) -> Sequence[Step]:
+    """Returns the step of Pillow's Gaussian blur with this radius, or declines one outside [0, 100]."""
     return (BoxBlur(within(sigma, 0, 100, "the radius is out of range")),)
 
 
@@ -105,7 +106,7 @@ def _drawn(op: Any) -> _Call | None:
 
 
 def _steps(picture: Picture, api: Api, call: _Call) -> Sequence[Step]:
-    """Returns the steps of a drawn call, or declines."""
+    """Returns the steps of one timm augmentation whose random arguments are already drawn, or declines."""
     name, (channels, height, width, _) = call.function.__name__, picture.form
     require(len(call.amounts) <= 1, "the operation has more arguments than timm gives it")
     if name in _TONES:
@@ -128,6 +129,7 @@ def _has_pil_image(s: Tracer) -> bool:
 
 @translates_named(f"{_MODULE}.AugmentOp")
 def _operation(t: Any, s: Tracer) -> None:
+    """Traces one timm `AugmentOp` on a PIL image: draws its arguments and adds its steps, or falls back."""
     if not (_has_pil_image(s) and _is_known(t)):
         reason = "it is not one of timm's own operations on a PIL image"
         s.fall_back_transform(Fallback(reason, runs_in="timm"))

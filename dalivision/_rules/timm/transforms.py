@@ -51,6 +51,7 @@ def _random_resized_crop(t: Any, s: Tracer) -> None:
 
 @translates_named(f"{_NAFLEX}.RandomResizedCropToSequence")
 def _crop_to_sequence(t: Any, s: Tracer) -> None:
+    """Traces timm's `RandomResizedCropToSequence`: its own `get_params`, and then a resized crop."""
     # max_ratio is not among them, since timm leaves it out.
     names = "scale ratio patch_h patch_w divisible_by_patch max_seq_len final_scale_range interpolation"
     options = {name: getattr(t, name) for name in names.split()}
@@ -59,6 +60,7 @@ def _crop_to_sequence(t: Any, s: Tracer) -> None:
 
 @translates_named(f"{_NAFLEX}.ResizeToSequence")
 def _resize_to_sequence(t: Any, s: Tracer) -> None:
+    """Traces timm's `ResizeToSequence`: a resize to a size whose patches fit `max_seq_len`."""
     measure, options = sys.modules[_NAFLEX].get_image_size_for_seq, (t.divisible_by_patch, t.max_ratio)
     _, size = s.draw_with(
         lambda: measure(
@@ -70,6 +72,7 @@ def _resize_to_sequence(t: Any, s: Tracer) -> None:
 
 @translates_named(f"{_NAFLEX}.Patchify", needs_picture=False)
 def _patchify(t: Any, s: Tracer) -> None:
+    """Runs timm's `Patchify` itself, as a deliberate fallback."""
     s.fall_back_transform(
         Fallback("it is one or two tensor operations already", by_design=True, runs_in="timm")
     )
@@ -117,6 +120,7 @@ def _trim_border(t: Any, s: Tracer) -> None:
     f"{_TIMM}.MaybeToTensor", f"{_TIMM}.MaybePILToTensor", f"{_CLIP}.MaybeToTensor", needs_picture=False
 )
 def _maybe_to_tensor(t: Any, s: Tracer) -> None:
+    """Traces `MaybeToTensor` or `MaybePILToTensor`, which convert an image that is no tensor yet."""
     first = s.argument
     if type(first) is not Picture or first.kind is PIL_IMAGE:
         RULES[v1.ToTensor if isinstance(t, v1.ToTensor) else v1.PILToTensor].translate(t, s)
@@ -128,6 +132,7 @@ def _maybe_to_tensor(t: Any, s: Tracer) -> None:
 
 @translates_named(f"{_CLIP}.MaybeConvertMode", f"{_CLIP}._convert_to_rgb")
 def _convert_mode(t: Any, s: Tracer) -> None:
+    """Traces open_clip's conversion of a PIL image to RGB, and falls back for any other mode."""
     picture = s.argument
     if picture.kind is PIL_IMAGE and getattr(t, "mode", "RGB") == "RGB":
         s.add(picture, (Copy(),) if s.channels == 3 else (Channels((0, 0, 0)), INFO_TO_RGB))
@@ -154,6 +159,7 @@ class _Canvas:
 
 @translates_named("timm.data.random_erasing.RandomErasing")
 def _random_erasing(t: Any, s: Tracer) -> None:
+    """Traces timm's `RandomErasing` by recording the patches that its own code writes, or falls back."""
     picture = s.argument
     if (
         picture.kind is PIL_IMAGE

@@ -40,12 +40,13 @@ _GRAY_TO_RGB = Channels((0, 0, 0))
 
 
 def _gray_or_rgb(picture: Picture, api: Api) -> Arithmetic:
-    """Returns the picture's arithmetic, and declines unless it has one channel or three."""
+    """Returns whose rounding to match (PIL's, v1's or v2's). Declines unless there are 1 or 3 channels."""
     require(picture.form.channels in (1, 3), "the image has neither one channel nor three")
     return arithmetic_of(picture, api)
 
 
 def _factor(factor: float) -> float:
+    """Returns an adjustment factor as a float, and declines one that is negative or not finite."""
     return within(factor, 0, 1e30, "the factor is negative or not finite")
 
 
@@ -121,7 +122,7 @@ def permute_channels(picture: Picture, api: Api, permutation: Sequence[int]) -> 
 
 
 def _tonal(picture: Picture, api: Api) -> Arithmetic:
-    """Returns the arithmetic of a tone op, for which only v1 needs one channel or three."""
+    """Returns whose rounding a tone op must match. Under v1, it declines unless there are 1 or 3 channels."""
     return _gray_or_rgb(picture, api) if api is Api.V1 else arithmetic_of(picture, api)
 
 
@@ -165,6 +166,7 @@ _JITTERS: tuple[tuple[Op, str], ...] = (
 
 
 def _jitter(s: Tracer, index: int, factor: float | None) -> None:
+    """Traces brightness, contrast, saturation or hue (`index` 0 to 3) by `factor`, unless that is None."""
     if factor is not None:
         op, argument = _JITTERS[index]
         s.apply(op, **{argument: factor})
@@ -202,6 +204,7 @@ def _channel_permutation(t: v2.RandomChannelPermutation, s: Tracer) -> None:
 
 
 def _permute(s: Tracer, channels: int) -> None:
+    """Draws a random order of the channels, and traces that permutation."""
     order = (
         s.draw(samplers.order, channels)
         if channels <= 4

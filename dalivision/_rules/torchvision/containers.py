@@ -47,6 +47,7 @@ def _compose(t: v2.Compose, s: Tracer) -> None:
 
 @_translates_container(v1.Compose, torch.nn.Sequential)
 def _sequence(t: v1.Compose | torch.nn.Sequential, s: Tracer) -> None:
+    """Traces the members of a v1 `Compose` or an `nn.Sequential` in order."""
     if s.takes_one_argument():
         s.trace(members(t))
 
@@ -101,12 +102,13 @@ def _identity(t: v2.Identity, s: Tracer) -> None:
 
 @_translates_container(torch.nn.Identity)
 def _module_identity(t: torch.nn.Identity, s: Tracer) -> None:
+    """Traces `nn.Identity` as a no-op. With several arguments it falls back, so that torch raises."""
     s.takes_one_argument()
 
 
 @translates(*ANNOTATION_UTILITIES, needs_picture=False, _transformed_types=_ANNOTATION_KINDS.__contains__)
 def _annotation_utility(t: v2.Transform, s: Tracer) -> None:
-    """Runs the transform with meta tensors in place of the pictures, whose steps can then wait."""
+    """Runs a transform of boxes or key points on meta tensors for the images, which stay pending."""
     fallback = Fallback(ANNOTATION_UTILITIES[translated_class(type(t))], by_design=True)
     own = [s.picture_of(leaf) if masks.is_lazy(leaf) else leaf for leaf in s.leaves]
     pictures = {index: leaf for index, leaf in enumerate(own) if type(leaf) is Picture}

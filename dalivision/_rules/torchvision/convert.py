@@ -117,6 +117,7 @@ def _convert_image_dtype(t: v1.ConvertImageDtype, s: Tracer) -> None:
 
 
 def _is_dtype(dtype: object) -> bool:
+    """Returns whether the value is a dtype or a dict, as `ToDtype` takes."""
     return isinstance(dtype, torch.dtype | dict)
 
 
@@ -161,7 +162,7 @@ def _converted_mask(t: v2.ToDtype, s: Tracer, mask: Picture) -> object:
 def _change_kinds(
     t: v2.Transform, s: Tracer, kinds: tuple[type, ...], change: Callable[[Picture, type], None]
 ) -> None:
-    """Calls `change` with each target or NumPy array that is of one of `kinds`, and with that kind."""
+    """Converts each image or array whose type is in `kinds` by `change(image, type)`, or falls back."""
     is_v1 = s.api is Api.V1
 
     def changed(leaf: Any) -> object:
@@ -192,7 +193,7 @@ def _kind_of(leaf: object) -> type | None:
 
 
 def _from_array(array: np.ndarray, s: Tracer) -> Picture:
-    """Returns a picture of an HWC array, or declines."""
+    """Wraps an HWC NumPy array as a pending image, or declines."""
     is_image = type(array) is np.ndarray and array.ndim in (2, 3) and array.dtype in _ARRAY_DTYPES
     require(is_image, "the array is not HWC, of uint8, float32 or 16 bits")
     require(min(array.strides) >= 0, "the array has negative strides; pass its copy()")

@@ -214,7 +214,7 @@ def _holds_crops(picture: object, size: object) -> bool:
 
 
 def _five_crops(picture: Picture, size: Sequence[int], s: Tracer) -> list[Picture]:
-    """Returns new pictures for the four corners and the centre."""
+    """Returns five pending crops of an image: its four corners and its centre."""
     height, width = size
     bottom, right = picture.form.height - height, picture.form.width - width
     parts = []

@@ -95,6 +95,7 @@ def _are_values(values: object) -> bool:
 
 
 def _is_v1_value(value: object) -> bool:
+    """Returns whether v1's `RandomErasing` takes this `value`: a number, a string or a list of numbers."""
     return isinstance(value, int | float | str) or _are_values(value)
 
 

@@ -37,7 +37,7 @@ _LARGEST_FLOAT_SIDE = 768
 def elastic(
     picture: Picture, api: Api, displacement: torch.Tensor | None, interpolation: object, fill: object
 ) -> Sequence[Step]:
-    """Returns the warp by `displacement`. Pass None only to find out whether the op declines."""
+    """Returns the steps of an elastic warp by `displacement`. Pass None only to see whether it declines."""
     arithmetic, name = (
         Arithmetic.V1 if api is Api.V1 else Arithmetic.V2,
         interpolation_name(interpolation, api),

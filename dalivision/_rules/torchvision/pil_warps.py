@@ -15,6 +15,7 @@ FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic"}  # by PIL's numbers
 def warp(
     picture: Picture, matrix: Sequence[float], size: Sequence[int], name: str, fill: object
 ) -> Sequence[Step]:
+    """Returns the step of Pillow's affine or perspective warp to `size`, with the filter `name`."""
     require(
         name in ("nearest", "bilinear", "bicubic"), f"PIL images are not warped with {name} interpolation"
     )
@@ -31,6 +32,7 @@ def rotate(
     expand: bool = False,
     center: Sequence[float] | None = None,
 ) -> Sequence[Step]:
+    """Returns the step of Pillow's `Image.rotate` by `angle` degrees, with the filter `name`."""
     require(center is None or are_numbers(center, 2), "the center is not a list or a tuple of two numbers")
     require(
         center is None or all(type(each) in (int, float) for each in center),

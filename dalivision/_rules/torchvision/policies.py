@@ -160,10 +160,12 @@ class _Operations:
             self.s.refuse_if(name != "Identity", functools.partial(self._refuse, name))
 
     def _refuse(self, name: str) -> None:
+        """Raises a `ValueError` for an operation name that the policy does not have."""
         raise ValueError(f"{type(self.t).__name__} has no operation named {name!r}")
 
 
 def _shear_angle(slope: float) -> tuple[float]:
+    """Returns the angle in degrees of a shear with this slope, as a 1-tuple."""
     return (math.degrees(math.atan(slope)),)
 
 
@@ -197,6 +199,7 @@ def _policy(
 
 
 def _are_bins(count: object) -> bool:
+    """Returns whether the value is a valid number of magnitude bins: an int above 1."""
     return type(count) is int and count > 1
 
 

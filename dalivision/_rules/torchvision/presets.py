@@ -25,16 +25,19 @@ def _to_float(s: Tracer) -> None:
 
 @translates(versions.ObjectDetection)
 def _detection(t: Any, s: Tracer) -> None:
+    """Traces the `ObjectDetection` preset, which only converts the image to float32 in [0, 1]."""
     _to_float(s)
 
 
 def _is_size(size: object) -> bool:
+    """Returns whether the value is a non-empty list of positive numbers."""
     return isinstance(size, list) and are_reals(size) and min(size, default=0) > 0
 
 
 @translates(versions.ImageClassification, resize_size=_is_size, crop_size=_is_size)
 @translates(versions.SemanticSegmentation, resize_size=optional(_is_size))
 def _classification_or_segmentation(t: Any, s: Tracer) -> None:
+    """Traces those presets: a resize, a centre crop for classification, float32 and Normalize."""
     if t.resize_size is not None:
         s.apply(resize, size=t.resize_size, interpolation=t.interpolation, antialias=t.antialias)
     if isinstance(t, versions.ImageClassification):
@@ -45,6 +48,7 @@ def _classification_or_segmentation(t: Any, s: Tracer) -> None:
 
 @translates(versions.VideoClassification)
 def _video_classification(t: Any, s: Tracer) -> None:
+    """Traces that preset: resize, centre crop, float32, Normalize, and a swap to (..., C, T, H, W)."""
     clips = s.argument
     lead = clips.lead
     if len(lead) not in (1, 2) or len(t.crop_size) != 2:

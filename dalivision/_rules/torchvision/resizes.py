@@ -68,6 +68,7 @@ def resized_crop(
 
 
 def _new_size(old: Sequence[int], size: Size, max_size: object) -> Sequence[int]:
+    """Returns the height and width that `resize` gives an image of size `old`, or declines."""
     is_drawn = isinstance(size, list) and len(size) == 1 and not is_known(size[0])
 
     def compute(height: int, width: int, *drawn: int) -> Sequence[int]:
@@ -91,6 +92,7 @@ def _scale(
     interpolation: object,
     antialias: object,
 ) -> Sequence[Step]:
+    """Returns the step that resizes from `old` to `new`, or none if they are equal, or declines."""
     arithmetic, name, (height, width) = (
         arithmetic_of(picture, api, IMAGE_DTYPES),
         interpolation_name(interpolation, api),
@@ -140,6 +142,7 @@ def _resize(t: v1.Resize | v2.Resize, s: Tracer) -> None:
 
 
 def _resize_to(size: Sequence[int], t: v2.Transform, s: Tracer) -> None:
+    """Traces a resize to `size`, with the transform's interpolation and antialias."""
     s.apply(resize, size=list(size), interpolation=t.interpolation, antialias=t.antialias)
 
 

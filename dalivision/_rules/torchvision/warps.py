@@ -117,6 +117,8 @@ def perspective(
 
 
 def _coefficients(startpoints: list[list[int]], endpoints: list[list[int]]) -> list[float]:
+    """Returns the eight perspective coefficients for these two sets of four corners."""
+
     def solve(*numbers: int) -> Sequence[float]:
         return versions.perspective_coefficients(_points(numbers[:8]), _points(numbers[8:]))
 
@@ -124,15 +126,18 @@ def _coefficients(startpoints: list[list[int]], endpoints: list[list[int]]) -> l
 
 
 def _points(numbers: Sequence[int]) -> list[list[int]]:
+    """Groups a flat sequence of numbers into [x, y] pairs."""
     return [list(numbers[at : at + 2]) for at in range(0, len(numbers), 2)]
 
 
 def _finite(matrix: Sequence[float]) -> Sequence[float]:
+    """Returns the matrix unchanged, or declines if a coefficient is not finite."""
     require(sum(each * each for each in matrix) < math.inf, "a parameter is not finite")
     return matrix
 
 
 def _expanded_size(api: Api, height: int, width: int, *matrix: float) -> tuple[int, int]:
+    """Returns the height and width that hold the whole image after a rotation with `expand=True`."""
     measure = versions.v1_expanded_size if api is Api.V1 else versions.v2_expanded_size
     return by_torchvision(measure, list(matrix), width, height)[::-1]
 
@@ -146,6 +151,7 @@ def _inverse_matrix(
     scale: float,
     shear: Sequence[float],
 ) -> Sequence[float]:
+    """Returns the six coefficients of torchvision's affine map from output to input coordinates."""
     invert = versions.v1_inverse_affine_matrix if api is Api.V1 else versions.v2_inverse_affine_matrix
 
     def compute(
@@ -170,6 +176,7 @@ def _warp(
     interpolation: object,
     fill: object,
 ) -> Step:
+    """Returns the step that warps a PIL image or tensor by an affine or perspective matrix, or declines."""
     arithmetic = arithmetic_of(picture, api, IMAGE_DTYPES)
     if arithmetic is Arithmetic.PIL:
         return pil_warps.warp(picture, matrix, size, interpolation_name(interpolation, api), fill)[0]
