@@ -73,6 +73,7 @@ class Compose(TransformList, v2.Compose, v1.Compose):
                 setattr(cls, name, _as_user_code(method))
 
     def _call_impl(self, *inputs: object, **keywords: Any) -> Any:
+        """Calls the module as torch does, but treats any hooks or instance `forward` as user code."""
         has_own_code = self._forward_hooks or self._forward_pre_hooks or "forward" in vars(self)
         call = torch.nn.Module._call_impl
         return (_as_user_code(call) if has_own_code else call)(self, *inputs, **keywords)
@@ -184,6 +185,7 @@ def _as_user_code(method: Callable[..., Any]) -> Callable[..., Any]:
 
 @translates(Compose, needs_picture=False, opens_sample=False)
 def _nested(t: Compose, s: Tracer) -> None:
+    """Traces a nested Compose inline if its options allow, and otherwise calls it as a fallback."""
     if not changed_options(t) or s.runs_as(resolve(t)):
         s.trace(t.transforms)
     elif s.is_tracking and s.can_trace_with(resolve(t)):  # calling it would lose the trail

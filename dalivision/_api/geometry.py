@@ -72,6 +72,7 @@ Geometry.__module__, Geometry.__firstlineno__ = PublicModule(__name__), _first_l
 
 
 def _inverted(geometry: Geometry, prediction: Any) -> torch.Tensor:
+    """Maps one sample's boxes, points, mask or dense map from the transformed image back to the input."""
     if not isinstance(prediction, torch.Tensor):
         kind = type(prediction).__name__
         advice = '. Of a detector\'s output, pass the "boxes"' if isinstance(prediction, dict) else ""
@@ -117,7 +118,7 @@ def _inverted(geometry: Geometry, prediction: Any) -> torch.Tensor:
 
 
 def _has_shape_of(small: tuple[int, ...], size: tuple[int, ...]) -> bool:
-    """Whether one stride explains both sides, however a model rounds them."""
+    """Returns whether `small` could be `size` divided by one stride, however a model rounds the sides."""
     error = 1 if small[-1] > _WIDEST_ROW else 0.499
     lowest, highest = (
         [(own + slack) / side for own, side in zip(small, size, strict=True)] for slack in (-error, error)
@@ -126,16 +127,18 @@ def _has_shape_of(small: tuple[int, ...], size: tuple[int, ...]) -> bool:
 
 
 def _like(values: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
+    """Casts `values` to `original`'s dtype, rounding first if that is no float."""
     return (values if original.is_floating_point() else values.round()).to(original.dtype)
 
 
 def _points(points: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    """Returns (x, y) points mapped by a 3x3 projective matrix."""
     moved = points @ matrix[:, :2].T + matrix[:, 2]
     return moved[..., :2] / moved[..., 2:]
 
 
 def _boxes(boxes: torch.Tensor, matrix: torch.Tensor, layout: Any) -> torch.Tensor:
-    """An upright box becomes the smallest that holds its corners."""
+    """Maps boxes in the format `layout` by a 3x3 matrix. An upright one becomes its corners' bounding box."""
     formats = tv_tensors.BoundingBoxFormat
     if is_rotated_format(layout):
         corners = _points(convert_bounding_box_format(boxes, layout, formats.XYXYXYXY).view(-1, 4, 2), matrix)
@@ -149,7 +152,7 @@ def _boxes(boxes: torch.Tensor, matrix: torch.Tensor, layout: Any) -> torch.Tens
 def _sampled(
     values: torch.Tensor, matrix: torch.Tensor, canvas: tuple[int, ...], size: tuple[int, ...], is_mask: bool
 ) -> torch.Tensor:
-    """Each pixel of the canvas gets the value at the place that its centre went to."""
+    """Warps a mask or dense map back to the input's size, `canvas`, with 0 where the result did not reach."""
     rows, columns = (torch.arange(side, dtype=torch.float64, device=values.device) + 0.5 for side in canvas)
     x, y, depth = (a * columns + (b * rows + c)[:, None] for a, b, c in matrix)
     x, y = x / (depth * size[1]), y / (depth * size[0])  # from 0 to 1 within the result

@@ -17,7 +17,7 @@ _WITH_COMPOSE = (v1.Compose.__module__, v2.Compose.__module__)
 
 
 def mirror(name: str) -> None:
-    """Gives our module of this name our Compose, and all else of torchvision's module."""
+    """Fills our module `name` with the contents of its torchvision twin, but with our own Compose."""
     original, ours = importlib.import_module(_original_name(name)), vars(sys.modules[name])
 
     def look_up(attribute: str) -> object:
@@ -33,6 +33,7 @@ def mirror(name: str) -> None:
 
 
 def _original_name(name: str) -> str:
+    """Returns the `torchvision.transforms` module name for a `dalivision.transforms` one."""
     return v1.__name__ + name.removeprefix(_OURS)
 
 
@@ -40,10 +41,12 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """A module that defines a Compose is mirrored. Any other is torchvision's own."""
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        """Returns a spec for a submodule of `dalivision.transforms` that torchvision has too, or None."""
         is_below = name.startswith(f"{_OURS}.") and name != f"{_OURS}.v2"  # that one has a file
         return ModuleSpec(name, self) if is_below and importlib.util.find_spec(_original_name(name)) else None
 
     def exec_module(self, module: ModuleType) -> None:
+        """Aliases the module to torchvision's, or copies it with our Compose if it defines a Compose."""
         if _original_name(module.__name__) in _WITH_COMPOSE:
             mirror(module.__name__)
         else:

@@ -45,4 +45,5 @@ class Track(torch.nn.Module):
 
 @translates(Track, needs_picture=False)
 def _track(t: Track, s: Tracer) -> None:
+    """Traces a `Track`'s transforms, and pairs their result with the `Geometry` of where pixels went."""
     s.trace_tracked(t.transforms, Geometry)

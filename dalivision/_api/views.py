@@ -62,4 +62,5 @@ def _find_image(leaves: Sequence[object]) -> int:
 
 @translates(Views, needs_picture=False)
 def _views(t: Views, s: Tracer) -> None:
+    """Traces each of a `Views`' transforms on the sample's one image, and puts the list in its place."""
     s.trace_views(_find_image(s.leaves), t.transforms)
