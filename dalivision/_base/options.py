@@ -36,7 +36,7 @@ class Settings(NamedTuple):
 
     @property
     def may_skip_runs(self) -> bool:
-        """Whether torchvision may be given native transforms that it is faster at."""
+        """Whether translatable transforms may be left to torchvision where that is faster."""
         return self.device is None and not (self.builtin or self.strict or self.lazy)
 
     @property

@@ -19,6 +19,7 @@ from torchvision.transforms import v2
 
 
 def release_of(version: str) -> tuple[int, ...]:
+    """Returns the major and minor numbers of a version string."""
     return tuple(int(part) for part in version.split(".")[:2])
 
 
@@ -38,6 +39,7 @@ def optional_class(module: Any, name: str) -> Any:
 
 
 def _private(module: str, name: str) -> Any:
+    """Returns a private name of torchvision's or, if it is gone, a placeholder, and notes it in `MISSING`."""
     try:
         return getattr(importlib.import_module(f"torchvision.{module}"), name)
     except (ImportError, AttributeError):
@@ -46,6 +48,7 @@ def _private(module: str, name: str) -> Any:
 
 
 def _expect(transform: object, *names: str) -> None:
+    """Adds to `MISSING` each of these attributes that the transform lacks."""
     owner = getattr(transform, "__name__", type(transform).__name__)
     MISSING.extend(f"{owner}.{name}" for name in names if not hasattr(transform, name))
 
