@@ -54,6 +54,8 @@ class FileSession(Session):
 
 @hook(PIL.Image, "open")
 def _open_lazily(original: Function) -> Function:
+    """Returns a `PIL.Image.open` that gives an undecoded lazy image for an intact RGB JPEG or PNG."""
+
     def open_image(fp: Any, *arguments: Any, **keywords: Any) -> Any:
         session = current_session()
         if not isinstance(session, FileSession):

@@ -112,6 +112,7 @@ class _Workers(_MultiProcessingDataLoaderIter):
         super().__init__(loader)
 
     def _try_put_index(self) -> None:
+        """Sends a worker the sampler's next indices, or with `holds_sampler` only counts the request."""
         if self.holds_sampler:
             self.held_requests += 1
             return
@@ -121,6 +122,7 @@ class _Workers(_MultiProcessingDataLoaderIter):
         super()._try_put_index()
 
     def _process_data(self, *args: Any) -> Any:
+        """Notes that a worker has answered, and then does as torch does."""
         self.is_waiting = False  # a worker has sent a batch, or that batch's error
         return super()._process_data(*args)
 

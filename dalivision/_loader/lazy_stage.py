@@ -76,6 +76,7 @@ class LazyStage:
     pool: MemoryPool = dataclasses.field(default_factory=MemoryPool)
 
     def start(self, fetched: TracedBatch) -> _Started:
+        """Chooses the device and the pinning for a worker's batch, and returns it ready to be computed."""
         settings = self.tracer.settings
         if fetched.options and settings.device is None:
             settings = resolve_options(fetched.options)
@@ -83,6 +84,7 @@ class LazyStage:
         return _Started(fetched, settings, pins and torch.device("cuda", cuda.current_device()), self.pool)
 
     def finish(self, pending: _Started, result: Any) -> Any:
+        """Returns the batch around its computed tensors, or None if it is empty. Records skipped samples."""
         traced, settings = pending.traced, pending.settings
         if self.skips is not None:
             self.skips.note(traced.faults, traced.size, traced.indices)

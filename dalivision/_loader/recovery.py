@@ -95,6 +95,7 @@ class _Pickler(pickle.Pickler):
 
 
 def _view_of(tensor: torch.Tensor) -> View:
+    """Returns a tensor's size, strides and storage offset."""
     return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
 
 

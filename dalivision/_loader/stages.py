@@ -57,8 +57,10 @@ class TransformStage:
     uses_rng: bool = True
 
     def start(self, fetched: Any) -> Pending:
+        """Makes the transform's random draws for fetched samples, and returns their uncomputed batch."""
         return self.get_transform(self.skips).draw(unpack(fetched), self.loader, not self.loader.num_workers)
 
     def finish(self, pending: Any, result: Any) -> Any:
+        """Returns the batch that the consumer gets, given its computed result, and pinned if asked."""
         batch = self.get_transform(self.skips).finish(pending, result)
         return pin_memory(batch) if self.loader.pin_memory and cuda.is_available() else batch

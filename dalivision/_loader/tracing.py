@@ -157,6 +157,7 @@ class BatchTracer:
             self.session.forget()
 
     def _trace_batch(self, samples: Any, indices: Any) -> TracedBatch:
+        """Collates lazy samples, leaving out those that are to be skipped, and lowers the batch."""
         rows = samples if self.is_batched else [samples]
         if not (self.skips_errors and type(rows) is list):
             return TracedBatch(*self._lower(self.collate(samples), {}, 0, indices, None))
@@ -257,6 +258,7 @@ class _LazyDataset:
         return self.tracer.run(self._fetch_all, indices)
 
     def _fetch_all(self, indices: Any) -> Fetched:
+        """Fetches and transforms the samples at `indices`, through the dataset's `__getitems__` if any."""
         dataset, tracer = self.dataset, self.tracer
         indices = indices if isinstance(indices, Sequence) else list(indices)
         # Subset has the method even if the dataset inside it has not, and memory is checked for each sample.

@@ -28,6 +28,7 @@ class _Slot:
         self.kind, self.attributes = type(tensor), vars(tensor)
 
     def view(self, block: torch.Tensor) -> torch.Tensor:
+        """Returns this tensor as a view of the flat bytes that a worker has sent."""
         return block[self.start : self.start + self.size].view(self.dtype).view(self.shape)
 
 

@@ -67,6 +67,7 @@ def warn_of_a_batch(owner: object, sample: object) -> None:
 
 
 def _holds_images(item: object) -> bool:
+    """Returns whether an item is several images: a batched tensor, or a sequence of images or files."""
     if type(item) is torch.Tensor:
         return item.ndim > 3 and len(item) > 1
     return (
@@ -96,10 +97,12 @@ def warn_of_changed_labels(owner: object, values: Sequence[Any], pending: Pendin
 
 
 def _is_pair(value: object) -> bool:
+    """Returns whether a sample looks like `(image, label)`, with an int for a label."""
     return type(value) is tuple and len(value) == 2 and type(value[1]) is int
 
 
 def _has_changed(label: int, result: Any) -> bool:
+    """Returns whether a transform's result shows that it has changed or duplicated the label."""
     if not isinstance(result, tuple | list):
         return False
     if len(result) > 1 and all(isinstance(x, tuple | list) and len(x) == 2 and x[1] is label for x in result):

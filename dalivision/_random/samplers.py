@@ -21,17 +21,19 @@ class Sampler(NamedTuple):
 
 
 def sampler(*kinds: type, is_window: bool = False) -> Callable[..., Sampler]:
+    """Returns a decorator that marks a function as a random draw, whose results have these types."""
     return lambda function: Sampler(function, kinds, is_window)
 
 
 @sampler(bool)
 def coin(draws: Rng, chance: float) -> tuple[bool]:
-    """It draws even when the chance is 0 or 1."""
+    """Draws `torch.rand(1) < chance`, even when the chance is 0 or 1."""
     return (draws.is_below(chance),)
 
 
 @sampler(bool)
 def coin_with_tie(draws: Rng, chance: float) -> tuple[bool]:
+    """Draws `torch.rand(1) <= chance`."""
     return (draws.is_at_most(chance),)
 
 
@@ -42,11 +44,13 @@ def uniform(draws: Rng, low: float, high: float) -> tuple[float]:
 
 @sampler(bool, float)
 def uniform_by_chance(draws: Rng, chance: float, low: float, high: float) -> tuple[bool, float]:
+    """Draws a coin, and a uniform float only if it comes up. Returns both."""
     return (True, draws.uniform(low, high)) if draws.is_below(chance) else (False, 0.0)
 
 
 @sampler(int)
 def below(draws: Rng, bound: int) -> tuple[int]:
+    """Draws an int in [0, bound), as `torch.randint` does."""
     return (draws.below(bound),)
 
 
@@ -62,12 +66,13 @@ LONGEST_ORDER = 4
 
 @sampler(int, int, int, int)
 def order(draws: Rng, count: int) -> tuple[int, ...]:
+    """Draws `torch.randperm(count)`, for up to four items."""
     return draws.order(count)
 
 
 @sampler(int, int)
 def crop_corner(draws: Rng, spare_rows: int, spare_columns: int, draws_both: bool) -> tuple[int, int]:
-    """v2 draws for each axis that has room. v1 draws for both if either has."""
+    """Draws RandomCrop's top and left. v2 draws for each axis that has room, and v1 for both if one has."""
     is_forced = draws_both and spare_rows + spare_columns > 0
     top = draws.below(spare_rows + 1) if spare_rows or is_forced else 0
     return top, draws.below(spare_columns + 1) if spare_columns or is_forced else 0
@@ -85,7 +90,7 @@ def crop_window(
     log_low: float,
     log_high: float,
 ) -> tuple[int, int, int, int]:
-    """RandomResizedCrop's top, left, height and width."""
+    """Draws RandomResizedCrop's top, left, height and width."""
     for _ in range(10):
         area = height * width * draws.uniform(least_area, most_area)
         aspect = draws.log_uniform(log_low, log_high)
@@ -108,7 +113,7 @@ def erased_window(
     log_low: float,
     log_high: float,
 ) -> tuple[bool, int, int, int, int]:
-    """Whether RandomErasing finds a window; and its top, left, height and width."""
+    """Draws whether RandomErasing finds a window, and its top, left, height and width."""
     for _ in range(10):
         area = height * width * draws.uniform(least_area, most_area)
         aspect = draws.log_uniform(log_low, log_high)

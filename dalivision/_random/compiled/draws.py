@@ -53,20 +53,25 @@ _WORDS = _WordsType("dalivision.Words")
 
 @intrinsic
 def _as_words(typing: Any, address: Any) -> Any:
+    """Casts the address of an RNG state to the Numba type that has the draw methods."""
     return _WORDS(types.int64), lambda context, builder, signature, args: args[0]
 
 
 @intrinsic
 def _as_address(typing: Any, words: Any) -> Any:
+    """Casts the Numba type that has the draw methods back to its RNG state's address."""
     return types.int64(_WORDS), lambda context, builder, signature, args: args[0]
 
 
 @helper
 def _state(words: Words) -> Array:
+    """Returns the record of the RNG state that `words` points to."""
     return view(_as_address(words), 1, STATE)[0]
 
 
 def _method(function: Callable[..., object]) -> None:
+    """Registers a function as a method of the RNG's Numba type."""
+
     @overload_method(_WordsType, function.__name__, jit_options={"_nrt": False})
     @functools.wraps(function)
     def find(*kinds: object) -> Callable[..., object]:
@@ -100,6 +105,7 @@ def _store(typing: Any, address: Any, values: Any) -> Any:
 
 @outlined_helper
 def _word(state: Array) -> int:
+    """Returns the next 32 bits of torch's Mersenne Twister."""
     twister = view(state.twister, 1, TWISTER)[0]
     words = view(state.twister + _WORDS_AT, _SIZE, np.int64)
     twister.left -= 1
@@ -120,21 +126,25 @@ def _word(state: Array) -> int:
 
 @helper
 def _fraction(state: Array) -> float:
+    """Draws a float32 in [0, 1), as `torch.rand` does."""
     return f32(_word(state) & 0xFFFFFF) * f32(2.0**-24)
 
 
 @_method
 def is_below(words: Words, chance: float) -> bool:
+    """Draws `torch.rand(1) < chance`."""
     return _fraction(_state(words)) < f32(chance)
 
 
 @_method
 def is_at_most(words: Words, chance: float) -> bool:
+    """Draws `torch.rand(1) <= chance`."""
     return _fraction(_state(words)) <= f32(chance)
 
 
 @_method
 def uniform(words: Words, low: float, high: float) -> float:
+    """Draws a float32 in [low, high), with the rounding of torch's `uniform_`."""
     if not -1e30 < low <= high < 1e30:
         _state(words).is_refused = True
     fraction, span = _fraction(_state(words)), f32(high) - f32(low)
@@ -148,6 +158,7 @@ def uniform(words: Words, low: float, high: float) -> float:
 
 @_method
 def log_uniform(words: Words, low: float, high: float) -> float:
+    """Draws `exp(uniform(low, high))`, with torch's own value of the exponential if that is known."""
     state, power = _state(words), words.uniform(low, high)
     known = view(state.exponentials, 1 + 2 * state.exponential_count, np.float64)
     for at in range(1, len(known), 2):
@@ -160,6 +171,7 @@ def log_uniform(words: Words, low: float, high: float) -> float:
 
 @_method
 def rounded(words: Words, length: float) -> int:
+    """Rounds a length, and flags the draw as unsure if an error in `exp` could change the result."""
     state = _state(words)
     is_guessed = not math.isnan(view(state.exponentials, 1, np.float64)[0])
     if is_guessed and abs(length - math.floor(length) - 0.5) <= length * EXP_ERROR:
@@ -169,12 +181,14 @@ def rounded(words: Words, length: float) -> int:
 
 @_method
 def exponential(words: Words) -> float:
+    """Draws from the unit exponential distribution, as torch's `exponential_` does."""
     high, low = _word(_state(words)), _word(_state(words))
     return f64(f32(-math.log1p(-(((high & 0x1FFFFF) << 32 | low) * 2.0**-53))))
 
 
 @_method
 def below(words: Words, bound: int) -> int:
+    """Draws an int in [0, bound), as `torch.randint` does."""
     if not 1 <= bound < _TWO_WORDS:
         _state(words).is_refused = True
         return 0
@@ -183,11 +197,13 @@ def below(words: Words, bound: int) -> int:
 
 @_method
 def give_up(words: Words) -> None:
+    """Flags the compiled draws as invalid, so that the caller makes them again in Python."""
     _state(words).is_refused = True
 
 
 @_method
 def order(words: Words, count: int) -> tuple[int, int, int, int]:
+    """Draws `torch.randperm(count)`, for up to four items."""
     indices = 0x3210  # four bits each, so that no array is needed
     for first in range(int(count) - 1):
         other = first + _word(_state(words)) % (int(count) - first)
@@ -198,6 +214,7 @@ def order(words: Words, count: int) -> tuple[int, int, int, int]:
 
 @compiled(SIGNATURE)
 def sampler(function: Callable[..., tuple[float, ...]]) -> Callable[..., int]:
+    """Compiles a draw function into an entry point that reads its arguments and writes its results."""
     body, arity = helper(function), function.__code__.co_argcount - 1
 
     def entry(state_at: int, arguments_at: int, unused: int, also_unused: int) -> int:

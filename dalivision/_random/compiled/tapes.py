@@ -20,7 +20,7 @@ FINISHED, STOPPED, HALTED = 1, 2, 3  # it stops at a CALL or a FAIL, and halts f
 
 @helper
 def _result(op: int, a: float, b: float, c: float) -> float:
-    """An `if` for each, since LLVM makes one jump of them."""
+    """Returns the result of a tape's arithmetic operation. LLVM makes one jump table of the `if`s."""
     if op == Opcode.ADD:
         return a + b
     if op == Opcode.SUBTRACT:
@@ -62,7 +62,7 @@ def _result(op: int, a: float, b: float, c: float) -> float:
 
 @helper
 def _repeats(operation: Array, row: Array, before: Array) -> bool:
-    """Takes a call's results from the sample before, if that had the same arguments."""
+    """Copies a call's results from the previous sample if its arguments were equal, and says so."""
     is_same = before[operation.a] != 0
     for at in range(operation.b, operation.target):
         is_same &= row[at] == before[at]
@@ -73,6 +73,8 @@ def _repeats(operation: Array, row: Array, before: Array) -> bool:
 
 @compiled(SIGNATURE)
 def tape_runner() -> Callable[..., int]:
+    """Returns the compiled loop that draws and computes all samples' random parameters from a tape."""
+
     def run_tape(run_at: int, state_at: int, unused: int, also_unused: int) -> int:
         """Samples go in turn, since a rejected attempt shifts the words of all that follow."""
         run, state = view(run_at, 1, RUN)[0], view(state_at, 1, STATE)[0]
