@@ -233,7 +233,7 @@ def _shape_of(leaf: Any) -> tuple[int, ...] | None:
 
 
 def _busyness(notes: _Notes) -> tuple[int, int]:
-    """Returns how many calls of user code forced pixels in a draw, and how many steps they made."""
+    """Returns how often user code materialized an image in one draw, and how many steps it appended."""
     return sum(len(x.forced) for x in notes.user_calls), sum(len(x.steps) for x in notes.user_calls)
 
 

@@ -141,5 +141,5 @@ def _write(path: str, key: str, frame: torch.Tensor) -> None:
 @functools.cache
 def _report(folder: str, problem: str) -> None:
     logging.getLogger("dalivision").warning(
-        "Decode cannot add to its cache %r (%s), so other files are decoded each time", folder, problem
+        "dalivision cannot add to the cache %r (%s), so other files are decoded each time", folder, problem
     )

@@ -41,11 +41,13 @@ class FileSession(Session):
     Attributes:
         reading: how its files are decoded, which may be through a cache.
         opened: how many files it has left undecoded, and how many it has left to their own library.
+        suspects: the names of the latest sample's JPEGs and PNGs in which the scan has found something amiss.
     """
 
     def __init__(self, settings: Settings, apply: ApplyTransform, cache: str | None) -> None:
         super().__init__(settings, apply, adopts=True)
         self.reading, self.opened = Reading(cache=cache), [0, 0]
+        self.suspects: list[Name] = []
 
     def forget(self) -> None:
         """Drops its records of images, steps and calls, which would grow with each batch."""
@@ -129,6 +131,7 @@ def _undecoded(data: bytes, name: Name, session: FileSession) -> File | None:
         return None
     header = scan_jpeg(data) if data.startswith(_JPEG) else None
     if not (header or _is_intact_png(data)):
+        session.suspects.append(name)
         return None
     try:
         file = outside_sessions(inspect, data, name, header, session.reading)

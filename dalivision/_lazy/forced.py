@@ -18,6 +18,8 @@ _CURES = {
     "histogram": f"It reads the pixels' values. {_ON_THE_BATCH}",
     "rand_like randn_like normal_ uniform_ dropout Dropout GaussianNoise": "Noise is not computed lazily. "
     + _ON_THE_BATCH,
+    "copy_ __setitem__": "It writes to part of a tensor. To pad a batch, stack the results of "
+    "torch.nn.functional.pad",
     "save imshow show __repr__ __str__": "It shows or stores the pixels. Remove it if it is for debugging",
 }
 _CURE_OF = {name: cure for names, cure in _CURES.items() for name in names.split()}

@@ -360,6 +360,8 @@ def _pad(
             2 <= len(pad) <= 2 * ndim and type(value := value or 0) in (int, float), "its arguments are odd"
         )
         require(picture.form.dtype is torch.float32 or value in range(256), "the value does not fit")
+        if not any(pad):  # as for the largest image of a padded batch
+            return _clone(state, call)
     else:
         require(len(pad) == 4 and ndim <= 4 and value is None, "torch refuses it")
     require(picture.form.dtype in PIXEL_DTYPES and max(pad) > 0, "it has no kernel")
@@ -437,7 +439,7 @@ KNOWN_CALLS = (
     KnownCalls("index_select", _index_select, "of frames or channels"),
     KnownCalls("flip", _flip),
     KnownCalls("rot90", _rot90),
-    KnownCalls("pad", _pad, "of rows and columns, in any mode but circular"),
+    KnownCalls("pad", _pad, "for rows and columns, in any mode but circular"),
     KnownCalls("interpolate", _interpolate, "of a 4-D tensor, without `align_corners`, in any mode but area"),
     KnownCalls("stack", None),
     KnownCalls("cat concat concatenate", None, "along a leading dim"),

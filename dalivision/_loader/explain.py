@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import itertools
 import textwrap
 import time
@@ -16,6 +17,8 @@ from .._base.containers import leaves_of
 from .._lazy.allocation import allocate
 from .._lazy.forced import describe_forced
 from . import snapshots
+from .recovery import is_plain_leaf
+from .skipping import Unfetched
 from .tracing import BatchTracer, Fetched
 
 _SAMPLES, _ROUNDS = 8, 3
@@ -30,6 +33,7 @@ class LoaderExplanation:
         images: how many of the batch's image tensors stayed lazy, and how many were computed in the worker.
         forced: a line for each call that materialized an image.
         seconds: the CPU time for a sample in torch's loader, in our worker, and in our main process.
+        is_lazy: whether the loader has `lazy=True`.
     """
 
     samples: int
@@ -38,6 +42,7 @@ class LoaderExplanation:
     steps: list[str]
     forced: list[str]
     seconds: tuple[float, float, float]
+    is_lazy: bool = True
 
     @property
     def speedup(self) -> float:
@@ -46,7 +51,8 @@ class LoaderExplanation:
 
     def __repr__(self) -> str:
         theirs, worker, main = (f"{each * 1e6:,.0f} us" for each in self.seconds)
-        lines = [f"Of {self.samples} samples:"]
+        lines = [] if self.is_lazy else ["This loader has lazy=False. What follows is for lazy=True."]
+        lines.append(f"Of {self.samples} samples:")
         if any(self.files):
             lines.append(f"Files: {self.files[0]} of {sum(self.files)} were opened without being decoded.")
         if self.files[1]:
@@ -108,6 +114,11 @@ class _Probe(data.Dataset[LoaderExplanation]):
 
     def __getitem__(self, index: int) -> LoaderExplanation:
         tracer, session, lazy = self.tracer, self.tracer.session, self.tracer.wrap(self.dataset)
+        if tracer.skips_errors and tracer.is_batched and self.indices is not None:
+            fetch = functools.partial(tracer.fetch_one, self.dataset.__getitem__)
+            self.indices = [index for index in self.indices if type(fetch(index)) is not Unfetched]
+            if not self.indices:
+                raise ValueError("explain needs a sample, but the first ones are all skipped")
         rounds = []
         for _ in range(_ROUNDS):  # the first may compile kernels
             with randomness.states_kept():
@@ -119,11 +130,14 @@ class _Probe(data.Dataset[LoaderExplanation]):
             main = _timed(traced.lowered.run, tracer.settings)[1] if traced.lowered else 0.0
             rounds.append((plain, worker, main))
         session.opened, session.on_forced = [0, 0], lambda forced: None
-        samples = self._fetch(lazy)
+        start, samples = time.perf_counter(), self._fetch(lazy)
         samples = samples.samples if type(samples) is Fetched else samples
         count, session.on_forced = len(samples) if tracer.is_batched else 1, lambda forced: None
         batch = tracer.run(tracer.collate, samples)
-        images = [x for x in leaves_of(batch, deep=True) if isinstance(x, torch.Tensor) and x.ndim > 2]
+        seconds = time.perf_counter() - start
+        # A class such as DETR's NestedTensor holds its images as attributes.
+        leaves = [x if is_plain_leaf(x) else getattr(x, "__dict__", x) for x in leaves_of(batch, deep=True)]
+        images = [x for x in leaves_of(leaves, deep=True) if isinstance(x, torch.Tensor) and x.ndim > 2]
         pending = sum(bool((allocate(image, {}) or (None, []))[1]) for image in images)
         plain, worker, main = (min(column) / count for column in zip(*rounds, strict=True))
         return LoaderExplanation(
@@ -135,7 +149,7 @@ class _Probe(data.Dataset[LoaderExplanation]):
                     type(step).__name__.lower() for step in session.steps if type(step).__name__ != "Copy"
                 )
             ),
-            describe_forced(session.forced, (worker + main) * count),
+            describe_forced(session.forced, seconds + main * count),
             (plain, worker, main),
         )
 

@@ -125,7 +125,8 @@ class DataLoader(data.DataLoader):
             holder := Options(), {"device": device, "memory_format": memory_format, "decoder": decoder}
         )
         if not lazy and (given := [*changed_options(holder), *["cache"] * (cache is not None)]):
-            raise ValueError(f"{given[0]} needs lazy=True. With transform=, give it to the Compose or Decode")
+            owner = "Decode" if given[0] == "cache" else "the Compose"
+            raise ValueError(f"{given[0]} needs lazy=True. With transform=, give it to {owner}")
         self.lazy, self.device, self.memory_format, self.decoder = lazy, holder.device, memory_format, decoder
         self.cache = Decode(cache=cache).cache
         if transform is not None:
@@ -228,7 +229,9 @@ class DataLoader(data.DataLoader):
             >>> "1 of 1 stayed lazy" in str(dalivision.DataLoader(dataset, 4, lazy=True).explain())
             True
         """
-        return explain(self, self._new_tracer(), WorkerInit(self.dataset, self.worker_init_fn, None, {}))
+        found = explain(self, self._new_tracer(), WorkerInit(self.dataset, self.worker_init_fn, None, {}))
+        found.is_lazy = self.lazy
+        return found
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the position after the last batch received. Save it along with `torch.get_rng_state()`.

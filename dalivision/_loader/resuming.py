@@ -114,7 +114,12 @@ def _load_epoch(
         raise ValueError("the state of an iterable dataset is another rank's; save one for each rank")
     if not is_own:
         position.pop("seed", None)
-    if not is_own or epoch["num_workers"] != loader.num_workers:
+    if (then := epoch["num_workers"]) != loader.num_workers and getattr(loader, "lazy", False):
+        warnings.warn(
+            f"the state was saved with num_workers={then}, so the same samples will get other random draws",
+            stacklevel=4,
+        )
+    if not is_own or then != loader.num_workers:
         workers = position["workers"].items()
         position["workers"] = {n: {k: x for k, x in each.items() if k != "random"} for n, each in workers}
     if not is_own or is_over:
@@ -161,7 +166,8 @@ def _find_difference(then: dict[str, object], now: dict[str, Any]) -> str | None
     name = next((name for name in then if then[name] != now[name]), None)
     if name == "shuffle":
         return "its stream is shuffled in another order than before. Give shuffle() the same seed in each run"
-    return name and f"it had {name}={then[name]}, and now has {now[name]}"
+    cause = ". Has the dataset or `batch_size` changed?" * (name == "batches")
+    return name and f"it had {name}={then[name]}, and now has {now[name]}{cause}"
 
 
 def _rank() -> int:

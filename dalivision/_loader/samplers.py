@@ -14,8 +14,9 @@ from . import snapshots
 from .snapshots import Snapshot
 
 _NOT_REPEATABLE = (
-    "its sampler does not give the indices that it gave before. A sampler's order must follow from the "
-    "global RNGs, and from the RNGs, integers and index lists in its attributes."
+    "its sampler does not give the indices that it gave before. The dataset must be as long as it was, "
+    "and a sampler's order must follow from the global RNGs, and from the RNGs, "
+    "integers and index lists in its attributes."
 )
 
 

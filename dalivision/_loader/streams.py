@@ -125,7 +125,7 @@ class ResumableStream(data.IterableDataset):
         self._changes = []
 
     def pickled_state(self) -> bytes | str:
-        """Returns the stream's pickled state, or why it has none. MosaicML's and litdata's need arguments."""
+        """Returns the stream's pickled `state_dict()`, or why that fails, as when it needs arguments."""
         try:
             return pickle.dumps(self.stream.state_dict())
         except Exception as error:

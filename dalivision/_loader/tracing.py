@@ -118,12 +118,14 @@ class BatchTracer:
 
     def fetch_one(self, fetch: Callable[..., Any], *arguments: Any) -> Any:
         """Returns the transformed sample `fetch(*arguments)`, or `Unfetched` if its file is to be skipped."""
+        suspects = self.session.suspects = []
         try:
             return self._finish_sample(fetch(*arguments))
         except FILE_ERRORS as error:
             if not self.skips_errors:
                 raise
-            return Unfetched(str(error), getattr(error, "filename", None))
+            only_suspect = suspects[0] if len(suspects) == 1 else None  # PIL's errors name no file
+            return Unfetched(str(error), getattr(error, "filename", None) or only_suspect)
 
     def finish_sample_lazily(self, sample: Any) -> Any:
         """Returns a sample that an iterable dataset has yielded, transformed in the session."""

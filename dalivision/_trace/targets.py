@@ -13,8 +13,8 @@ IMAGE_KINDS = (PIL_IMAGE, tv_tensors.Image, tv_tensors.Video)
 
 
 def kind_of(leaf: object) -> type:
-    """Returns a leaf's type or, for a pending image, the type that it will have once computed."""
-    return leaf.kind if type(leaf) is Picture else type(leaf)
+    """Returns a leaf's type or, for a pending or lazy image, the type that it will have once computed."""
+    return leaf.kind if type(leaf) is Picture else getattr(type(leaf), "_real_class", type(leaf))
 
 
 def find_images(leaves: Sequence[object]) -> tuple[list[int], list[int]]:

@@ -290,7 +290,7 @@ def test_a_cache_that_cannot_be_written_is_reported_once(problem, tmp_path, monk
     compose = dalivision.Compose([Decode(cache=folder)])
     assert torch.equal(compose.batch([JPEG] * 6), by_pil(JPEG).expand(6, -1, -1, -1))
     assert not entries(tmp_path)
-    assert caplog.text.count("cannot add to its cache") == 1
+    assert caplog.text.count("cannot add to the cache") == 1
 
 
 def test_explain_says_why_pil_images_are_traced_in_turn():

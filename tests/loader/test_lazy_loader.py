@@ -297,7 +297,38 @@ def test_channels_last(num_workers, paths):
     for images, masks, other in assert_same_epochs(WithMasks(paths), 4, **options):
         assert images.is_contiguous(memory_format=torch.channels_last)
         assert masks.is_contiguous() and other.is_contiguous()
+    for images, *_ in assert_same_epochs(Photos(paths), 4, **options):
+        assert images.is_contiguous(memory_format=torch.channels_last)
     assert_stays_lazy(Photos(paths), 4, **options)
+
+
+class Nested:
+    """As DETR's NestedTensor. The largest image is padded by nothing."""
+
+    def __init__(self, samples):
+        images = [sample[0] for sample in samples]
+        _, height, width = map(max, zip(*(image.shape for image in images), strict=True))
+        pads = [(0, width - image.shape[2], 0, height - image.shape[1]) for image in images]
+        self.tensors = torch.stack(list(map(torch.nn.functional.pad, images, pads)))
+
+
+@WITH_AND_WITHOUT
+def test_a_padded_batch_in_a_class_of_its_own_stays_lazy(num_workers, paths):
+    dataset, options = Photos(paths, v1.ToTensor()), {"num_workers": num_workers, "collate_fn": Nested}
+    ours = dalivision.DataLoader(dataset, 4, **options, lazy=True)
+    for mine, other in zip(ours, data.DataLoader(dataset, 4, **options), strict=True):
+        assert_equal_batches(mine.tensors, other.tensors)
+    assert_stays_lazy(dataset, 4, **options)
+
+
+def test_explain_says_if_the_loader_lacks_lazy(paths):
+    assert str(dalivision.DataLoader(Photos(paths), 4).explain()).startswith("This loader has lazy=False")
+
+
+def test_resuming_with_other_workers_warns(paths):
+    next(iter(loader := dalivision.DataLoader(Photos(paths), 4, num_workers=1, lazy=True)))
+    with pytest.warns(UserWarning, match="saved with num_workers=1"):
+        dalivision.DataLoader(Photos(paths), 4, lazy=True).load_state_dict(loader.state_dict())
 
 
 @pytest.mark.parametrize(

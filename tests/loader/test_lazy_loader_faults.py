@@ -90,7 +90,8 @@ def test_skipping_leaves_out_bad_files_with_their_labels(collate_fn, num_workers
     loader = dalivision.DataLoader(Photos(paths, transform), 3, **options, lazy=True, on_error="skip")
     expected = data.DataLoader(Photos(paths, transform), batch_sampler=[[1], [6, 8], [9]], **options)
     assert_equal_batches([batch[:2] for batch in loader], [batch[:2] for batch in expected])
-    assert loader.skipped == ["index 0", *(str(paths[index]) for index in (2, 3, 4, 5, 7))]
+    assert loader.skipped == [str(paths[index]) for index in (0, 2, 3, 4, 5, 7)]
+    assert "Of 1 samples" in str(loader.explain())
 
 
 class Shredding(Photos):
