@@ -59,7 +59,8 @@ class DataLoader(data.DataLoader):
         unpack: pass each sample as `transform(*sample)`, for transforms that take `(image, target)`.
 
     Example:
-        >>> dataset = torchvision.datasets.FakeData(10, transform=v2.Compose([v2.Resize(32), v2.ToImage()]))
+        >>> from torchvision.datasets import FakeData
+        >>> dataset = FakeData(10, transform=v2.Compose([v2.Resize(32), v2.ToImage()]))
         >>> [len(images) for images, labels in dalivision.DataLoader(dataset, batch_size=4, lazy=True)]
         [4, 4, 2]
     """
@@ -225,7 +226,8 @@ class DataLoader(data.DataLoader):
         leaves the loader's position and the RNG alone. Its wording may change between releases.
 
         Example:
-            >>> dataset = torchvision.datasets.FakeData(4, transform=v2.ToImage())
+            >>> from torchvision.datasets import FakeData
+            >>> dataset = FakeData(4, transform=v2.ToImage())
             >>> "1 of 1 stayed lazy" in str(dalivision.DataLoader(dataset, 4, lazy=True).explain())
             True
         """

@@ -51,7 +51,7 @@ def test_source_help_and_type_hints(cls):
     assert inspect.getsource(cls).startswith(f"class {cls.__name__}(")
     assert cls.__doc__.splitlines()[0] in pydoc.render_doc(cls)
     assert repr(cls) == f"<class 'dalivision.{cls.__name__}'>"
-    typing.get_type_hints(cls)
+    inspect.get_annotations(cls, eval_str=True)  # its own: those of torch's DataLoader do not evaluate
     if not issubclass(cls, Exception):
         parameters = inspect.signature(cls).parameters
         hints = typing.get_type_hints(cls if issubclass(cls, tuple) else cls.__init__)

@@ -12,8 +12,8 @@ import torch, torchvision
 from torchvision.transforms import v2
 {change}
 import dalivision
-from tests.inputs import as_pil, detection_sample, photo, photos
-from tests.oracle import ONE_LEVEL, assert_parity
+from tests.support.inputs import as_pil, detection_sample, photo, photos
+from tests.support.oracle import ONE_LEVEL, assert_parity
 
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always", RuntimeWarning)
@@ -26,6 +26,9 @@ with warnings.catch_warnings(record=True) as caught:
     (batch,) = dalivision.DataLoader([file.getvalue()] * 3, 3, transform=compose)
     assert batch.shape == (3, 3, 20, 20)
     assert compose.batch([file.getvalue()] * 3).shape == (3, 3, 20, 20)
+    dataset = torchvision.datasets.FakeData(3, transform=v2.Compose([v2.ToImage(), *recipe]))
+    ((images, labels),) = dalivision.DataLoader(dataset, 3, lazy=True)
+    assert type(images) is torch.Tensor and images.shape == (3, 3, 20, 20)
     print(compose.explain(file.getvalue()))
 for warning in caught:
     print("Warning:", warning.message)

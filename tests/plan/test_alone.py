@@ -20,7 +20,7 @@ FLOAT = v2.ToDtype(torch.float32, scale=True)
 def traced(monkeypatch):
     """There is no pause. It lists the calls that were traced on their own all the same."""
     calls, trace = [], driver._trace_each
-    monkeypatch.setattr(fingerprint._Entry, "PAUSE", 0)
+    monkeypatch.setattr(fingerprint, "PAUSE", 0)
     monkeypatch.setattr(driver, "_trace_each", lambda *arguments: calls.append(1) or trace(*arguments))
     fingerprint._entries.clear()
     return calls

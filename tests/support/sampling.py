@@ -22,7 +22,7 @@ SLOW = (
     "test_each_recipe_runs_with_its_library",
     "test_memory_and_threads_level_off?builtin?",
     "test_more_than_two_billion_values*",
-    "test_nvrtc_compiles_it_without_a_warning?sm_90?",
+    "test_nvrtc_compiles_it_without_a_warning?sm_[189]*",
     "test_the_catalogue_under_the_sanitizers",
     "test_the_command_builds_for_a_gpu_that_is_not_here",
     "test_the_notebooks_run_*",
