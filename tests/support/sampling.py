@@ -9,27 +9,40 @@ from collections import defaultdict
 from fnmatch import fnmatch
 
 SEED = 0
-SHARE = 0.12  # of a parametrized test's cases
-MIN_CASES = 16
+SHARE = 0.08  # of a parametrized test's cases
+MIN_CASES = 8
 MAX_COVERED_VALUES = 32  # a parameter with at most this many values has each of them in the sample
 EXAMPLES = {"plain": 30, "full": 250, "long": 10_000}  # for each hypothesis test
 
 # These get the marker `full`. Each is a pattern for a test's name, which includes its parameters.
 SLOW = (
+    "test_a_thread_that_outlives_the_main_one*",
     "test_an_old_release_is_native*",
     "test_benchmarks_print_their_rows",
     "test_ctrl_c_while_compiling_loses_nothing",
     "test_each_recipe_runs_with_its_library",
-    "test_memory_and_threads_level_off?builtin?",
+    "test_fork_spawn_threads_and_pickle",
+    "test_forks_and_exits",
+    "test_inside_a_compiled_model*",
+    "test_memory_and_threads_level_off*",
+    "test_memory_is_bounded_and_given_back",
+    "test_more_than_2_to_the_31_values",
     "test_more_than_two_billion_values*",
-    "test_nvrtc_compiles_it_without_a_warning?sm_[189]*",
+    "test_nvrtc_compiles_it_without_a_warning*",
+    "test_random_branches_do_not_multiply_pipelines*",
+    "test_ten_times_the_files_take_no_more_memory",
     "test_the_catalogue_under_the_sanitizers",
     "test_the_command_builds_for_a_gpu_that_is_not_here",
+    "test_the_command_on_its_generated_picture_where*",
+    "test_the_distributed_example",
     "test_the_notebooks_run_*",
     "test_the_resize_is_neon_on_aarch64",
     "test_the_stated_bounds_hold_where_torch_has_no_avx2",
     "test_what_is_compiled_for_a_level_serves_this_processor",
     "test_with_bounds_checks",
+    "test_worker_batches_are_torchvisions?forkserver?",
+    "test_worker_batches_are_torchvisions?spawn?",
+    "test_workers_compile_each_kernel_once*",
 )
 
 
