@@ -135,10 +135,12 @@ def _pieces(clip: Group) -> Iterator[Group]:
 
 
 def give_back_memory(sources: Iterable[object]) -> None:
-    """Releases the decoder's idle memory if one of the sources was a very large file."""
-    for each in sources:
-        if isinstance(each, File) and each.shape[-1] * each.shape[-2] * 3 > _LARGE_PICTURE:
-            return decoder.release_memory()
+    """Returns the memory that decoding has left idle: at once after a very large file, and else at times."""
+    if sizes := [each.shape[-1] * each.shape[-2] * 3 for each in sources if isinstance(each, File)]:
+        if max(sizes) > _LARGE_PICTURE:
+            decoder.release_memory()
+        else:
+            decoder.count_decoded(sum(sizes))
 
 
 def fault_of(source: object) -> Exception | None:

@@ -15,6 +15,8 @@ from . import pool
 # What a failure in an operator is raised as.
 DALI_ERRORS = (RuntimeError, ValueError, IndexError)
 _AS_PIL = {"adjust_orientation": False, "jpeg_fancy_upsampling": True}
+_BYTES_BETWEEN_TRIMS = 2**27
+_decoded_bytes = 0
 
 
 def decoded_window(device: str) -> DataNode:
@@ -58,6 +60,22 @@ def is_refused(file: Encoded) -> bool:
 def release_memory() -> None:
     """Frees the pixels that idle decoding pipelines still hold, and has glibc return its free memory."""
     pool.release(lambda graph, pipeline: graph.gpu is None and "encoded" in pipeline.input_names)
+    _trim_heap()
+
+
+def count_decoded(size: int) -> None:
+    """Adds to the bytes decoded so far, and now and then has glibc return its free memory.
+
+    DALI mallocs each run's pixels anew. Small objects that live on split those holes, and the heap grows.
+    """
+    global _decoded_bytes
+    _decoded_bytes += size
+    if _decoded_bytes >= _BYTES_BETWEEN_TRIMS:
+        _decoded_bytes = 0
+        _trim_heap()
+
+
+def _trim_heap() -> None:
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
