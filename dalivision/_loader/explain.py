@@ -17,6 +17,7 @@ from .._base.containers import leaves_of
 from .._lazy.allocation import allocate
 from .._lazy.forced import describe_forced
 from . import snapshots
+from .fetching import fetch_samples
 from .recovery import is_plain_leaf
 from .skipping import Unfetched
 from .tracing import BatchTracer, Fetched
@@ -132,7 +133,7 @@ class _Probe(data.Dataset[LoaderExplanation]):
         session.opened, session.on_forced = [0, 0], lambda forced: None
         start, samples = time.perf_counter(), self._fetch(lazy)
         samples = samples.samples if type(samples) is Fetched else samples
-        count, session.on_forced = len(samples) if tracer.is_batched else 1, lambda forced: None
+        count = len(samples) if tracer.is_batched else 1
         batch = tracer.run(tracer.collate, samples)
         seconds = time.perf_counter() - start
         # A class such as DETR's NestedTensor holds its images as attributes.
@@ -160,10 +161,9 @@ class _Probe(data.Dataset[LoaderExplanation]):
             if not (samples := list(map(finish, itertools.islice(dataset, _SAMPLES if is_batched else 1)))):
                 raise ValueError("explain needs a sample, but the dataset yields none")
             return samples if is_batched else samples[0]
+        samples = fetch_samples(dataset, self.indices, is_batched)
         if not is_batched:
-            return finish(dataset[self.indices])
-        fetch_all = getattr(dataset, "__getitems__", None)
-        samples = fetch_all(self.indices) if fetch_all else [dataset[index] for index in self.indices]
+            return finish(samples)
         return list(map(finish, samples)) if type(samples) is list else samples
 
 

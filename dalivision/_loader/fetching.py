@@ -31,6 +31,14 @@ from .streams import ResumableStream, WorkerStates
 Position = dict[str, Any]
 
 
+def fetch_samples(dataset: Any, indices: Any, is_batched: bool) -> Any:
+    """Returns what torch's fetcher gives a `collate_fn` for these indices of a map-style dataset."""
+    if not is_batched:
+        return dataset[indices]
+    fetch_all = getattr(dataset, "__getitems__", None)
+    return fetch_all(indices) if fetch_all else [dataset[index] for index in indices]
+
+
 class _Indices:
     """A map-style dataset that returns the indices that it is given, for `_Sender` to fetch."""
 
@@ -68,10 +76,7 @@ class _Sender:
     def _fetch(self, indices: Any, worker: int) -> Any:
         """Returns the collated samples at `indices`, or the error that they raised."""
         try:
-            if not self.is_batched:
-                return self.collate(self.dataset[indices])
-            fetch_all = getattr(self.dataset, "__getitems__", None)
-            return self.collate(fetch_all(indices) if fetch_all else [self.dataset[i] for i in indices])
+            return self.collate(fetch_samples(self.dataset, indices, self.is_batched))
         except Exception:
             return ExceptionWrapper(where=f"in DataLoader worker process {worker}")
 

@@ -49,7 +49,7 @@ def materialize_each(samples: dict[int, Any]) -> dict[int, Unfetched]:
         try:
             with_real_images(sample)
         except FILE_ERRORS as error:
-            faults[row] = Unfetched(str(error), getattr(error, "filename", None))
+            faults[row] = Unfetched.of(error)
     return faults
 
 

@@ -20,6 +20,11 @@ class Unfetched:
     problem: str
     filename: object
 
+    @classmethod
+    def of(cls, error: Exception, filename: object = None) -> "Unfetched":
+        """Returns the placeholder for an error. `filename` serves if the error names no file."""
+        return cls(str(error), getattr(error, "filename", None) or filename)
+
     def __str__(self) -> str:
         return self.problem
 
@@ -68,7 +73,7 @@ class SkipErrorsDataset:
         try:
             return self._wrapped[index]
         except FILE_ERRORS as error:
-            return Unfetched(str(error), getattr(error, "filename", None))
+            return Unfetched.of(error)
 
 
 class Tally(NamedTuple):

@@ -125,7 +125,7 @@ class BatchTracer:
             if not self.skips_errors:
                 raise
             only_suspect = suspects[0] if len(suspects) == 1 else None  # PIL's errors name no file
-            return Unfetched(str(error), getattr(error, "filename", None) or only_suspect)
+            return Unfetched.of(error, only_suspect)
 
     def finish_sample_lazily(self, sample: Any) -> Any:
         """Returns a sample that an iterable dataset has yielded, transformed in the session."""
